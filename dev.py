@@ -3,7 +3,7 @@
     python dev.py demo [--checkpoint FILE]    one workflow, plain and compiled
     python dev.py test [pytest arguments]
     python dev.py lint
-    python dev.py benchmark [arguments]       needs a large NVIDIA GPU
+    python dev.py benchmark [switching] [...] needs a large NVIDIA GPU
     python dev.py setup                       only the environment
 
 COMFYUI_PATH picks another ComfyUI. With --here before the command, nothing is installed and the
@@ -119,7 +119,8 @@ def main(arguments: list[str]) -> None:
     elif command == "test":
         run(python, "-m", "pytest", *rest, env=env)
     elif command == "benchmark":
-        run(python, ROOT / "tests/benchmarks/compile_model.py", *rest, env=env)
+        name = rest.pop(0) if rest[:1] == ["switching"] else "compile_model"
+        run(python, ROOT / "tests" / "benchmarks" / f"{name}.py", *rest, env=env)
     elif command == "lint":
         lint(python)
 

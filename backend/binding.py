@@ -16,9 +16,9 @@ def bind(units: Sequence[Unit], host: Host, derived: DerivedWeights, *, repack: 
     for unit in units:
         unit.held = None
         if unit.structure.problem is None:
-            with host.lend(unit.structure.slots) as loan:
-                if loan.lasting:
-                    loans[unit] = loan.tensors
+            tensors = host.in_place(unit.structure.slots)
+            if tensors is not None:
+                loans[unit] = tensors
 
     places = [(unit, index) for unit, tensors in loans.items() for index in range(len(tensors))]
     to_move, to_repack = [], []
@@ -30,7 +30,7 @@ def bind(units: Sequence[Unit], host: Host, derived: DerivedWeights, *, repack: 
             to_move.append((place, weight))
     for wanted in (to_move, to_repack):
         missing = derived.missing_bytes(wanted)
-        if missing == 0 or memory.has_room(host, missing):
+        if missing == 0 or memory.find_room(host, missing):
             for place, weight in wanted:
                 unit, index = places[place]
                 loans[unit][index] = derived.copy(place, weight)

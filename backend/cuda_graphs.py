@@ -4,6 +4,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
 import torch
@@ -29,6 +30,23 @@ _LONGEST_STEP = 0.5  # seconds; a replay cannot be cancelled
 _SHORT_STEP = 0.05  # seconds
 _LAUNCH_BOUND, _GPU_BOUND = 0.9, 0.1  # Python's share of the step's time
 _STEPS_TO_WAIT = 32
+
+
+class Payoff(Enum):
+    NOW = "it pays at once"
+    LATER = "it pays once this shape has been in use for a while"
+    NEVER = "the GPU is kept busy without it"
+    UNKNOWN = "Python paused during the step"  # for a collection, most often
+
+
+def judge(launching: float, total: float) -> Payoff:
+    """From the seconds that Python spent on a step's launches, and those until it was ready."""
+    launch_bound = launching >= _LAUNCH_BOUND * total
+    if total > _LONGEST_STEP:
+        return Payoff.UNKNOWN if launch_bound else Payoff.NEVER
+    if launching < _GPU_BOUND * total:
+        return Payoff.NEVER
+    return Payoff.NOW if launch_bound or total <= _SHORT_STEP else Payoff.LATER
 
 
 @dataclass
@@ -130,9 +148,10 @@ class StepGraphs:
     def run(
         self, step: Step, call: Call, launch: Callable[[], Any], again: Launch
     ) -> tuple[Any, str]:
-        """The step's result and how it came about. `launch` is the step; `again` repeats it."""
-        if (result := self.replay(step, call)) is not None:
-            return result, "on"
+        """For a step that `replay` has no graph for: its result, and how that came about.
+
+        `launch` is the step; `again` repeats it.
+        """
         if any(tensor.device != step.host.device for tensor in call.tensors):
             return launch(), "off: an input is not on the GPU"
         key = _key(step, call)
@@ -150,26 +169,31 @@ class StepGraphs:
         entry.steps += 1
         if entry.steps <= entry.until:
             return launch(), f"waiting: this shape has had {entry.steps} of {entry.until + 1} steps"
-        if not memory.has_room(step.host, step.host.step_memory()):
-            return launch(), "off: VRAM is short"
-        return self._rehearse(entry, step, call, launch, again)
+        return self._rehearse(key, entry, step, call, launch, again)
 
     def _rehearse(
-        self, waiting: _Waiting, step: Step, call: Call, launch: Callable[[], Any], again: Launch
+        self,
+        key: Hashable,
+        waiting: _Waiting,
+        step: Step,
+        call: Call,
+        launch: Callable[[], Any],
+        again: Launch,
     ) -> tuple[Any, str]:
         """Time the real step, and capture it if that pays. The real result is returned."""
-        key = _key(step, call)
         result, launching, total = _timed(step, launch)
-        launch_bound = launching >= _LAUNCH_BOUND * total
-        if total > _LONGEST_STEP and launch_bound and step.unsettled is None:
-            return result, "waiting: Python paused during the step"  # for a collection, most often
-        busy = total > _LONGEST_STEP or launching < _GPU_BOUND * total
-        if reason := step.unsettled or (busy and "the GPU is kept busy without it"):
+        payoff = judge(launching, total)
+        if reason := step.unsettled or (payoff is Payoff.NEVER and payoff.value):
             self._entries[key] = _Refusal(reason, step.scope)
             return result, f"off: {reason}"
-        if total > _SHORT_STEP and not launch_bound and waiting.until == 1:
+        if payoff is Payoff.UNKNOWN:
+            return result, f"waiting: {payoff.value}"
+        if payoff is Payoff.LATER and waiting.until == 1:
             waiting.until = _STEPS_TO_WAIT
-            return result, "waiting: it pays once this shape has been in use for a while"
+            return result, f"waiting: {payoff.value}"
+        if not memory.find_room(step.host, step.host.step_memory()):
+            self._entries[key] = _Refusal("VRAM is short", step.scope)
+            return result, "off: VRAM is short"
         recorder = Recorder(step.host, ())
         try:
             self._entries[key] = self._capture(step, call, result, again, recorder)

@@ -17,6 +17,7 @@ from .compile_queue import CompileQueue
 from .cuda_graphs import Capturer, StepGraphs
 from .derived import DerivedWeights
 from .errors import Unsupported
+from .pristine import PristineWeights
 from .regions import Regions
 from .status import ModelReport, Status
 from .store import Store
@@ -27,16 +28,18 @@ class Kept:
 
     def __init__(self, report: ModelReport, graphs: StepGraphs) -> None:
         self.report, self.graphs, self.derived = report, graphs, DerivedWeights()
+        self.pristine = PristineWeights()
         #: The plan and the epoch of the weights that the copies hold and the graphs read.
         self.filled_for: Hashable = None
 
     @property
     def holds_memory(self) -> bool:
-        return bool(self.report.graphs or self.report.copy_bytes)
+        return bool(self.report.graphs or self.report.copy_bytes or self.report.pristine_bytes)
 
     def release(self) -> None:
         self.graphs.release()  # first, since graphs read the copies
         self.derived.release()
+        self.pristine.release()
         self.filled_for = None
         self.update_report()
 
@@ -45,6 +48,7 @@ class Kept:
         self.report.graphs = len(graphs)
         self.report.graph_bytes = sum(graph.bytes for graph in graphs)
         self.report.copy_bytes = self.derived.bytes
+        self.report.pristine_bytes = self.pristine.bytes
 
 
 class Engine:
@@ -79,6 +83,12 @@ class Engine:
         for kept in self._all_kept():
             if kept.report.device == str(device):
                 kept.release()
+
+    def holders(self, device: torch.device) -> list[nn.Module]:
+        """The models for which optional memory is kept on a device."""
+        with self._lock:
+            kept = list(self._kept.items())
+        return [model for model, k in kept if k.holds_memory and k.report.device == str(device)]
 
     def convolutions(self, device: torch.device) -> ChannelsLast | str:
         """The channels-last operations for a device, or the reason why there are none."""

@@ -1,10 +1,28 @@
 """The one way in which a part of the engine says "run this the slower way"."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 
 class Unsupported(Exception):
     """A fast path does not apply. The message is a reason that a user can read."""
+
+
+class OutOfRoom(Unsupported):
+    """A fast path ran out of memory and left its inputs as they were. Eager may need less."""
+
+
+@contextmanager
+def recovering_from_memory() -> Iterator[None]:
+    """Wraps work that can be done again."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Unsupported) or not is_out_of_memory(error):
+            raise
+        raise OutOfRoom("the faster way ran out of memory") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -15,6 +15,7 @@ from .values import digest
 # These decide what a stored graph means, or which guards it was given.
 _ENGINE_FILES = (
     "attention.py",
+    "callouts.py",
     "provenance.py",
     "signature.py",
     "structure.py",

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .callouts import Exchange
+
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -21,11 +23,6 @@ class Slot(NamedTuple):
         return tensor
 
 
-class Loan(NamedTuple):
-    tensors: list[Tensor]
-    lasting: bool  # they stay valid, and current, for as long as `hold_weights` gives one epoch
-
-
 class Host:
     """One model on one device, for one sampling run."""
 
@@ -34,8 +31,9 @@ class Host:
     #: Changes when the host's stand-ins or decompositions do. It is part of every key.
     version = ""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, compute_dtype: torch.dtype | None = None) -> None:
+        """`compute_dtype` is what the model's layers cast fp8 weights to, if they do."""
+        self.device, self.compute_dtype = device, compute_dtype
 
     def is_bookkeeping(self, attribute: str) -> bool:
         """Whether a module attribute only says where weights are, not what is computed."""
@@ -45,6 +43,10 @@ class Host:
         """The part of that bookkeeping whose change means that `lend` would give other weights."""
         return ()
 
+    def twin_class(self, module: nn.Module) -> type[nn.Module]:
+        """Classes that differ only in that bookkeeping may have one class of twin, and one key."""
+        return type(module)
+
     def twin_attributes(self, module: nn.Module) -> dict[str, object]:
         """What a weight-free twin of `module` needs in place of the bookkeeping."""
         return {}
@@ -52,6 +54,10 @@ class Host:
     def unsupported(self, module: nn.Module) -> str | None:
         """Why the weights of this one module cannot be lent, if so."""
         return None
+
+    def is_opaque(self, module: nn.Module) -> bool:
+        """Whether it is a linear layer that compiled code must call instead of computing it."""
+        return False
 
     def is_plumbing(self, module_name: str, function: str) -> bool:
         """Whether a function's globals cannot change a result, and so need no guard."""
@@ -65,8 +71,13 @@ class Host:
         """Plain PyTorch for the host's opaque operators, so that they fuse."""
         return {}
 
-    def block_arguments(self, block: nn.Module, arguments: Arguments) -> Arguments:
-        """A block's arguments as a region takes them. Raises `Unsupported` if it is patched."""
+    def block_arguments(
+        self, block: nn.Module, arguments: Arguments, exchange: Exchange
+    ) -> Arguments:
+        """A block's arguments as a region takes them.
+
+        Each patch becomes a callout of `exchange`, or else this raises `Unsupported`.
+        """
         return arguments
 
     def step_arguments(self, arguments: Arguments) -> Arguments:
@@ -81,9 +92,13 @@ class Host:
         """Keep all weights in place for a step. Yields their epoch, or None if they do not fit."""
         return nullcontext(0)
 
-    def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[Loan]:
-        """The weights as eager would compute with them, on the device."""
-        return nullcontext(Loan([slot.stored() for slot in slots], lasting=True))
+    def in_place(self, slots: Sequence[Slot]) -> list[Tensor] | None:
+        """The weights, if they stay valid and current for as long as the epoch lasts."""
+        return [slot.stored() for slot in slots]
+
+    def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[list[Tensor]]:
+        """The weights as eager would compute with them, on the device, for one call."""
+        return nullcontext([slot.stored() for slot in slots])
 
     def moves_between_runs(self, slot: Slot) -> bool:
         return False
@@ -95,6 +110,9 @@ class Host:
         stats = torch.cuda.memory.memory_stats_as_nested_dict(self.device)
         cached = stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]
         return float(torch.cuda.mem_get_info(self.device)[0] + max(cached, 0))
+
+    def reclaim(self, size: float) -> None:
+        """Free this many bytes of what other models left in VRAM, if there are that many."""
 
     def step_memory(self) -> float:
         """An estimate of the bytes that the current step needs besides weights."""

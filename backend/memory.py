@@ -12,16 +12,26 @@ _IDLE_RESERVE = 4 * _GIB  # what follows a sampler is usually a VAE decode
 _COMPILER = 2 * _GIB  # its CUDA context, and the tensors that it tunes kernels on
 
 
-def has_room(host: Host, extra: float = 0.0) -> bool:
-    return host.free_memory() - extra > host.step_memory() + RESERVE
+def find_room(host: Host, size: float) -> bool:
+    """For what speeds up every step, and so is worth more than an idle model's weights."""
+    needed = size + host.step_memory() + RESERVE
+    if (missing := needed - host.free_memory()) <= 0:
+        return True
+    host.reclaim(missing)
+    return host.free_memory() >= needed
 
 
 def under_pressure(host: Host) -> bool:
     return host.free_memory() < RESERVE
 
 
-def may_keep_between_runs(host: Host) -> bool:
-    spare = host.free_memory() > max(_IDLE_RESERVE, 4 * host.step_memory())
+def under_pressure_while_idle(device: torch.device) -> bool:
+    """By the driver's count, since it is another process that may need the memory."""
+    return torch.cuda.mem_get_info(device)[0] < 2 * RESERVE
+
+
+def may_keep_between_runs(host: Host, size: float = 0.0) -> bool:
+    spare = host.free_memory() - size > max(_IDLE_RESERVE, 4 * host.step_memory())
     return host.device.type == "cuda" and spare
 
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 WHEN = ("auto", "before_sampling", "background")
-PARTS = ("regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts")
+PARTS = ("regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts", "switch")
 
 
 @dataclass(frozen=True)

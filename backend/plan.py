@@ -29,6 +29,8 @@ class Plan:
         self._containers = Watch(chain.from_iterable(s.containers for s in structures))
         #: Why other code may run inside a step, if the model itself shows it.
         self.patched = next((s.problem for s in structures if s.problem), None)
+        if any(structure.callouts for structure in structures):
+            self.patched = "its quantised layers run outside compiled code"
         if any(modules.has_hooks(structure.root) for structure in structures):
             self.patched = "a block has a forward hook"
         if self._rest.packages - host.packages - LIBRARIES:
@@ -43,7 +45,9 @@ class Plan:
         for child in module.children():
             rewrite = next((r for r in self._family.rewrites if r.applies(child)), None)
             if child in self._regions or type(child) in self._family.regions:
-                structure = Structure(child, self._host, self.classes, sealed=self._numbering)
+                structure = Structure(
+                    child, self._host, self.classes, sealed=self._numbering, split=True
+                )
                 yield Region(structure, self.classes)
             elif rewrite is not None:
                 inner = [getattr(child, rewrite.inner_list)] if rewrite.inner_list else []

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import checks, fingerprint, memory, toolchain
+from . import callouts, checks, fingerprint, memory, toolchain
 from .compile_queue import CompileFailed, CompileQueue, Job
 from .errors import Unsupported, is_out_of_memory, summary
 from .provenance import Provenance, Recorder
@@ -40,6 +40,8 @@ class Regions:
 
     def run(self, request: Request) -> tuple[Any, Provenance]:
         """The block's result, and what it depends on. `Unsupported` leaves the inputs untouched."""
+        if request.run.diverged and (reason := request.run.diverged.get(request.signature)):
+            raise callouts.Diverged(reason)
         variants = self._variants.get(request.signature, [])
         variant = self._known(variants, request)
         if variant is None:
@@ -55,6 +57,9 @@ class Regions:
             raise NoCode(variant.problem, for_now=variant.retry)
         try:
             return request.execute(variant), variant.provenance
+        except callouts.Diverged as error:
+            request.run.diverged[request.signature] = str(error)
+            raise
         except Exception as error:
             if isinstance(error, Unsupported) or is_out_of_memory(error) or variant.mutated:
                 raise
@@ -192,9 +197,10 @@ class Regions:
             return request.with_call(call).execute(variant)
 
         try:
-            variant.checked = checks.check_on_copies(
-                request.call, fast, lambda call: _eager(request, call, request.weights)
-            )
+            with callouts.rehearsing():
+                variant.checked = checks.check_on_copies(
+                    request.call, fast, lambda call: _eager(request, call, request.weights)
+                )
         except checks.Mismatch as error:
             if variant.entry is not None:
                 variant.entry.remove()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import fingerprint
 from .compiler.precision import Flags
-from .errors import Unsupported
+from .errors import Unsupported, recovering_from_memory
 from .host import Arguments, Host
 from .signature import Call, Layout, densify
 from .structure import Structure
@@ -24,6 +24,7 @@ class RunScope:
 
     background: bool
     traces: Counter[Hashable] = field(default_factory=Counter)
+    diverged: dict[Hashable, str] = field(default_factory=dict)  # by signature
 
 
 class Weights:
@@ -47,13 +48,17 @@ class Request:
         host: Host,
         flags: Flags,
         run: RunScope,
+        callouts: tuple[str, ...] = (),
+        may_stop: bool = False,
     ) -> None:
+        """With `may_stop`, a call that ends halfway leaves its inputs as they were."""
+        self._may_stop = may_stop
         self.structure, self.host, self.run = structure, host, run
         self.weights, self._weights = weights.tensors, weights
         self.cause = "first use"  # of a compile, should one be needed
         self._take(Call(arguments, symbolic_ints=True))
         self.sizes = self.call.sizes()
-        self.kind = (structure.key, weights.signature, self._input_layouts)
+        self.kind = (structure.key, weights.signature, self._input_layouts, callouts)
         self.signature = (self.kind, self.call.template, flags)
 
     def _take(self, call: Call) -> None:
@@ -74,7 +79,7 @@ class Request:
         for index in mutated:
             if sum(_share_memory(given[index], other) for other in given) > 1:
                 raise Unsupported("it writes to an input that shares memory with another")
-        result = variant.execute(self.sizes, [*dense, *self.weights])
+        result = self._execute_or_undo(variant, [dense[index] for index in mutated])
         for index in mutated:
             if dense[index].data_ptr() != given[index].data_ptr():
                 # The code wrote to our dense copy, and may have returned it.
@@ -85,6 +90,19 @@ class Request:
                 ]
                 result = returned.with_tensors(tensors).rebuild()
         return result
+
+    def _execute_or_undo(self, variant: Variant, written: list[Tensor]) -> Any:
+        tensors = [*self.call.tensors, *self.weights]
+        if written and not self._may_stop:
+            return variant.execute(self.sizes, tensors)
+        with recovering_from_memory():
+            saved = [tensor.clone() for tensor in written]
+            try:
+                return variant.execute(self.sizes, tensors)
+            except Exception:
+                for tensor, before in zip(written, saved, strict=True):
+                    tensor.copy_(before)
+                raise
 
     @property
     def layouts(self) -> list[Layout]:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from . import memory, toolchain
 from .binding import bind, unbind
@@ -64,14 +64,14 @@ class Run:
         if self._plan is None:
             return forward(*args, **kwargs)
         call = self._pure_call(self._plan, (args, kwargs))
+        was_frugal = self._frugal
         try:
             return self._step(self._plan, forward, (args, kwargs), call)
         except Exception as error:
             # Only a step that runs nobody else's code can be run a second time unnoticed.
-            if self._frugal or isinstance(call, str) or not is_out_of_memory(error):
+            if was_frugal or isinstance(call, str) or not is_out_of_memory(error):
                 raise
-        self._engine.status.say_once("VRAM ran out, so the run goes on without graphs and copies.")
-        self._frugal = True
+        self._economise()
         return self._step(self._plan, forward, call.rebuild(), call)
 
     def skip(self, reason: str) -> None:
@@ -110,7 +110,11 @@ class Run:
         step = self._new_step(plan, arguments)
         with ExitStack() as stack:
             stack.callback(self._finish, step)
-            epoch = None if self._frugal else stack.enter_context(self._host.hold_weights())
+            try:
+                epoch = None if self._frugal else stack.enter_context(self._host.hold_weights())
+            except Unsupported as error:
+                self.skip(str(error))
+                return forward(*arguments[0], **arguments[1])
             if epoch is None or (self._kept.holds_memory and memory.under_pressure(self._host)):
                 self._give_way(plan)
             state = None if epoch is None else (plan.token, epoch)
@@ -118,13 +122,15 @@ class Run:
             pure = call if isinstance(call, Call) and obstacle is None else None
             graphs = self._kept.graphs
 
-            # The usual step of a repeated job: a replay needs no unit to have its weights.
+            # The usual step of a repeated job is a replay, which needs no unit to have its weights.
+            if state is not None and state != self._kept.filled_for:
+                self._bind(plan, state, step)
             is_current = state is not None and state == self._kept.filled_for
             if is_current and pure and (result := graphs.replay(step, pure)) is not None:
                 self.report.replay = "on"
                 return result
 
-            if state is not None and not state == self._bound == self._kept.filled_for:
+            if is_current and state != self._bound:
                 self._bind(plan, state, step)
             if self._options.uses("attention"):
                 stack.enter_context(self._engine.attention.active())
@@ -150,6 +156,7 @@ class Run:
             convolutions=convolutions,
             verdicts=self._engine.verdicts,
             usual_layout=plan.patched is not None or self._host.shows_activations(arguments),
+            economise=self._economise,
         )
 
     def _launch(
@@ -159,9 +166,15 @@ class Run:
             for unit in plan.units:
                 stack.enter_context(Override(unit.module, "forward", partial(unit.call, step)))
             result = forward(*arguments[0], **arguments[1])
-        return (
-            result.contiguous() if self._family.rewrites and isinstance(result, Tensor) else result
-        )
+        if not self._family.rewrites:
+            return result
+        results = Call(result)
+        return results.with_tensors([tensor.contiguous() for tensor in results.tensors]).rebuild()
+
+    def _economise(self) -> None:
+        self._engine.status.say_once("VRAM ran out, so the run goes on without graphs and copies.")
+        self._frugal = True
+        self._engine.release_all(self._host.device)
 
     def _give_way(self, plan: Plan) -> None:
         unbind(plan.units)
@@ -174,7 +187,7 @@ class Run:
         try:
             bind(plan.units, self._host, self._kept.derived, repack=repack)
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not isinstance(error, Unsupported) and not is_out_of_memory(error):
                 raise
             self._engine.status.say_once(f"weights are borrowed block by block: {summary(error)}.")
             self._frugal = True

@@ -18,6 +18,7 @@ COUNTERS = (
     "kernel_calls",
     "captures",
     "replays",
+    "switches",
 )
 
 
@@ -36,6 +37,7 @@ class ModelReport:
     graphs: int = 0
     graph_bytes: int = 0
     copy_bytes: int = 0
+    pristine_bytes: int = 0
 
 
 class Status:
@@ -56,11 +58,15 @@ class Status:
         log.info("Warmstart: compiled %s in %.0f s (%s).", region, seconds, cause)
 
     def say_once(self, message: str, level: int = logging.WARNING) -> None:
+        if self.note(message):
+            log.log(level, "Warmstart: %s", message)
+
+    def note(self, message: str) -> bool:
+        """Adds a message to the status. False if it was there."""
         with self._lock:
-            if message in self._messages:
-                return
-            self._messages.append(message)
-        log.log(level, "Warmstart: %s", message)
+            if new := message not in self._messages:
+                self._messages.append(message)
+        return new
 
     def snapshot(self) -> dict[str, Any]:
         with self._lock:

@@ -1,6 +1,7 @@
 """What the units of one denoising step share, and what they report back."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .channels_last import ChannelsLast
@@ -26,6 +27,7 @@ class Step:
     #: By structure: None if its rewrite matched eager, or else what went wrong.
     verdicts: dict[object, str | None]
     usual_layout: bool  # other code looks at feature maps, so they leave each unit contiguous
+    economise: Callable[[], None]  # gives up all optional memory, for the rest of the run
     capturing: bool = False
 
     counts: Counter[str] = field(default_factory=Counter)

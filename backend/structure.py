@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .callouts import Callout, OpaqueLinear, linear_callout
 from .compiler import modules
 from .host import Host, Slot
 from .values import LIBRARIES, SCALARS, Sealed, describe, digest, is_plain, package_of
@@ -57,7 +58,8 @@ class Structure:
 
     Modules in `outside` are left to other owners. Hooks on the root are no problem here,
     because they run around whatever stands in for its `forward`. Attributes in `sealed`, given by
-    path and name, stay out of the key, so traced code may not use them.
+    path and name, stay out of the key, so traced code may not use them. With `split`, layers that
+    only the host can run become callouts.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Structure:
         classes: Classes,
         outside: Collection[nn.Module] = (),
         sealed: Collection[tuple[str, str]] = (),
+        split: bool = False,
     ) -> None:
         self.root = root
         self.slots: list[Slot] = []
@@ -74,7 +77,8 @@ class Structure:
         self.unguarded: list[object] = []  # attribute values that the key does not cover
         self.packages: set[str] = set()
         self.problem: str | None = None
-        self._host, self._outside, self._sealed = host, outside, sealed
+        self.callouts: dict[nn.Module, Callout] = {}
+        self._host, self._outside, self._sealed, self._split = host, outside, sealed, split
         self._attributes: dict[nn.Module, dict[str, object]] = {}
         self.containers: list[Any] = []
         self.watched: dict[nn.Module, list[str]] = {}
@@ -86,7 +90,8 @@ class Structure:
         return self._watches[0].changed() or self._watches[1].changed()
 
     def _read(self, module: nn.Module, path: str, classes: Classes) -> None:
-        class_name, problem = classes.read(type(module))
+        _, problem = classes.read(type(module))
+        class_name, _ = classes.read(self._host.twin_class(module))
         if module is not self.root and modules.has_hooks(module):
             problem = "a layer inside has a forward hook"
         if modules.is_compiled(module):
@@ -135,6 +140,12 @@ class Structure:
         for name, child in modules.children(module):
             if child is None or child in self._outside:
                 self.lines.append(f"{path}.{name}: {type(child).__name__}")
+            elif self._split and self._host.is_opaque(child):
+                label = f"the layer {path}.{name}".replace(" .", " ")
+                self.callouts.setdefault(child, linear_callout(label, child))
+                self.lines.append(
+                    f"{path}.{name}: {self.callouts[child].name}, {child.out_features}"
+                )
             else:
                 self._read(child, f"{path}.{name}", classes)
 
@@ -166,10 +177,12 @@ class Structure:
         for name, child in modules.children(module):
             if child in self._outside:
                 child = nn.ModuleList() if hollow else child
+            elif child in self.callouts:
+                child = OpaqueLinear(self.callouts[child])
             elif child is not None:
                 child = self._twin(child, weights, uses, hollow)
             children[name] = child
-        return modules.assemble(type(module), attributes, own, children)
+        return modules.assemble(self._host.twin_class(module), attributes, own, children)
 
 
 _UNGUARDED = object()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import attention
+from . import attention, callouts
 from .compiler import graph_format
 from .compiler.symbols import Symbols, meaning, version
 from .errors import Unsupported
@@ -46,7 +46,7 @@ def trace(
         args, kwargs = call.rebuild_sealed(tensors, ints, recorder.refusals)
         state, arguments = watch_state(twin), Watch(containers_in((args, kwargs)))
         before = [version(tensor) for tensor in tensors]
-        with attention.redirected():
+        with attention.redirected(), callouts.tracing():
             result = Call(recorder.call(twin.forward, *args, **kwargs))
         mutated = [i for i, tensor in enumerate(tensors) if version(tensor) != before[i]]
         if state.changed() or any(index >= first_weight for index in mutated):

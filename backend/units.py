@@ -1,15 +1,17 @@
 """The parts of a model that run on borrowed weights, each with its own way back to eager."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from . import attention, checks
+from .callouts import Diverged, Exchange
 from .channels_last import ChannelsLast
-from .errors import Unsupported, is_out_of_memory, summary
+from .errors import OutOfRoom, Unsupported, is_out_of_memory, recovering_from_memory, summary
 from .families import Rewrite
 from .host import Arguments
 from .regions import NoCode
@@ -24,6 +26,7 @@ class Bound:
 
     def __init__(self, structure: Structure, tensors: Sequence[Tensor]) -> None:
         self._structure, self.tensors = structure, tensors
+        self._narrow = any(map(_is_fp8, tensors))
 
     @cached_property
     def weights(self) -> Weights:
@@ -32,6 +35,16 @@ class Bound:
     @cached_property
     def twin(self) -> nn.Module:
         return self._structure.twin(self.tensors)
+
+    def widened(self, dtype: torch.dtype | None) -> "Bound":
+        """fp8 is cast outside compiled code, so the same code serves it, and on every card."""
+        if dtype is None or not self._narrow:
+            return self
+        return Bound(self._structure, [t.to(dtype) if _is_fp8(t) else t for t in self.tensors])
+
+
+def _is_fp8(tensor: Tensor) -> bool:
+    return tensor.dtype.itemsize == 1 and tensor.dtype.is_floating_point
 
 
 class Unit:
@@ -46,68 +59,100 @@ class Unit:
 
     def call(self, step: Step, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Stands in for the module's `forward`."""
+        raise NotImplementedError
+
+    def _attempt(self, step: Step, fast: Callable[[], Any], slow: Callable[[], Any]) -> Any:
         step.host.check_cancelled()
         try:
             if self.structure.problem is not None:
                 raise Unsupported(self.structure.problem)
             if self.structure.changed() or self._classes.changed():
                 raise Unsupported("other code changed it in the middle of a step")
-            result = self._run(step, (args, kwargs))
+            return fast()
         except Unsupported as error:
             if step.capturing:  # the eager way may run other people's code, a second time
                 raise
             self._note_slow(step, str(error))
-            step.unsettled = str(error)
-        else:
-            return result
-        return eager(*args, **kwargs)
-
-    def _run(self, step: Step, arguments: Arguments) -> Any:
-        raise NotImplementedError
+            step.unsettled, short = str(error), isinstance(error, OutOfRoom)
+        if short:
+            step.economise()
+        return slow()
 
     @contextmanager
-    def _borrowed(self, step: Step) -> Iterator[Bound]:
-        if self.held is not None:
-            yield self.held
-            return
-        with step.host.lend(self.structure.slots) as loan:
-            yield Bound(self.structure, loan.tensors)
+    def _borrowed(self, step: Step, *, private: bool = False) -> Iterator[Bound]:
+        """Streamed weights share a few buffers, so they must be `private` if other layers run."""
+        with ExitStack() as loan:
+            with recovering_from_memory():
+                bound = self.held
+                if bound is None:
+                    tensors = loan.enter_context(step.host.lend(self.structure.slots))
+                    if private:
+                        tensors = [tensor.clone() for tensor in tensors]
+                        loan.close()
+                    bound = Bound(self.structure, tensors)
+                bound = bound.widened(step.host.compute_dtype)
+            yield bound
 
     def _note_slow(self, step: Step, reason: str) -> None:
         if self.is_block:
             step.outcomes[id(self.module)] = reason
 
 
+class _BlockCall:
+    """One call of a region, which eager can take up wherever compiled code left it."""
+
+    def __init__(self, arguments: Arguments, exchange: Exchange) -> None:
+        self.arguments, self.exchange = arguments, exchange
+        self.prepared = arguments
+
+    def finish(self, forward: Callable[..., Any]) -> Any:
+        if not self.exchange.answers:
+            return forward(*self.arguments[0], **self.arguments[1])
+        args, kwargs = Call(self.prepared).rebuild()
+        with self.exchange.active():
+            return forward(*args, **kwargs)
+
+
 class Region(Unit):
     """A block that runs as compiled code."""
 
     def call(self, step: Step, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call = _BlockCall((args, kwargs), Exchange(self.structure.callouts.values()))
         with nullcontext() if step.capturing else step.pacer.paced():
-            return super().call(step, eager, args, kwargs)
+            return self._attempt(step, partial(self._run, step, call), partial(call.finish, eager))
 
-    def _run(self, step: Step, arguments: Arguments) -> Any:
-        prepared = step.host.block_arguments(self.module, arguments)
-        with self._borrowed(step) as bound:
+    def _run(self, step: Step, call: _BlockCall) -> Any:
+        call.prepared = step.host.block_arguments(self.module, call.arguments, call.exchange)
+        if split := tuple(call.exchange.callouts):
+            step.unsettled = f"{split[0]} runs inside a block"
+            if step.capturing:
+                raise Unsupported(step.unsettled)
+        with self._borrowed(step, private=bool(split)) as bound:
             try:
-                if not step.options.uses("regions"):
-                    raise NoCode("WARMSTART_DISABLE turns regions off")
-                request = Request(
-                    self.structure, prepared, bound.weights,
-                    host=step.host, flags=step.flags, run=step.scope,
-                )  # fmt: skip
-                result, provenance = step.regions.run(request)
-            except NoCode as error:
-                if self.held is None or self.structure.unguarded or error.for_now:
+                return self._compiled(step, call, bound)
+            except (NoCode, Diverged) as error:
+                passing = isinstance(error, NoCode) and error.for_now
+                if self.held is None or self.structure.unguarded or passing:
                     raise
                 self._note_slow(step, str(error))
-            else:
-                step.counts["compiled_calls"] += 1
-                step.outcomes.setdefault(id(self.module), None)
-                step.provenances.add(provenance)
-                return result
             # What remains without compiled code: the fastest attention, and a replayable call.
-            with attention.redirected():
-                return bound.twin.forward(*arguments[0], **arguments[1])
+            with nullcontext() if split else attention.redirected():
+                return call.finish(bound.twin.forward)
+
+    def _compiled(self, step: Step, call: _BlockCall, bound: Bound) -> Any:
+        if not step.options.uses("regions"):
+            raise NoCode("WARMSTART_DISABLE turns regions off")
+        split = tuple(call.exchange.callouts)
+        request = Request(
+            self.structure, call.prepared, bound.weights, host=step.host, flags=step.flags,
+            run=step.scope, callouts=split, may_stop=bool(split) or self.held is None,
+        )  # fmt: skip
+        with call.exchange.active() if split else nullcontext():
+            result, provenance = step.regions.run(request)
+        step.counts["compiled_calls"] += 1
+        step.outcomes.setdefault(id(self.module), None)
+        step.provenances.add(provenance)
+        return result
 
     def _note_slow(self, step: Step, reason: str) -> None:
         super()._note_slow(step, reason)
@@ -118,6 +163,10 @@ class Layer(Unit):
     """A single layer between blocks. It runs as it is, on weights that a replay can trust."""
 
     is_block = False
+
+    def call(self, step: Step, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        fast = partial(self._run, step, (args, kwargs))
+        return self._attempt(step, fast, partial(eager, *args, **kwargs))
 
     def _run(self, step: Step, arguments: Arguments) -> Any:
         if self.held is None:
@@ -138,16 +187,14 @@ class Rewritten(Layer):
         ops = step.convolutions
         if isinstance(ops, str):
             return self._without_kernels(step, arguments, ops)
-        with self._borrowed(step) as bound:
+        nested = self._rewrite.inner_list is not None
+        with self._borrowed(step, private=nested) as bound:
             problem = self._verdict(step, ops, bound, arguments)
-            if problem is not None:
-                return self._without_kernels(step, arguments, problem)
-            if self._rewrite.inner_list is None:
-                return self._fast(step, ops, bound, arguments)
-            if self.held is None:
-                # Streamed weights share a few buffers, which the inner blocks would overwrite.
-                bound = Bound(self.structure, [tensor.clone() for tensor in bound.tensors])
-        return self._fast(step, ops, bound, arguments)
+            if problem is None:
+                # Inner blocks may run patches, so they cannot be started again.
+                with nullcontext() if nested else recovering_from_memory():
+                    return self._fast(step, ops, bound, arguments)
+        return self._without_kernels(step, arguments, problem)
 
     def _without_kernels(self, step: Step, arguments: Arguments, reason: str) -> Any:
         if self.held is None:

@@ -46,7 +46,7 @@ class Variant:
         return self._covered[sizes]
 
     def load(self, manifest: dict[str, Any], code: bytes) -> None:
-        from . import attention  # noqa: F401  (registers the operator that the code calls)
+        from . import attention, callouts  # noqa: F401  (they register operators that the code calls)
         from .compiler import inductor
 
         self.manifest, self._covered = manifest, {}

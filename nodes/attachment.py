@@ -1,93 +1,143 @@
 """Hooks the engine into a clone of a MODEL. Nothing is bound until a sampler calls the model."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_key
 from torch import nn
 
+from warmstart import memory
+from warmstart.errors import summary
 from warmstart.options import Options
 from warmstart.override import Override
 from warmstart.plan import Plan
 from warmstart.runtime import Run
 
+from . import switching
 from .conditioning import with_prompts_on_device
 from .families import family_of
 from .host import ComfyHost
-from .process import engine
+from .process import custody, engine, last_loads
 from .progress import Progress
-from .reuse import Reuse, skipping_reload
+from .reuse import Loading
 
 KEY = "warmstart"
 
 
 def attach(patcher: Any, options: Options, node_id: str | None) -> Any:
+    """For Compile Model. It takes the place of what an earlier node of ours attached."""
     clone = patcher.clone()
-    # A second Compile Model takes the place of the first.
-    clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
-    clone.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
-    reuse = Reuse()
-    clone.add_wrapper_with_key(
-        WrappersMP.OUTER_SAMPLE, KEY, partial(_sample, options, node_id, reuse)
-    )
-    clone.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, partial(_on_detach, reuse))
+    _wrap(clone, partial(_sample_compiled, options, node_id))
     return clone
 
 
-def _sample(
-    options: Options, node_id: str | None, reuse: Reuse, executor: Any, *args: Any, **kwargs: Any
+def attach_switching(clone: Any, options: Options) -> None:
+    """For Switch LoRA, whose switches are also quick without Compile Model."""
+    if not clone.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY):
+        _wrap(clone, partial(_sample_uncompiled, options))
+
+
+def _wrap(patcher: Any, sample: Callable[..., Any]) -> None:
+    patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, sample)
+    patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
+
+
+def _on_detach(patcher: Any, unloading: bool) -> None:
+    model = getattr(patcher.model, "diffusion_model", None)
+    if unloading and model is not None:
+        last_loads().take(patcher.model)
+        engine().release(model)
+
+
+def _sample_compiled(
+    options: Options, node_id: str | None, executor: Any, *args: Any, **kwargs: Any
 ) -> Any:
     guider = executor.class_obj
     patcher = guider.model_patcher
-    plan = reuse.take(patcher) if options.uses("reuse") else None
-    sampling = Sampling(options, Progress(node_id), plan)
+    loading = Loading(patcher, last_loads(), options, partial(_refill, patcher, options, args))
+    sampling = Sampling(options, Progress(node_id), loading)
+    model = getattr(patcher.model, "diffusion_model", None)
     # The guider works on its own copy of the options for this run. Added now, ours is innermost.
-    add_wrapper_with_key(
-        WrappersMP.APPLY_MODEL, KEY, sampling.apply_model, guider.model_options, True
-    )
-    if (
-        options.uses("prompts")
-        and family_of(getattr(patcher.model, "diffusion_model", None)).replayable
-    ):
-        add_wrapper_with_key(
-            WrappersMP.SAMPLER_SAMPLE, KEY, with_prompts_on_device, guider.model_options, True
-        )
+    add = partial(add_wrapper_with_key, transformer_options=guider.model_options)
+    add(WrappersMP.APPLY_MODEL, KEY, sampling.apply_model, is_model_options=True)
+    if options.uses("prompts") and family_of(model).replayable:
+        add(WrappersMP.SAMPLER_SAMPLE, KEY, with_prompts_on_device, is_model_options=True)
     try:
-        with skipping_reload(patcher, plan):
+        with loading.active():
             return executor(*args, **kwargs)
     finally:
-        reuse.keep(patcher, sampling.close())
+        plans = sampling.close()
+        if (last := loading.last) is not None:
+            last.plan = next((plan for plan in plans if plan.model is model), None)
+        custody().enlist(patcher.load_device)
 
 
-def _on_detach(reuse: Reuse, patcher: Any, unloading: bool) -> None:
-    model = getattr(patcher.model, "diffusion_model", None)
-    if unloading and model is not None:
-        reuse.forget()
-        engine().release(model)
+def _sample_uncompiled(options: Options, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    patcher = executor.class_obj.model_patcher
+    loading = Loading(patcher, last_loads(), options, partial(_refill, patcher, options, args))
+    try:
+        with loading.active():
+            return executor(*args, **kwargs)
+    finally:
+        if (last := loading.last) is not None:
+            model, host = patcher.model.diffusion_model, _host_for_loading(patcher, args)
+            if last.plan is None:
+                with suppress(Exception):  # without one, the next load runs in full
+                    last.plan = Plan(model, family_of(model), host)
+            if not memory.may_keep_between_runs(host):
+                engine().release(model)
+            custody().enlist(patcher.load_device)
+
+
+def _host_for_loading(patcher: Any, sample_args: tuple[Any, ...]) -> ComfyHost:
+    host = ComfyHost(patcher, patcher.model.get_dtype_inference(), Progress(None))
+    if sample_args:
+        batch, *rest = sample_args[0].shape  # the noise, which CFG doubles
+        host.estimate = patcher.model.memory_required([2 * batch, *rest])
+    return host
+
+
+def _refill(
+    patcher: Any, options: Options, sample_args: tuple[Any, ...], stale: dict[str, nn.Module]
+) -> None:
+    model, name = patcher.model.diffusion_model, type(patcher.model).__name__
+    kept = engine().kept_for(model, name, family_of(model).name, patcher.load_device)
+    try:
+        host = _host_for_loading(patcher, sample_args)
+        if switching.refill(patcher, stale, host, kept.pristine, options.uses("copies")):
+            engine().status.count({"switches": 1})
+    except Exception as error:
+        kept.release()
+        engine().status.say_once(f"ComfyUI merges a LoRA its slower way: {summary(error)}.")
+    kept.update_report()
 
 
 class Sampling:
     """One sampler run. It can call several models: each extra GPU has a copy of its own."""
 
-    def __init__(self, options: Options, progress: Progress, plan: Plan | None) -> None:
-        self._options, self._progress, self._last_plan = options, progress, plan
+    def __init__(self, options: Options, progress: Progress, loading: Loading) -> None:
+        self._options, self._progress = options, progress
+        self._loading: Loading | None = loading
         self._runs: dict[nn.Module, tuple[Run, ComfyHost]] = {}
-        self._open = True
 
     def apply_model(self, executor: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         base = executor.class_obj
         model = getattr(base, "diffusion_model", None)
-        if not self._open or not isinstance(model, nn.Module) or base.current_patcher is None:
+        if self._loading is None or not isinstance(model, nn.Module) or not base.current_patcher:
             return executor(x, *args, **kwargs)
         if model not in self._runs:
-            host = ComfyHost(base, self._progress)
+            host = ComfyHost(base.current_patcher, base.get_dtype_inference(), self._progress)
             run = Run(engine(), model, family_of(model), host, self._options, type(base).__name__)
-            if self._last_plan is not None and self._last_plan.model is model:
-                run.resume(self._last_plan)
+            last = self._loading.last
+            if last is not None and last.plan is not None and last.plan.model is model:
+                run.resume(last.plan)
             self._runs[model] = run, host
         run, host = self._runs[model]
-        host.latent_shape = x.shape
+        host.estimate = base.memory_required(x.shape)
         if base.current_patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
             run.skip("TorchCompileModel is applied to it too. Remove that node")
             return executor(x, *args, **kwargs)
@@ -97,7 +147,7 @@ class Sampling:
         return result
 
     def close(self) -> list[Plan]:
-        runs, self._runs, self._last_plan, self._open = self._runs, {}, None, False
+        runs, self._runs, self._loading = self._runs, {}, None
         self._progress.close()
         return [plan for run, _ in runs.values() if (plan := run.close()) is not None]
 

@@ -1,21 +1,22 @@
 """The Compile Model node."""
 
-import logging
 from typing import Any
 
 from comfy_api.latest import io
 
-from warmstart import toolchain
-from warmstart.options import WHEN, Options
+from warmstart.options import Options
+
+from . import compatibility, schemas
 
 
 class CompileModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return schemas.tolerant(
+            io.Schema,
             node_id="WarmstartCompileModel",
             display_name="Compile Model",
-            category="Warmstart",
+            category=schemas.CATEGORY,
             description=(
                 "Makes sampling faster. Each kind of model is compiled once and kept on disk; "
                 "new prompts, sizes, LoRAs and checkpoints reuse it."
@@ -23,17 +24,7 @@ class CompileModel(io.ComfyNode):
             search_aliases=["warmstart", "speed up", "accelerate", "torch compile"],
             inputs=[
                 io.Model.Input("model", tooltip="The model to speed up. It is left unchanged."),
-                io.Combo.Input(
-                    "when",
-                    options=list(WHEN),
-                    default="auto",
-                    optional=True,
-                    advanced=True,
-                    tooltip=(
-                        "before_sampling waits for a compile. background samples uncompiled until "
-                        "it is ready. auto follows WARMSTART_WHEN, and otherwise waits."
-                    ),
-                ),
+                schemas.when_input(),
             ],
             outputs=[io.Model.Output(tooltip="An ordinary MODEL that samples faster.")],
             hidden=[io.Hidden.unique_id],
@@ -42,17 +33,8 @@ class CompileModel(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, when: str = "auto") -> io.NodeOutput:
         options = Options.resolve(when)
-        if problem := toolchain.torch_problem():
-            logging.warning("Warmstart: the model runs uncompiled: %s.", problem)
+        if not compatibility.can_attach("the model runs uncompiled"):
             return io.NodeOutput(model)
+        from .attachment import attach
 
-        try:
-            from .attachment import attach
-        except (ImportError, AttributeError) as error:
-            logging.warning(
-                "Warmstart: the model runs uncompiled, because this ComfyUI is not one that it "
-                "knows (%s). Update both.",
-                error,
-            )
-            return io.NodeOutput(model)
         return io.NodeOutput(attach(model, options, getattr(cls.hidden, "unique_id", None)))

@@ -3,7 +3,9 @@
 from comfy_api.latest import ComfyExtension, io
 
 from . import routes
+from .compile_controlnet import CompileControlNet
 from .compile_model import CompileModel
+from .switch_lora import SwitchLora
 
 
 class WarmstartExtension(ComfyExtension):
@@ -11,4 +13,4 @@ class WarmstartExtension(ComfyExtension):
         routes.register()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [CompileModel]
+        return [CompileModel, SwitchLora, CompileControlNet]

@@ -1,5 +1,6 @@
 """The model families that have a tuned path. Any other model gets the general one."""
 
+from comfy.cldm.cldm import ControlNet
 from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
 from comfy.ldm.flux.model import Flux
 from comfy.ldm.modules.attention import BasicTransformerBlock
@@ -12,6 +13,7 @@ from . import unet_rewrites
 
 _TUNED = {
     UNetModel: Family("UNet", (BasicTransformerBlock,), unet_rewrites.ALL, replayable=True),
+    ControlNet: Family("UNet", (BasicTransformerBlock,), unet_rewrites.ALL, replayable=True),
     Flux: Family("Flux", (DoubleStreamBlock, SingleStreamBlock), replayable=True),
 }
 

@@ -1,17 +1,20 @@
 """ComfyUI, as the engine sees it."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from warmstart.callouts import Exchange
 from warmstart.fingerprint import source_digest
-from warmstart.host import Arguments, Host, Loan, Slot
+from warmstart.host import Arguments, Host, Slot
 
-from . import patches, stand_ins, weights
+from . import layers, patches, split_patches, stand_ins, weights
 from .progress import Progress
 
 # They move weights and poll for cancels. Their globals are counters and streams.
@@ -26,28 +29,33 @@ _PLUMBING_FUNCTIONS = ("cast_bias_weight", "uncast_bias_weight")
 
 class ComfyHost(Host):
     packages = frozenset({"comfy", "comfy_extras"})
-    version = source_digest(Path(stand_ins.__file__), Path(patches.__file__))
+    version = source_digest(*(Path(m.__file__ or "") for m in (stand_ins, patches, split_patches)))
 
-    def __init__(self, base: Any, progress: Progress) -> None:
-        """`base` is the `BaseModel` that a sampler is calling."""
-        device = base.current_patcher.load_device
-        super().__init__(device)
-        self.latent_shape: Sequence[int] = (1, 1, 1)
-        self._base, self._progress = base, progress
+    def __init__(self, patcher: Any, dtype: torch.dtype | None, progress: Progress) -> None:
+        super().__init__(patcher.load_device, dtype)
+        self.estimate = 0.0  # of the current step's memory
+        # A plan outlives its run, and must not keep the MODEL alive.
+        self._patcher, self._progress = weakref.proxy(patcher), progress
 
     def is_bookkeeping(self, attribute: str) -> bool:
-        return attribute in weights.BOOKKEEPING or attribute.endswith("_comfy_model_dtype")
+        return attribute in layers.BOOKKEEPING or attribute.endswith("_comfy_model_dtype")
 
     def weight_attributes(self, module: nn.Module) -> Sequence[str]:
         # Each load makes these lists anew, so they also show that a load happened.
-        return ("weight_function", "bias_function") if weights.is_comfy_op(module) else ()
+        return ("weight_function", "bias_function") if layers.is_comfy_op(module) else ()
+
+    def twin_class(self, module: nn.Module) -> type[nn.Module]:
+        return layers.plain_class(type(module))
 
     def twin_attributes(self, module: nn.Module) -> dict[str, object]:
         # The casting path suits any weight, so one trace serves every way of loading a model.
-        return {"comfy_cast_weights": True} if weights.is_comfy_op(module) else {}
+        return {"comfy_cast_weights": True} if layers.is_comfy_op(module) else {}
 
     def unsupported(self, module: nn.Module) -> str | None:
-        return weights.unsupported(module)
+        return layers.unsupported(module)
+
+    def is_opaque(self, module: nn.Module) -> bool:
+        return layers.is_opaque(module)
 
     def is_plumbing(self, module_name: str, function: str) -> bool:
         return (
@@ -62,8 +70,10 @@ class ComfyHost(Host):
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
         return stand_ins.decompositions()
 
-    def block_arguments(self, block: nn.Module, arguments: Arguments) -> Arguments:
-        return patches.block_arguments(block, arguments)
+    def block_arguments(
+        self, block: nn.Module, arguments: Arguments, exchange: Exchange
+    ) -> Arguments:
+        return patches.block_arguments(block, arguments, exchange)
 
     def step_arguments(self, arguments: Arguments) -> Arguments:
         return patches.step_arguments(arguments)
@@ -72,16 +82,22 @@ class ComfyHost(Host):
         return patches.shows_activations(arguments)
 
     def hold_weights(self) -> AbstractContextManager[Hashable | None]:
-        return weights.hold(self._base.current_patcher, self.device, self.step_memory())
+        return weights.hold(self._patcher, self.device, self.step_memory())
 
-    def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[Loan]:
-        return weights.lend(slots, self.device, self._base.get_dtype_inference())
+    def in_place(self, slots: Sequence[Slot]) -> list[Tensor] | None:
+        return weights.in_place(slots, self.device, self.compute_dtype or torch.float32)
+
+    def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[list[Tensor]]:
+        return weights.lend(slots, self.device, self.compute_dtype or torch.float32)
 
     def moves_between_runs(self, slot: Slot) -> bool:
-        return bool(self._base.current_patcher.is_dynamic()) and not hasattr(slot.module, "_v")
+        return bool(self._patcher.is_dynamic()) and not hasattr(slot.module, "_v")
+
+    def reclaim(self, size: float) -> None:
+        weights.evict_idle(self.device, size)
 
     def step_memory(self) -> float:
-        return float(self._base.memory_required(self.latent_shape))
+        return float(self.estimate)
 
     def check_cancelled(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()

@@ -1,20 +1,19 @@
 """Reads `transformer_options`: which patches touch a block, and what may enter a signature."""
 
 from collections.abc import Callable
-from typing import Any
 
+from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
 from comfy.ldm.modules.attention import BasicTransformerBlock
 from torch import nn
 
+from warmstart.callouts import Exchange
 from warmstart.errors import Unsupported
 from warmstart.host import Arguments
 from warmstart.signature import Hidden
 
 from . import stand_ins
+from .split_patches import OVERRIDE, OVERRIDE_CALLOUT, POSITION, Options, Splitter
 
-Options = dict[str, Any]
-
-_OVERRIDE = "optimized_attention_override"
 # The model's outer loop runs these, between blocks.
 _BETWEEN_BLOCKS = frozenset(
     {"input_block_patch", "input_block_patch_after_skip", "middle_block_after_patch"}
@@ -26,44 +25,48 @@ _ON_TOKENS = frozenset(
 )
 # Present or absent, they are never the business of a block, so they must not make a variant.
 _NOT_FOR_BLOCKS = frozenset(
-    {"patches", "patches_replace", "wrappers", "callbacks", "prefetch_dynamic_vbars"}
+    {"patches", "patches_replace", "wrappers", "callbacks", "prefetch_dynamic_vbars", "easycache"}
 )
-# With no patch in place, a UNet block only uses its position to look for one.
-_ANY_POSITION = {"block": ("", 0), "block_index": 0}
 
 
-def block_arguments(block: nn.Module, arguments: Arguments) -> Arguments:
+def block_arguments(block: nn.Module, arguments: Arguments, exchange: Exchange) -> Arguments:
     def prepare(options: Options) -> Options:
-        if reason := _touches_block(options):
-            raise Unsupported(reason)
-        positions = _ANY_POSITION if type(block) is BasicTransformerBlock else {}
+        # A UNet block only uses its position to look for a patch.
+        positions = POSITION if type(block) is BasicTransformerBlock else {}
         prepared = {
             name: _hide(name, options[name], positions.get(name))
             for name in sorted(options.keys() - _NOT_FOR_BLOCKS, key=str)
         }
-        prepared[_OVERRIDE] = Hidden("attention", stand_ins.unchanged, stand_ins.exact_attention)
-        return prepared
+        prepared[OVERRIDE] = Hidden("attention", stand_ins.unchanged, stand_ins.exact_attention)
+        return prepared | _split(block, options, Splitter(block, options, exchange))
 
-    if problem := stand_ins.attention_problem():
-        raise Unsupported(problem)
-    return _with_options(arguments, prepare)
+    args, kwargs = arguments
+    if type(block) in (DoubleStreamBlock, SingleStreamBlock) and len(args) < 6:
+        kwargs = {"transformer_options": {}, **kwargs}  # a ControlNet gives its blocks none
+    prepared = _with_options((args, kwargs), prepare)
+    if stand_ins.is_attention_approximate() and OVERRIDE_CALLOUT not in exchange.callouts:
+        raise Unsupported("SageAttention is on, and the block cannot be split around it")
+    return prepared
 
 
-def _touches_block(options: Options) -> str | None:
-    if _OVERRIDE in options:
-        return "another node replaced their attention"
-    for name, patches in options.get("patches", {}).items():
+def _split(block: nn.Module, options: Options, splitter: Splitter) -> Options:
+    """The options through which the block reaches the patches that touch it."""
+    split: Options = {}
+    if OVERRIDE in options or stand_ins.is_attention_approximate():
+        split[OVERRIDE] = splitter.override()
+    for name, patches in sorted(options.get("patches", {}).items()):
         if patches and name not in _BETWEEN_BLOCKS:
-            return f"another node patches them ({name})"
-    block = options.get("block")
-    positions = [block, (*block, options.get("block_index", 0))] if type(block) is tuple else []
-    for name, replacements in options.get("patches_replace", {}).items():
-        if name in ("attn1", "attn2") and positions:
-            if any(position in replacements for position in positions):
-                return "another node replaced their attention"
+            split.setdefault("patches", {})[name] = [splitter.patch(name, patches)]
+    place = options.get("block")
+    places = [(*place[:2], options.get("block_index", 0)), place] if type(place) is tuple else []
+    for name, replacements in sorted(options.get("patches_replace", {}).items()):
+        if name in ("attn1", "attn2") and places and type(block) is BasicTransformerBlock:
+            if found := [replacements[p] for p in places if p in replacements]:
+                split.setdefault("patches_replace", {})[name] = splitter.replacement(name, found[0])
+                split |= POSITION
         elif replacements and name != "dit":  # "dit" patches wrap a block from outside
-            return f"another node replaced a part of them ({name})"
-    return None
+            raise Unsupported(f"another node replaced a part of them ({name})")
+    return split
 
 
 def step_arguments(arguments: Arguments) -> Arguments:
@@ -71,7 +74,7 @@ def step_arguments(arguments: Arguments) -> Arguments:
         patched = any(
             any(options.get(kind, {}).values()) for kind in ("patches", "patches_replace")
         )
-        if patched or _OVERRIDE in options:
+        if patched or OVERRIDE in options:
             raise Unsupported("another node's patch runs inside the step")
         if "multigpu_thread_device" in options:
             raise Unsupported("several GPUs are sampling at once")

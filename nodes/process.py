@@ -1,4 +1,4 @@
-"""The one engine of a ComfyUI process, made on first use so that start-up stays quick."""
+"""What a ComfyUI process has one of. Each is made on first use, so that start-up stays quick."""
 
 import functools
 import os
@@ -10,6 +10,10 @@ import folder_paths
 
 if TYPE_CHECKING:
     from warmstart.engine import Engine
+
+    from .custody import Custody
+    from .lora_cache import LoraCache
+    from .reuse import LastLoads
 
 _making = threading.Lock()
 
@@ -27,3 +31,28 @@ def _make_engine() -> "Engine":
     chosen = os.environ.get("WARMSTART_CACHE_DIR", "").strip().strip('"')
     folder = chosen or folder_paths.get_system_user_directory("warmstart")
     return Engine(Path(folder).expanduser().absolute())
+
+
+@functools.cache
+def loras() -> "LoraCache":
+    from .lora_cache import LoraCache
+
+    return LoraCache()
+
+
+@functools.cache
+def last_loads() -> "LastLoads":
+    from .reuse import LastLoads
+
+    return LastLoads()
+
+
+@functools.cache
+def custody() -> "Custody":
+    from .custody import Custody
+
+    def forget() -> None:
+        loras().clear()
+        last_loads().clear()
+
+    return Custody(engine(), forget)

@@ -1,51 +1,196 @@
-"""Spares a repeated job the work of going over a model that nothing has touched since the last.
+"""Spares a job the work of loading a model again, when at most its LoRAs have changed.
 
 Under dynamic VRAM, ComfyUI visits every layer before each sampler run, which takes as long as
-seven of our SDXL steps. With the same MODEL and the same layers, it ends where it began.
+seven of our SDXL steps. After any change of LoRA it also uploads every weight again.
 """
 
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
+import comfy.lora
+import comfy.model_patcher
+import torch
 from comfy.patcher_extension import CallbacksMP
+from torch import nn
 
+from warmstart.options import Options
 from warmstart.override import Override
 from warmstart.plan import Plan
 from warmstart.values import digest
 
-# The sources of `ModelPatcherDynamic.load` for which `_reload` was checked to leave nothing out.
+from .layers import CAST
+
+# The sources of `ModelPatcherDynamic.load` for which `Loading` was checked to leave nothing out.
 # Any other version of it always runs in full.
 _KNOWN_LOADS = frozenset({"0411643c4d51b29e"})
 
+_ATTRIBUTE = "warmstart_last_load"
 
-class Reuse:
-    """The plan of the last run through one Compile Model node. Only that node's MODELs hold it."""
+Patches = dict[str, list[tuple[Any, ...]]]
+
+
+@dataclass
+class LastLoad:
+    """How a model was left."""
+
+    uuid: object
+    patches: Patches
+    objects: dict[str, object]
+    wrapped: bool  # some weights pass through functions on each call
+    layers: dict[str, nn.Module]
+    #: A load by another clone, an unload and a changed layer all show in it.
+    plan: Plan | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the model has never been loaded
+
+
+class LastLoads:
+    """Each is kept on the `BaseModel` that all clones share, so that it cannot keep that alive."""
 
     def __init__(self) -> None:
-        self._last: tuple[weakref.ref[Any], Plan] | None = None
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def keep(self, patcher: Any, plans: Sequence[Plan]) -> None:
-        # Without dynamic VRAM a plan would keep replaced weights in VRAM.
-        model = getattr(patcher.model, "diffusion_model", None)
-        if patcher.is_dynamic() and len(plans) == 1 and plans[0].model is model:
-            self._last = weakref.ref(patcher), plans[0]
+    def get(self, model: nn.Module) -> LastLoad | None:
+        return vars(model).get(_ATTRIBUTE)
 
-    def take(self, patcher: Any) -> Plan | None:
-        last, self._last = self._last, None
-        return last[1] if last is not None and last[0]() is patcher else None
+    def take(self, model: nn.Module) -> LastLoad | None:
+        return vars(model).pop(_ATTRIBUTE, None)
 
-    def forget(self) -> None:
-        self._last = None
+    def keep(self, model: nn.Module, load: LastLoad) -> None:
+        self._models.add(model)
+        vars(model)[_ATTRIBUTE] = load
+
+    def clear(self) -> None:
+        for model in list(self._models):
+            self.take(model)
 
 
-def skipping_reload(patcher: Any, plan: Plan | None) -> AbstractContextManager[None]:
-    if plan is None or not is_known_load(getattr(patcher.load, "__func__", None)):
-        return nullcontext()
-    return Override(patcher, "load", functools.partial(_reload, patcher, plan))
+class Loading:
+    """Stands in for one patcher's `load`, for one sampler run."""
+
+    def __init__(
+        self,
+        patcher: Any,
+        loads: LastLoads,
+        options: Options,
+        refill: Callable[[dict[str, nn.Module]], None],
+    ) -> None:
+        """`refill` may fill the slots of layers, given by name, whose patches have changed."""
+        self._patcher, self._loads, self._options, self._refill = patcher, loads, options, refill
+        self._applies = is_known_load(getattr(patcher.load, "__func__", None))
+
+    @property
+    def last(self) -> LastLoad | None:
+        return self._loads.get(self._patcher.model)
+
+    def active(self) -> AbstractContextManager[None]:
+        return Override(self._patcher, "load", self._load) if self._applies else nullcontext()
+
+    def _load(self, load: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        patcher, model = self._patcher, self._patcher.model
+        last = self._loads.take(model)
+        if args != (patcher.load_device,) or kwargs.keys() != {"dirty"}:
+            return load(*args, **kwargs)
+        if last is not None and last.uuid != model.current_weight_patches_uuid:
+            last = None
+        if kwargs["dirty"] and not self._options.uses("switch"):
+            last = None
+        changed = _changed_keys(last.patches if last else {}, patcher.patches)
+
+        if last is not None and self._options.uses("reuse") and self._can_skip(last, changed):
+            layers, plan = last.layers, last.plan
+            stale = _empty_slots(layers, changed)
+            self._load_lightly(layers, changed)
+        else:
+            layers, plan = {path: m for path, m in model.named_modules() if path}, None
+            stale = _empty_slots(layers, changed) if kwargs["dirty"] else {}
+            if last is not None:  # a layer that a patch swapped back in may hold any older LoRA
+                others = [path for path in layers if layers[path] is not last.layers.get(path)]
+                _empty_slots(layers, [f"{path}.weight" for path in others])
+            load(*args, dirty=kwargs["dirty"] and last is None)
+        self._loads.keep(
+            model,
+            LastLoad(
+                uuid=patcher.patches_uuid,
+                patches={key: list(items) for key, items in patcher.patches.items()},
+                objects=dict(patcher.object_patches),
+                wrapped=bool(patcher.weight_wrapper_patches),
+                layers=layers,
+                plan=plan,
+            ),
+        )
+        if stale and self._options.uses("switch") and torch.is_inference_mode_enabled():
+            self._refill(stale)
+        return None
+
+    def _can_skip(self, last: LastLoad, changed: list[str]) -> bool:
+        patcher, objects = self._patcher, self._patcher.object_patches
+        return not (
+            last.plan is None
+            or patcher.model.model_loaded_weight_memory == 0
+            or patcher.get_all_callbacks(CallbacksMP.ON_LOAD)
+            or patcher.forced_hooks is not None
+            or patcher.injections
+            or patcher.weight_wrapper_patches
+            or last.wrapped
+            or objects.keys() != last.objects.keys()
+            or any(objects[name] is not last.objects[name] for name in objects)
+            or not all(self._stays_in_its_slot(last.layers, key) for key in changed)
+            or last.plan.changed()
+        )
+
+    def _stays_in_its_slot(self, layers: dict[str, nn.Module], key: str) -> bool:
+        """A load patches small and resized weights itself."""
+        path, _, name = key.rpartition(".")
+        weight = getattr(layers.get(path), name, None)
+        if name not in CAST or weight is None or not hasattr(layers[path], "_v"):
+            return False
+        patches = self._patcher.patches.get(key, [])
+        return bool(comfy.lora.calculate_shape(patches, weight, key) == weight.shape)
+
+    def _load_lightly(self, layers: dict[str, nn.Module], changed: list[str]) -> None:
+        """What is left of a load."""
+        patcher, model, device = self._patcher, self._patcher.model, self._patcher.load_device
+        pins = model.dynamic_pins[device]
+        for key in changed:
+            path, _, name = key.rpartition(".")
+            function = None
+            if key in patcher.patches:
+                function = comfy.model_patcher.LowVramPatch(key, patcher.patches)
+                function._pin_state = pins
+            setattr(layers[path], f"{name}_lowvram_function", function)
+        model.current_weight_patches_uuid = patcher.patches_uuid
+        # This model is now the last to be evicted, from VRAM and from pinned RAM.
+        model.dynamic_vbars[device].prioritize()
+        pins.update(active=True, failed=False)
+
+
+def _changed_keys(old: Patches, new: Patches) -> list[str]:
+    def same(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+        # The second item holds tensors, so only its identity can be compared cheaply.
+        return first[1] is second[1] and (first[0], *first[2:]) == (second[0], *second[2:])
+
+    return [
+        key
+        for key in {**old, **new}
+        if len(before := old.get(key, ())) != len(after := new.get(key, ()))
+        or not all(map(same, before, after))
+    ]
+
+
+def _empty_slots(layers: dict[str, nn.Module], keys: list[str]) -> dict[str, nn.Module]:
+    """Whatever happens next, ComfyUI now fills these layers' slots again before it uses them."""
+    paths = dict.fromkeys(key.rpartition(".")[0] for key in keys)
+    found = {path: layers[path] for path in paths if hasattr(layers.get(path), "_v_signature")}
+    for layer in found.values():
+        vars(layer)["_v_signature"] = None
+    return found
 
 
 @functools.cache
@@ -54,22 +199,3 @@ def is_known_load(load: Any) -> bool:
         return digest(inspect.getsource(load))[:16] in _KNOWN_LOADS
     except (OSError, TypeError):
         return False
-
-
-def _reload(patcher: Any, plan: Plan, load: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    model, device = patcher.model, patcher.load_device
-    # A load by another clone, an unload and a changed layer all show in the plan.
-    if (
-        (args, kwargs) != ((device,), {"dirty": False})
-        or model.current_weight_patches_uuid != patcher.patches_uuid
-        or model.model_loaded_weight_memory == 0
-        or patcher.get_all_callbacks(CallbacksMP.ON_LOAD)
-        or patcher.forced_hooks is not None
-        or patcher.injections
-        or plan.changed()
-    ):
-        return load(*args, **kwargs)
-    # What is left of a load: this model is the last to be evicted, from VRAM and from pinned RAM.
-    model.dynamic_vbars[device].prioritize()
-    model.dynamic_pins[device].update(active=True, failed=False)
-    return None

@@ -5,7 +5,7 @@ from server import PromptServer
 
 from warmstart import toolchain
 
-from .process import engine
+from .process import engine, loras
 
 
 def register() -> None:
@@ -17,4 +17,4 @@ def register() -> None:
 async def _status(request: web.Request) -> web.Response:
     if problem := toolchain.torch_problem():
         return web.json_response({"error": problem}, status=503)
-    return web.json_response(engine().snapshot())
+    return web.json_response(engine().snapshot() | {"loras": loras().snapshot()})

@@ -12,10 +12,9 @@ from torch import Tensor
 _EXACT = ("pytorch", "basic", "sub_quad", "split", "xformers", "flash")
 
 
-def attention_problem() -> str | None:
-    if comfy.model_management.sage_attention_enabled():
-        return "SageAttention is on, and compiling would replace it"
-    return None
+def is_attention_approximate() -> bool:
+    """Then the user's choice of kernel is part of the picture, and has to stay."""
+    return bool(comfy.model_management.sage_attention_enabled())
 
 
 def unchanged(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

@@ -2,60 +2,48 @@
 
 Under dynamic VRAM `module.weight` is the unpatched weight, on the CPU. The one in use lives in the
 module's slot `_v` in the model's address range (the vbar), whose pages can be evicted at any time.
+
+Weights that do not stay in VRAM arrive a block at a time, on ComfyUI's rotating transfer streams.
+Python runs ahead of the GPU, so a block's transfer overlaps the work of the one before it.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
-import comfy.model_management
+import comfy.model_management as mm
 import comfy.model_prefetch
 import comfy.ops
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from warmstart.host import Loan, Slot
+from warmstart.errors import Unsupported
+from warmstart.host import Slot
 from warmstart.memory import RESERVE
 
-BOOKKEEPING = frozenset(
-    {"_v", "_v_signature", "_v_weight", "_v_bias", "_prefetch", "_pins", "_pin_state", "seed_key"}
-    | {"weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function"}
-    | {"comfy_cast_weights", "prev_comfy_cast_weights", "comfy_force_cast_weights"}
-    | {"comfy_patched_weights", "comfy_need_lazy_init_bias"}
-)
-_STOCK_OPS = frozenset(
-    op
-    for family in (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
-    for op in vars(family).values()
-    if isinstance(op, type)
-)
+from .compatibility import relying_on_internals
+from .layers import CAST, is_comfy_op
 
-
-def is_comfy_op(module: nn.Module) -> bool:
-    return hasattr(type(module), "comfy_cast_weights")
-
-
-def unsupported(module: nn.Module) -> str | None:
-    if not is_comfy_op(module):
-        return None
-    kind = type(module)
-    stock = kind in _STOCK_OPS or kind.__module__.startswith("comfy.ldm.")
-    weight = module.weight if stock else None
-    if not stock or (weight is not None and type(weight) not in (nn.Parameter, Tensor)):
-        return f"quantised and custom layers are not compiled ({kind.__qualname__.split('>.')[-1]})"
-    return None
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 @contextmanager
 def hold(patcher: Any, device: torch.device, step_memory: float) -> Iterator[Hashable | None]:
     """Pins the whole model for a step. The epoch changes whenever its contents may have."""
+    with ExitStack() as stack:
+        with relying_on_internals():
+            epoch = _pin(patcher, device, step_memory, stack)
+        yield epoch
+
+
+def _pin(patcher: Any, device: torch.device, step_memory: float, stack: ExitStack) -> Hashable:
     # Hook LoRAs are written into the weights in place, between two calls of one step.
     hooked = patcher.hook_patches or patcher.current_hooks is not None
     contents = object() if hooked else patcher.model.current_weight_patches_uuid
-    vbar = getattr(patcher.model, "dynamic_vbars", {}).get(device) if patcher.is_dynamic() else None
+    vbar = patcher.model.dynamic_vbars.get(device) if patcher.is_dynamic() else None
     if vbar is None or vbar.offset == 0:
-        yield (contents,)
-        return
+        return (contents,)
     # Pinned pages cannot make way for activations, so pin only if both fit. The patcher counts
     # every page that could be evicted as free, ours included.
     size = vbar.offset
@@ -64,72 +52,149 @@ def hold(patcher: Any, device: torch.device, step_memory: float) -> Iterator[Has
     fits = surely_free > needed or patcher.get_free_memory(device) > needed
     serials = vbar.fault(vbar.base_addr, size) if fits else None
     if serials is None:
-        yield None
-        return
-    try:
-        yield (contents, bytes(serials))
-    finally:
-        vbar.unpin(vbar.base_addr, size)  # safe with work in flight: an eviction waits for it
+        return None
+    stack.callback(vbar.unpin, vbar.base_addr, size)  # an eviction waits for work in flight
+    return (contents, bytes(serials))
+
+
+def evict_idle(device: torch.device, size: float) -> None:
+    """Frees pages of dynamic models that this run does not use, longest unused first."""
+    with suppress(Unsupported), relying_on_internals():
+        entries = [entry for entry in mm.current_loaded_models if not entry.currently_used]
+        patchers = [e.model for e in entries if e.model is not None and e.model.is_dynamic()]
+        vbars = [vbar for p in patchers if (vbar := p.model.dynamic_vbars.get(device))]
+        if sum(vbar.loaded_size() for vbar in vbars) >= size:
+            for vbar in reversed(vbars):
+                size -= vbar.free_memory(size) if size > 0 else 0
+
+
+def in_place(slots: Sequence[Slot], device: torch.device, dtype: torch.dtype) -> list[Any] | None:
+    """Call it inside `hold`. None if eager makes one of these weights anew for each call."""
+    with relying_on_internals():
+        ops = _ops(slots)
+        if any(op.weight_function or op.bias_function for op in ops):
+            return None
+        fill([op for op in ops if hasattr(op, "_v") and not _is_filled(op)], device, dtype)
+        tensors = [_home(slot) for slot in slots]
+    for slot, tensor in zip(slots, tensors, strict=True):
+        if tensor is None or tensor.device != device:
+            return None
+        if _is_cast(slot) and tensor.dtype not in (compute_dtype(slot.module, dtype), *_FP8):
+            return None
+    return tensors
+
+
+def fill(ops: Sequence[Any], device: torch.device, dtype: torch.dtype | None = None) -> None:
+    """Has ComfyUI load and patch these layers' slots. Without a `dtype` nothing is cast."""
+    with ExitStack() as stack:
+        _fetch_slots(ops, device, stack)
+        for op in ops:
+            _cast(op, op, device, dtype or stored_dtype(op))
 
 
 @contextmanager
-def lend(slots: Sequence[Slot], device: torch.device, dtype: torch.dtype) -> Iterator[Loan]:
-    ops: list[Any] = list(
-        {s.module: None for s in slots if s.name in _CAST and is_comfy_op(s.module)}
-    )
+def lend(slots: Sequence[Slot], device: torch.device, dtype: torch.dtype) -> Iterator[list[Tensor]]:
     with ExitStack() as stack:
-        _fetch_together([op for op in ops if hasattr(op, "_v")], device, stack)
-        cast = {op: _cast(op, device, dtype) for op in ops}
-        tensors, lasting = [], True
-        for slot in slots:
-            if slot.module in cast and slot.name in _CAST:
-                tensor = cast[slot.module][_CAST.index(slot.name)]
-            else:
-                tensor = slot.stored().to(device)
-            home = _home(slot)
-            # A LoRA's first merge returns a temporary, and leaves the same values in the slot.
-            if home is not None and (home.dtype, home.device) == (tensor.dtype, tensor.device):
-                tensor = home
-            else:
-                lasting = False
-            tensors.append(tensor)
-        yield Loan(tensors, lasting)
+        with relying_on_internals():
+            ops = _ops(slots)
+            _fetch_slots([op for op in ops if hasattr(op, "_v")], device, stack)
+            sources = _fetch_offloaded([op for op in ops if not hasattr(op, "_v")], device, stack)
+            cast = {op: _cast(op, sources.get(op, op), device, dtype) for op in ops}
+            tensors = [_lent(slot, cast, device) for slot in slots]
+        yield tensors
 
 
-_CAST = ("weight", "bias")
+def _lent(slot: Slot, cast: dict[Any, tuple[Any, Any]], device: torch.device) -> Tensor:
+    if not _is_cast(slot):
+        return slot.stored().to(device)
+    tensor: Tensor = cast[slot.module][CAST.index(slot.name)]
+    return tensor
 
 
-def _fetch_together(ops: list[Any], device: torch.device, stack: ExitStack) -> None:
+def _is_cast(slot: Slot) -> bool:
+    return slot.name in CAST and is_comfy_op(slot.module)
+
+
+def _ops(slots: Sequence[Slot]) -> list[Any]:
+    return list({slot.module: None for slot in slots if _is_cast(slot)})
+
+
+def signature(op: Any) -> Any:
+    """What `_v_signature` must be for the slot to count as filled. None if it is not resident."""
+    vbar, address, size = op._v
+    serials = vbar.fault(address, size)
+    if serials is not None:
+        vbar.unpin(address, size)
+    return serials
+
+
+def _is_filled(op: Any) -> bool:
+    now = None if op._v_signature is None else signature(op)
+    return now is not None and bytes(now) == bytes(op._v_signature)
+
+
+def _fetch_slots(ops: Sequence[Any], device: torch.device, stack: ExitStack) -> None:
     """One transfer for a whole block. Separate ones would overwrite each other's buffer."""
     ops = [op for op in ops if not hasattr(op, "_prefetch")]  # the model's own prefetch has those
+    if ops:
+        stack.callback(comfy.model_prefetch.cleanup_prefetched_modules, ops)
+        non_blocking = mm.device_supports_non_blocking(device)
+        stream = comfy.ops.cast_modules_with_vbar(ops, None, device, None, non_blocking)
+        _await(stream, device, stack)
+
+
+def _fetch_offloaded(ops: Sequence[Any], device: torch.device, stack: ExitStack) -> dict[Any, Any]:
+    """Without dynamic VRAM: for each offloaded layer, a likeness whose weights are uploaded."""
+    ops = [op for op in ops if op.weight is not None and op.weight.device != device]
     if not ops:
-        return
-    stack.callback(comfy.model_prefetch.cleanup_prefetched_modules, ops)
-    non_blocking = comfy.model_management.device_supports_non_blocking(device)
-    stream = comfy.ops.cast_modules_with_vbar(ops, None, device, None, non_blocking)
+        return {}
+    stream, non_blocking = mm.get_offload_stream(device), mm.device_supports_non_blocking(device)
+
+    def upload(tensor: Tensor | None) -> Any:
+        if tensor is None:
+            return None
+        return mm.cast_to(tensor, None, device, non_blocking=non_blocking, stream=stream)
+
+    uploaded = {
+        op: SimpleNamespace(
+            weight=upload(op.weight), weight_function=op.weight_function,
+            bias=upload(op.bias), bias_function=op.bias_function,
+        )
+        for op in ops
+    }  # fmt: skip
+    _await(stream, device, stack)
+    return uploaded
+
+
+def _await(stream: Any, device: torch.device, stack: ExitStack) -> None:
     if stream is not None:
-        comfy.model_management.sync_stream(device, stream)
-        stack.callback(stream.wait_stream, comfy.model_management.current_stream(device))
+        mm.sync_stream(device, stream)
+        # The stream may reuse this memory only once the block is done with it.
+        stack.callback(stream.wait_stream, mm.current_stream(device))
 
 
-def _cast(op: Any, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+def stored_dtype(op: Any) -> torch.dtype:
+    dtype: torch.dtype = getattr(op, "weight_comfy_model_dtype", None) or op.weight.dtype
+    return dtype
+
+
+def compute_dtype(op: Any, dtype: torch.dtype) -> torch.dtype:
+    """A layer that the model keeps in fp32 is also used in fp32."""
+    return torch.float32 if op.weight is not None and stored_dtype(op) == torch.float32 else dtype
+
+
+def _cast(op: Any, source: Any, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     if op.weight is None:
         return op.weight, op.bias
-    # A layer that the model keeps in fp32 is also used in fp32.
-    declared = getattr(op, "weight_comfy_model_dtype", None) or op.weight.dtype
-    dtype = torch.float32 if declared == torch.float32 else dtype
+    dtype = compute_dtype(op, dtype)
     # Not `offloadable`: that would hand out one of two rotating buffers for each layer.
-    weight, bias = comfy.ops.cast_bias_weight(op, dtype=dtype, device=device, bias_dtype=dtype)
+    weight, bias = comfy.ops.cast_bias_weight(source, dtype=dtype, device=device, bias_dtype=dtype)
     return weight, bias
 
 
 def _home(slot: Slot) -> Tensor | None:
-    """The tensor in which the host keeps this weight ready for use, if it does."""
+    """The tensor in which the host keeps this weight, if it does."""
     module: Any = slot.module
-    if slot.name not in _CAST or not is_comfy_op(module):
-        return slot.stored()
-    if getattr(module, f"{slot.name}_function"):
-        return None
-    if not hasattr(module, "_v"):
+    if not _is_cast(slot) or not hasattr(module, "_v"):
         return slot.stored()
     return getattr(module, f"_v_{slot.name}") if module._v_signature is not None else None

@@ -10,6 +10,7 @@ from torch import fx
 from ..errors import Unsupported
 
 _SIZE_MODULES = ("_operator", "math", "builtins", "torch")
+_OWN = {"attention": "warmstart.attention", "call_out": "warmstart.callouts"}
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -60,9 +61,7 @@ def import_operators(nodes: list[dict[str, Any]]) -> None:
             namespace, operator, _ = node["target"][3:].split(".")
             if not hasattr(getattr(torch.ops, namespace), operator):
                 # By convention a package registers its operators under its own name.
-                importlib.import_module(
-                    "warmstart.attention" if namespace == "warmstart" else namespace
-                )
+                importlib.import_module(_OWN[operator] if namespace == "warmstart" else namespace)
 
 
 def run(nodes: list[dict[str, Any]], inputs: Sequence[Any]) -> Any:

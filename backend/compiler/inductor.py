@@ -13,6 +13,7 @@ from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+from .. import callouts
 from . import graph_format
 from .symbols import Symbols
 
@@ -25,6 +26,8 @@ _SETTINGS = {
     "fx_graph_cache": True,
     "force_disable_caches": False,
 }
+# A patch may keep a tensor that it is given, or return one that it keeps.
+_NO_REUSE = {"allow_buffer_reuse": False, "inplace_buffers": False}
 
 
 def record_tuning() -> dict[str, str]:
@@ -75,9 +78,10 @@ def build(job: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
         return graph_format.run(job["nodes"], [*numbers, *inputs[count:]])
 
     inputs = [*symbols.sizes, *tensors]
+    split = any(callouts.OPERATOR in node["target"] for node in job["nodes"])
     with (
         torch.no_grad(),
-        config.patch(_SETTINGS),
+        config.patch(_SETTINGS | (_NO_REUSE if split else {})),
         torch._functorch.config.patch(enable_autograd_cache=True),
         # A hit in Inductor's own cache would skip the passes that add guards.
         torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex),  # type: ignore[attr-defined]

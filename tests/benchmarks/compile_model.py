@@ -10,8 +10,6 @@ import itertools
 import json
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +17,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-import pynvml
-import torch
-
+from support import card
+from support.card import MIB
+from support.models import write_at_once
 from support.server import Server
 from support.workflows import COMPILE, error, exact_guidance, text_to_image
 
@@ -48,7 +45,6 @@ NODES = {
     "fp32": [],
 }
 STEPS, SHORT_STEPS, REPEATS = 20, 4, 3
-MIB = 2**20
 
 
 class Entrant:
@@ -136,13 +132,10 @@ class Entrant:
     def _peak(self, name):
         """The driver's figure for the server and its children, read every 20 ms."""
         done, readings = threading.Event(), [0]
-        card, server = pynvml.nvmlDeviceGetHandleByIndex(0), psutil.Process(self.server.process.pid)
 
         def read():
             while not done.wait(0.02):
-                ours = {server.pid, *(child.pid for child in server.children())}
-                users = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-                readings.append(sum(user.usedGpuMemory or 0 for user in users if user.pid in ours))
+                readings.append(card.used_by(self.server))
 
         reader = threading.Thread(target=read)
         reader.start()
@@ -159,11 +152,6 @@ def together(function, items):
         list(pool.map(function, items))
 
 
-def write_files(folder, model):
-    writer = [sys.executable, "-m", "support.models", str(folder)]
-    together(lambda file: subprocess.run([*writer, file], check=True), JOBS[model].files)
-
-
 def compile_all(by, folder):
     """Cold first images, side by side. Returns the servers for what follows, already started."""
 
@@ -176,7 +164,7 @@ def compile_all(by, folder):
 
     with ThreadPoolExecutor(16) as pool:
         models = {entrant.model for team in by.values() for entrant in team}
-        files = {model: pool.submit(write_files, folder, model) for model in models}
+        files = {model: pool.submit(write_at_once, folder, JOBS[model].files) for model in models}
         ours = {e.model: pool.submit(cold, e, e.start(), files[e.model]) for e in by["warmstart"]}
         turn = {**files, "flux": ours.get("flux", files.get("flux"))}  # two do not fit the card
         stock = [pool.submit(cold, e, e.start(), turn[e.model]) for e in by["stock"]]
@@ -246,13 +234,7 @@ def main():
     args = parser.parse_args()
     folder = args.folder.resolve()
 
-    pynvml.nvmlInit()
-    machine = {
-        "gpu": pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)),
-        "driver": pynvml.nvmlSystemGetDriverVersion(),
-        "cores": os.cpu_count(),
-        "torch": torch.__version__,
-    }
+    machine = card.describe()
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as work, ExitStack() as cleanup:
         entrants = [

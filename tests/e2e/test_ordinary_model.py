@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.workflows import COMPILE, error, lora, text_to_image, with_controlnet, with_hook_lora
+from support.workflows import COMPILE, error, lora, text_to_image
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +67,6 @@ def test_patch_between_blocks_takes_effect_and_keeps_them_compiled(compare, base
 @pytest.mark.parametrize(
     ("node", "eager_calls", "reason"),
     [
-        (("Patch", {"kind": "override", "amount": 0.5}), 14, "replaced their attention"),
-        (("Patch", {"kind": "output", "amount": 3.0}), 14, "attn2_output_patch"),
-        (("Patch", {"kind": "middle", "amount": 3.0}), 2, "replaced their attention"),
         (meddle("inner_hook"), 1, "forward hook"),
         (meddle("replaced_forward"), 1, "replaced forward of a CrossAttention"),
         (meddle("replaced_method"), 7, "replaced GEGLU.forward"),
@@ -87,19 +84,10 @@ def test_patch_inside_a_block_takes_effect_and_says_why(
     assert torch.equal(compare().latent, base)
 
 
-def test_patched_and_plain_calls_can_alternate(compare, base):
-    compare(cfg=1.0)  # PAG's extra call has a batch of one
-    result = compare(after=[("PerturbedAttentionGuidance", {"scale": 3.0})], uncompiled=True)
-    assert error(result.latent, base) > 1e-3
-    assert (result.counted["eager_calls"], result.counted["traces"]) == (2, 0)
-
-
-def test_controlnet(compare, base):
-    assert error(compare(edit=with_controlnet).latent, base) > 1e-2
-
-
-def test_hook_lora_that_rewrites_weights_within_a_step(compare, base):
-    assert error(compare(edit=with_hook_lora).latent, base) > 1e-2
+def test_patch_of_an_unknown_kind_leaves_blocks_uncompiled(cpu_server, compare):
+    result = compare(after=[("Patch", {"kind": "unknown", "amount": 0})], uncompiled=True)
+    assert result.counted["compiled_calls"] == 0
+    assert any("a_new_kind" in message for message in cpu_server.status()["messages"])
 
 
 def test_model_can_be_merged_and_saved(cpu_server, compare, base):
@@ -116,15 +104,6 @@ def test_model_can_be_merged_and_saved(cpu_server, compare, base):
     ours, plain = map(load_file, sorted((cpu_server.base / "output").glob("merged*")))
     assert ours.keys() == plain.keys()
     assert all(torch.equal(ours[name], plain[name]) for name in plain)
-
-
-def test_weights_stored_in_fp8(compare):
-    def store_in_fp8(graph, inputs):
-        graph[graph.find("UNETLoader")]["inputs"]["weight_dtype"] = "fp8_e4m3fn"
-
-    assert (
-        error(compare("small_flux", edit=store_in_fp8).latent, compare("small_flux").latent) > 1e-3
-    )
 
 
 def test_stock_compile_node_on_top_is_left_to_itself(cpu_server, compare, base):

@@ -28,10 +28,10 @@ def test_unknown_choice_is_refused_by_name(cpu_server):
         cpu_server.run(text_to_image(nodes=[(COMPILE[0], {"when": "never"})]))
 
 
-def test_restart_traces_and_compiles_nothing(compare, cpu_store, model_folder, tmp_path):
+def test_restart_traces_and_compiles_nothing(compare, store, model_folder, tmp_path):
     before = {model: compare(model).latent for model in ("small_sd15", "small_flux")}
     # Another folder name, and a locale that is not UTF-8.
-    env = {"WARMSTART_CACHE_DIR": cpu_store, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0"}
+    env = {"WARMSTART_CACHE_DIR": store, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0"}
     with Server(tmp_path, model_folder, "--cpu", env=env, folder_name="warmstart") as server:
         assert server.status()["models"] == []
         assert not any(server.status()["counters"].values())

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from plugin.nodes import patches
+from warmstart.callouts import Exchange
 from warmstart.errors import Unsupported
 from warmstart.signature import Call
 
@@ -12,6 +13,10 @@ def arguments(**options):
     return (), {"transformer_options": {"prefetch_dynamic_vbars": True, **options}}
 
 
+def block_arguments(given):
+    return patches.block_arguments(BLOCK, given, Exchange())
+
+
 def step_key(**options):
     return Call(patches.step_arguments(arguments(**options))).template
 
@@ -19,13 +24,13 @@ def step_key(**options):
 def test_values_that_change_each_step_stay_out_of_signatures():
     first = {"sigmas": torch.ones(1), "uuids": [1], "block_index": 0, "percent": 0.1}
     second = {"sigmas": torch.ones(2), "uuids": [2, 3], "block_index": 7, "percent": 0.2}
-    calls = [Call(patches.block_arguments(BLOCK, arguments(**o))) for o in (first, second)]
+    calls = [Call(block_arguments(arguments(**o))) for o in (first, second)]
     assert calls[0].template == calls[1].template
     assert step_key(**first) == step_key(**second)
 
 
 def test_traced_code_cannot_use_such_a_value():
-    call = Call(patches.block_arguments(BLOCK, arguments(percent=0.1)))
+    call = Call(block_arguments(arguments(percent=0.1)))
     _, kwargs = call.rebuild_sealed([], [], [])
     with pytest.raises(Unsupported, match="percent"):
         torch.ones(1).sum().item() * kwargs["transformer_options"]["percent"]
@@ -51,10 +56,10 @@ def test_any_patch_turns_the_replay_off(options):
 
 def test_patch_of_an_unknown_kind_counts_as_touching_the_block():
     with pytest.raises(Unsupported, match="new_kind"):
-        patches.block_arguments(BLOCK, arguments(patches={"new_kind": [print]}))
+        block_arguments(arguments(patches={"new_kind": [print]}))
 
 
 def test_options_given_by_position_are_read_too():
     options = {"prefetch_dynamic_vbars": False, "patches": {"attn1_patch": [print]}}
     with pytest.raises(Unsupported, match="attn1_patch"):
-        patches.block_arguments(BLOCK, ((torch.ones(1), options), {}))
+        block_arguments(((torch.ones(1), options), {}))

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from plugin.nodes import patches, stand_ins
-from warmstart.errors import Unsupported
+from warmstart.callouts import Exchange
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,8 @@ def test_replaced_attention_computes_the_same(name):
     assert_close(function(q, k, v, 2, transformer_options=options), function(q, k, v, 2))
 
 
-def test_sage_attention_is_not_replaced_silently(monkeypatch):
+def test_sage_attention_is_called_and_not_replaced(monkeypatch):
     monkeypatch.setattr(comfy.model_management.args, "use_sage_attention", True)
-    with pytest.raises(Unsupported, match="SageAttention"):
-        patches.block_arguments(torch.nn.Identity(), ((), {}))
+    exchange = Exchange()
+    patches.block_arguments(torch.nn.Identity(), ((), {"transformer_options": {}}), exchange)
+    assert list(exchange.callouts) == ["an attention override"]

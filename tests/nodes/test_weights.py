@@ -1,16 +1,26 @@
 import comfy.model_patcher
 import comfy.ops
+import pytest
 import torch
 
-from plugin.nodes import reuse, weights
+from plugin.nodes import layers, reuse, weights
+from warmstart.errors import Unsupported
 from warmstart.host import Slot
 
 CPU = torch.device("cpu")
 
 
+def slots(layer):
+    return [Slot(layer, "weight"), Slot(layer, "bias")]
+
+
 def lend(layer):
-    with weights.lend([Slot(layer, "weight"), Slot(layer, "bias")], CPU, torch.float32) as loan:
-        return loan
+    with weights.lend(slots(layer), CPU, torch.float32) as tensors:
+        return tensors[0]
+
+
+def in_place(layer):
+    return weights.in_place(slots(layer), CPU, torch.float32)
 
 
 def linear(dtype=torch.float32):
@@ -19,30 +29,35 @@ def linear(dtype=torch.float32):
     return layer
 
 
-def test_loaded_weight_is_lent_as_it_is():
-    layer = linear()
-    loan = lend(layer)
-    assert loan.lasting
-    assert loan.tensors[0] is layer.weight
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
+def test_loaded_weight_is_held_as_it_is_stored(dtype):
+    layer = linear(dtype)
+    assert in_place(layer)[0] is layer.weight
+    assert lend(layer).dtype == torch.float32
 
 
 def test_weight_patched_on_each_call_is_lent_patched_and_for_one_call():
     layer = linear()
     layer.weight_function = [lambda weight: weight.mul_(3)]
-    loan = lend(layer)
-    assert not loan.lasting
-    assert (loan.tensors[0].mean(), layer.weight.mean()) == (3, 1)
+    assert in_place(layer) is None
+    assert (lend(layer).mean(), layer.weight.mean()) == (3, 1)
 
 
 def test_weight_that_needs_a_cast_is_lent_for_one_call():
-    loan = lend(linear(torch.float8_e4m3fn))
-    assert (loan.tensors[0].dtype, loan.lasting) == (torch.float32, False)
+    layer = linear(torch.float16)
+    assert (in_place(layer), lend(layer).dtype) == (None, torch.float32)
 
 
-def test_layers_with_arithmetic_of_their_own_are_not_lent():
-    assert weights.unsupported(linear()) is None
-    assert "fp8_ops.Linear" in weights.unsupported(comfy.ops.fp8_ops.Linear(4, 4))
-    assert "quantised" in weights.unsupported(comfy.ops.mixed_precision_ops().Linear(4, 4))
+def test_layers_with_arithmetic_of_their_own_are_left_to_comfyui():
+    assert not layers.is_opaque(linear())
+    assert layers.is_opaque(comfy.ops.fp8_ops.Linear(4, 4))
+    assert layers.is_opaque(comfy.ops.mixed_precision_ops().Linear(4, 4))
+
+
+def test_changed_internals_are_a_reason_to_run_eagerly(monkeypatch):
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda *args, **kwargs: (1, 2, 3))
+    with pytest.raises(Unsupported, match=r"internals of ComfyUI .* have changed"):
+        lend(linear())
 
 
 def test_only_a_load_that_we_have_read_is_skipped():

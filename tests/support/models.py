@@ -6,6 +6,8 @@ No layer is left at zero, so every weight takes part in every comparison.
 import json
 import math
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -48,10 +50,10 @@ def _unet(*shape, xl=False):
     )
 
 
-def _controlnet(*shape):
+def _controlnet(*shape, xl=False):
     from comfy.cldm.cldm import ControlNet
 
-    return _shapes(ControlNet(hint_channels=3, **_unet_settings(*shape, False)), "control_model.")
+    return _shapes(ControlNet(hint_channels=3, **_unet_settings(*shape, xl)), "control_model.")
 
 
 def _clip(prefix, config="sd1_clip_config.json"):
@@ -112,6 +114,17 @@ def _lora():
     return shapes
 
 
+def _linear_lora(shapes, rank, prefix="model.diffusion_model."):
+    """With kohya's keys, on every linear layer of every transformer block."""
+    lora = {}
+    for name, shape in shapes.items():
+        if len(shape) == 2 and ("transformer_blocks" in name or "e_blocks" in name):
+            stem = name.removeprefix(prefix).removesuffix(".weight").replace(".", "_")
+            lora[f"lora_unet_{stem}.lora_down.weight"] = (rank, shape[1])
+            lora[f"lora_unet_{stem}.lora_up.weight"] = (shape[0], rank)
+    return lora
+
+
 def _sd15(*shape):
     return _unet(*shape) | _clip("cond_stage_model.transformer.") | _vae()
 
@@ -119,10 +132,11 @@ def _sd15(*shape):
 def _sdxl():
     second = _clip("conditioner.embedders.1.model.transformer.", "clip_config_bigg.json")
     first = _clip("conditioner.embedders.0.transformer.")
-    return _unet([1, 2, 4], 2, [0, 2, 10], 10, xl=True) | first | second | _vae()
+    return _unet(*_SDXL, xl=True) | first | second | _vae()
 
 
 _SMALL_SD15 = ([1, 1], 1, [1, 1], 1)
+_SDXL = ([1, 2, 4], 2, [0, 2, 10], 10)
 # name: folder, shapes, dtype
 FILES = {
     "small_sd15": ("checkpoints", lambda: _sd15(*_SMALL_SD15), torch.float16),
@@ -132,17 +146,29 @@ FILES = {
         lambda: _unet([1, 1, 1], 2, [0, 1, 2], 1, xl=True),
         torch.float16,
     ),
+    "small_wide": ("diffusion_models", lambda: _unet([1, 2], 1, [1, 0], -1), torch.float16),
     "small_flux": ("diffusion_models", lambda: _flux(128, 2, 2), torch.bfloat16),
     "small_wan": ("diffusion_models", _wan, torch.bfloat16),
     "small_controlnet": ("controlnet", lambda: _controlnet(*_SMALL_SD15), torch.float16),
     "small_lora": ("loras", _lora, torch.float16),
     "small_lora_other": ("loras", _lora, torch.float16),
+    "small_lora_linear": ("loras", lambda: _linear_lora(_unet(*_SMALL_SD15), 8), torch.float16),
+    "small_flux_lora": ("loras", lambda: _linear_lora(_flux(128, 2, 2), 4), torch.bfloat16),
     "sd15": ("checkpoints", lambda: _sd15([1, 2, 4, 4], 2, [1, 1, 1, 0], 1), torch.float16),
     "sdxl": ("checkpoints", _sdxl, torch.float16),
     "flux": ("diffusion_models", lambda: _flux(3072, 19, 38), torch.bfloat16),
     "clip_l": ("text_encoders", lambda: _clip(""), torch.float16),
     "t5xxl": ("text_encoders", _t5, torch.float16),
 }
+FILES |= {f"sdxl_{n}": FILES["sdxl"] for n in range(2, 7)}
+FILES["sdxl_controlnet"] = ("controlnet", lambda: _controlnet(*_SDXL, xl=True), torch.float16)
+for _name in ("a", "b"):
+    FILES[f"sdxl_lora_{_name}"] = (
+        "loras", lambda: _linear_lora(_unet(*_SDXL, xl=True), 64), torch.float16,
+    )  # fmt: skip
+    FILES[f"flux_lora_{_name}"] = (
+        "loras", lambda: _linear_lora(_flux(3072, 19, 38), 64), torch.bfloat16,
+    )  # fmt: skip
 FOLDERS = sorted({folder for folder, _, _ in FILES.values()})
 SMALL = [name for name in FILES if name.startswith("small_")]
 
@@ -180,8 +206,14 @@ def write(root: Path, name: str) -> Path:
     return draft.replace(path)
 
 
-if __name__ == "__main__":
-    import sys
+def write_at_once(root: Path, names):
+    """Each in a process of its own, which takes its CUDA context with it."""
+    missing = [n for n in names if not (root / FILES[n][0] / f"{n}.safetensors").exists()]
+    writers = [subprocess.Popen([sys.executable, "-m", __name__, str(root), n]) for n in missing]
+    if any([writer.wait() for writer in writers]):  # noqa: C419  (it waits for all)
+        raise RuntimeError(f"Not every model could be written to {root}.")
 
+
+if __name__ == "__main__":
     for file_name in sys.argv[2:]:
         write(Path(sys.argv[1]), file_name)

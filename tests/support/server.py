@@ -38,11 +38,23 @@ class Result:
 
 
 class Server:
-    def __init__(self, base, models, *flags, env=None, folder_name="warmstart", extra_paths=None):
+    def __init__(
+        self,
+        base,
+        models,
+        *flags,
+        env=None,
+        folder_name="warmstart",
+        extra_paths=None,
+        packs=(),
+        comfyui=None,
+    ):
         self.base = Path(base)
         (self.base / "custom_nodes").mkdir(parents=True, exist_ok=True)
         _install(CHECKOUT, self.base / "custom_nodes" / folder_name)
         _install(Path(__file__).with_name("helper_nodes"), self.base / "custom_nodes" / "helpers")
+        for pack in packs:
+            _install(pack, self.base / "custom_nodes" / pack.name)
         paths = {"seeded": {"base_path": str(models), **{name: name for name in FOLDERS}}}
         text = json.dumps(paths | (extra_paths or {}), ensure_ascii=False)
         (self.base / "paths.yaml").write_text(text, encoding="utf-8")
@@ -50,7 +62,7 @@ class Server:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
         command = [
-            sys.executable, str(comfyui_path() / "main.py"), "--listen", "127.0.0.1",
+            sys.executable, str((comfyui or comfyui_path()) / "main.py"), "--listen", "127.0.0.1",
             "--port", str(self.port), "--disable-api-nodes", "--base-directory", str(self.base),
             "--extra-model-paths-config", str(self.base / "paths.yaml"),
             "--database-url", "sqlite:///:memory:", *flags,
@@ -116,6 +128,13 @@ class Server:
 
     def status(self):
         return self.request("/warmstart/status")
+
+    def free(self):
+        """Unloads all models, and waits until that is done."""
+        self.request("/free", {"unload_models": True})
+        # The flag is acted on after any job that has started, and before the one after it.
+        for _ in range(2):
+            self.history(self.queue({"1": {"class_type": "Nothing", "inputs": {}}}))
 
     def queue(self, workflow, client_id="tests"):
         try:

@@ -66,6 +66,14 @@ class InPlace(Block):
         return x
 
 
+class Patched(Block):
+    """Writes to its input between two calls of a patch."""
+
+    def forward(self, x, patch):
+        x += self.down(patch(self.up(x)).tanh())
+        return x + self.down(patch(self.up(x)).tanh())
+
+
 class Attending(Block):
     def forward(self, x):
         heads = self.up(x).unflatten(-1, (2, WIDTH)).transpose(1, 2)

@@ -3,7 +3,7 @@
 import itertools
 
 COMPILE = ("WarmstartCompileModel", {})
-_CHECKPOINTS = ("small_sd15", "sd15", "sdxl")
+_CHECKPOINTS = ("small_sd15", "sd15", "sdxl", *(f"sdxl_{n}" for n in range(2, 7)))
 _TEXT_WIDTHS = {"small_sdxl": (2048, 1280), "small_flux": (4096, 768), "small_wan": (4096, 768)}
 _fresh = itertools.count()
 
@@ -23,25 +23,44 @@ def lora(name="small_lora", strength=1.0):
     return "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": strength}
 
 
-def with_controlnet(graph, inputs):
-    net = graph.add("ControlNetLoader", control_net_name="small_controlnet.safetensors")
+def switch(name="small_lora", strength=1.0):
+    file = f"{name}.safetensors" if name else "None"
+    return "WarmstartSwitchLora", {"lora_name": file, "strength_model": strength}
+
+
+def with_controlnet(
+    graph, inputs, *, strength=0.7, end=1.0, color=0x3080C0, name="small_controlnet"
+):
+    """It goes through Compile ControlNet if the workflow has Compile Model."""
+    loaders = [[n, 0] for n, spec in graph.items() if spec["class_type"] == "ControlNetLoader"]
+    net = loaders[0] if loaders else None
+    net = net or graph.add("ControlNetLoader", control_net_name=f"{name}.safetensors")
+    if any(spec["class_type"] == COMPILE[0] for spec in graph.values()):
+        net = graph.add("WarmstartCompileControlNet", control_net=net)
     applied, _ = graph.add(
         "ControlNetApplyAdvanced", positive=inputs["positive"], negative=inputs["negative"],
         control_net=net,
-        image=graph.add("EmptyImage", width=64, height=64, batch_size=1, color=0x3080C0),
-        strength=0.7, start_percent=0.0, end_percent=1.0,
+        image=graph.add("EmptyImage", width=64, height=64, batch_size=1, color=color),
+        strength=strength, start_percent=0.0, end_percent=end,
     )  # fmt: skip
     inputs.update(positive=[applied, 0], negative=[applied, 1])
 
 
-def with_hook_lora(graph, inputs):
+def with_hook_lora(graph, inputs, strength=1.0):
     hooks = graph.add(
-        "CreateHookLoraModelOnly", lora_name="small_lora.safetensors", strength_model=1.0
+        "CreateHookLoraModelOnly", lora_name="small_lora.safetensors", strength_model=strength
     )
     inputs["positive"] = graph.add(
         "ConditioningSetProperties", cond_NEW=inputs["positive"], strength=1.0,
         set_cond_area="default", hooks=hooks,
     )  # fmt: skip
+
+
+def stored_as(weight_dtype):
+    def edit(graph, inputs):
+        graph[graph.find("UNETLoader")]["inputs"]["weight_dtype"] = weight_dtype
+
+    return edit
 
 
 def exact_guidance(graph, inputs):
@@ -58,7 +77,8 @@ def text_to_image(
 ):  # fmt: skip
     """`nodes` are (class, inputs) pairs that the MODEL passes through, in order.
 
-    `edit(workflow, sampler_inputs)` may rewire the sampler. The result is a saved latent.
+    `edit(workflow, sampler_inputs)` may rewire the sampler. The result is a saved latent, and with
+    a name for `decode` also an image.
     """
     graph = Workflow()
     link, clip, vae = _load(graph, model, checkpoint)
@@ -68,7 +88,7 @@ def text_to_image(
     def encode(text):
         if clip is not None:
             return graph.add("CLIPTextEncode", clip=clip, text=text)
-        text_width, pooled = _TEXT_WIDTHS[model]
+        text_width, pooled = _TEXT_WIDTHS["_".join(model.split("_")[:2])]
         return graph.add("SeededConditioning", text=text, width=text_width, pooled=pooled)
 
     size = {"width": width, "height": height, "batch_size": batch}
@@ -89,7 +109,10 @@ def text_to_image(
     graph.add("SaveLatent", samples=samples, filename_prefix="latent")
     if decode:
         image = graph.add("VAEDecode", samples=samples, vae=vae)
-        graph.add("SaveImage", images=image, filename_prefix=decode)
+        if decode is True:
+            graph.add("Nothing", image=image)
+        else:
+            graph.add("SaveImage", images=image, filename_prefix=decode)
     return graph
 
 
@@ -98,8 +121,11 @@ def _load(graph, model, checkpoint):
     if checkpoint or model in _CHECKPOINTS:
         node, _ = graph.add("CheckpointLoaderSimple", ckpt_name=checkpoint or file)
         return [node, 0], [node, 1], [node, 2]
-    link = graph.add("UNETLoader", unet_name=file, weight_dtype="default")
-    if model == "small_sd15_other":
+    if model.endswith("_gguf"):
+        link = graph.add("UnetLoaderGGUF", unet_name=f"{model}.gguf")
+    else:
+        link = graph.add("UNETLoader", unet_name=file, weight_dtype="default")
+    if model.startswith(("small_sd15_", "small_wide")):
         return link, *_load(graph, "small_sd15", None)[1:]
     if model == "flux":
         names = {"clip_name1": "clip_l.safetensors", "clip_name2": "t5xxl.safetensors"}
@@ -110,3 +136,12 @@ def _load(graph, model, checkpoint):
 def error(result, expected):
     """The relative distance between two tensors."""
     return ((result.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def stock(nodes):
+    """The same MODEL nodes as people would write them without Warmstart."""
+    swapped = [
+        ("LoraLoaderModelOnly", inputs) if kind == "WarmstartSwitchLora" else (kind, inputs)
+        for kind, inputs in nodes
+    ]
+    return [node for node in swapped if node[1].get("lora_name") != "None"]

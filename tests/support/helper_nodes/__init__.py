@@ -35,6 +35,17 @@ def node(returns, **inputs):
 NODE_CLASS_MAPPINGS = {}
 
 
+class Nothing:
+    INPUT_TYPES = classmethod(lambda _: {"required": {}, "optional": {"image": ("IMAGE",)}})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    def run(self, image=None):
+        return ()
+
+
+NODE_CLASS_MAPPINGS["Nothing"] = Nothing
+
+
 @node("LATENT", latent="LATENT", number="INT")
 def Uncached(latent, number):
     return latent
@@ -161,7 +172,51 @@ def Patch(model, kind, amount):
         )
     elif kind == "middle":
         model.set_model_attn1_replace(lambda q, k, v, options: v * amount, "middle", 0)
+    elif kind == "adapter":
+        _add_image_prompt(model, amount)
+    elif kind == "inputs":
+        model.set_model_attn2_patch(lambda q, k, v, options: (q, k, v * amount))
+    elif kind == "longer":  # as regional prompts and reference images do
+        calls = {}
+        model.set_model_attn2_patch(_counting(amount, calls))
+        model.add_wrapper(WrappersMP.OUTER_SAMPLE, lambda f, *a, **k: calls.clear() or f(*a, **k))
+    elif kind == "flux":
+        model.set_model_attn1_patch(
+            lambda q, k, v, extra_options, **_: {"v": v * amount / extra_options["img_slice"][0]}
+        )
+    elif kind == "block":
+
+        def replace(inputs, extra):
+            return {name: x * amount for name, x in extra["original_block"](inputs).items()}
+
+        model.set_model_patch_replace(replace, "dit", "double_block", 1)
+    elif kind == "unknown":
+        model.set_model_patch(print, "a_new_kind")
     return model
+
+
+def _counting(amount, calls):
+    """Its result depends on how often it has run, so a second call for one block would show."""
+
+    def patch(q, k, v, options):
+        place = (options["sigmas"][0].item(), options["block"], options["block_index"])
+        count = calls[place] = calls.get(place, 0) + 1
+        return q, torch.cat([k, k[:, :2]], 1), torch.cat([v, v[:, :2]], 1) * amount * count
+
+    return patch
+
+
+def _add_image_prompt(model, weight):
+    """Replaces each block's attention to the prompt, and adds one to other tokens."""
+
+    def attend(q, k, v, options):
+        heads, scale = options["n_heads"], weight * (1 + options["transformer_index"] / 10)
+        extra = attention.optimized_attention(q, k[:, :4].flip(-1), v[:, :4].flip(-1), heads)
+        return attention.optimized_attention(q, k, v, heads) + scale * extra
+
+    for part in ("input", "middle", "output"):
+        for number in range(12):
+            model.set_model_attn2_replace(attend, part, number)
 
 
 @node("MODEL", model="MODEL")
@@ -187,6 +242,32 @@ def Evict(model, every):
 
     model = model.clone()
     model.add_wrapper(WrappersMP.PREDICT_NOISE, predict)
+    return model
+
+
+@node("MODEL", model="MODEL", mib="INT")
+def KeepInVram(model, mib):
+    """Leaves room for only this much of a dynamic model, as a small card would."""
+
+    def predict(executor, *args, **kwargs):
+        for vbar in executor.class_obj.inner_model.dynamic_vbars.values():
+            vbar.set_watermark(mib * 2**20)
+        return executor(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.PREDICT_NOISE, predict)
+    return model
+
+
+@node("MODEL", model="MODEL")
+def UnloadAfterwards(model):
+    def sample(executor, *args, **kwargs):
+        result = executor(*args, **kwargs)
+        comfy.model_management.unload_model_and_clones(executor.class_obj.model_patcher)
+        return result
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
     return model
 
 

@@ -1,0 +1,42 @@
+"""The Compile ControlNet node."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from warmstart.options import Options
+
+from . import compatibility, schemas
+
+
+class CompileControlNet(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schemas.tolerant(
+            io.Schema,
+            node_id="WarmstartCompileControlNet",
+            display_name="Compile ControlNet",
+            category=schemas.CATEGORY,
+            description=(
+                "Makes a ControlNet faster. Put it between the loader and the node that applies "
+                "it. New strengths, images and sizes compile nothing."
+            ),
+            search_aliases=["warmstart", "speed up controlnet", "accelerate controlnet"],
+            inputs=[
+                io.ControlNet.Input(
+                    "control_net", tooltip="The ControlNet to speed up. It is left unchanged."
+                ),
+                schemas.when_input(),
+            ],
+            outputs=[io.ControlNet.Output(tooltip="An ordinary CONTROL_NET that runs faster.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(cls, control_net: Any, when: str = "auto") -> io.NodeOutput:
+        options = Options.resolve(when)
+        if not compatibility.can_attach("the ControlNet runs uncompiled"):
+            return io.NodeOutput(control_net)
+        from .control import attach
+
+        return io.NodeOutput(attach(control_net, options, getattr(cls.hidden, "unique_id", None)))

@@ -1,0 +1,98 @@
+"""Sees to it that our optional memory goes when anybody else needs it.
+
+ComfyUI asks the entries of its list of loaded models for memory, so we put one there. Nobody asks
+on behalf of another process, so between jobs a thread looks at the card.
+"""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management as mm
+import torch
+from comfy.model_patcher import ModelPatcher
+from server import PromptServer
+from torch import nn
+
+from warmstart import memory
+from warmstart.engine import Engine
+
+_EVERYTHING = 1e29  # bytes; ComfyUI asks for more than this when it unloads all models
+_LOOK_EVERY = 0.5  # seconds
+
+
+class WarmstartMemory(nn.Module):
+    """The name under which ComfyUI's log shows our entry."""
+
+
+class _Entry(mm.LoadedModel):
+    def __init__(self, device: torch.device, release: Callable[[torch.device, bool], None]) -> None:
+        self._patcher, self._release = ModelPatcher(WarmstartMemory(), device, device), release
+        super().__init__(self._patcher)
+        self.currently_used = False
+
+    def model_load(self, *_: object, **__: object) -> Any:
+        self.real_model = weakref.ref(self._patcher.model)
+        self.model_finalizer = weakref.finalize(self._patcher.model, int)
+        return self._patcher.model
+
+    def model_offloaded_memory(self) -> int:
+        return 2**60  # whoever has the most is asked first, so we go before any weight does
+
+    def model_unload(self, memory_to_free: float | None = None, *_: object, **__: object) -> bool:
+        self._release(self.device, memory_to_free is None or memory_to_free > _EVERYTHING)
+        return True
+
+
+class Custody:
+    def __init__(self, engine: Engine, forget: Callable[[], None]) -> None:
+        """`forget` drops what is kept in RAM."""
+        self._engine, self._forget = engine, forget
+        self._lock = threading.RLock()
+        self._watched: set[torch.device] = set()
+
+    def enlist(self, device: torch.device) -> None:
+        """Call it on the thread that runs jobs, after anything was kept."""
+        listed = mm.current_loaded_models
+        if not any(isinstance(entry, _Entry) and entry.device == device for entry in listed):
+            entry = _Entry(device, self._release)
+            entry.model_load()
+            listed.append(entry)
+        queue = getattr(getattr(PromptServer, "instance", None), "prompt_queue", None)
+        with self._lock:
+            if queue is not None and device not in self._watched and self._engine.holders(device):
+                self._watched.add(device)
+                threading.Thread(
+                    target=self._watch, args=(device, queue), name="warmstart-vram", daemon=True
+                ).start()
+
+    def _release(self, device: torch.device, everything: bool) -> None:
+        with self._lock:
+            self._engine.release_all(device)
+            if everything:
+                self._forget()
+        mm.soft_empty_cache()
+
+    def _watch(self, device: torch.device, queue: Any) -> None:
+        while device in self._watched:
+            time.sleep(_LOOK_EVERY)
+            # No job starts meanwhile. During one, a call from here could void somebody's capture.
+            with queue.mutex, self._lock:
+                if not queue.currently_running:
+                    self._look(device)
+
+    def _look(self, device: torch.device) -> None:
+        holders = self._engine.holders(device)
+        if not holders:
+            self._watched.discard(device)
+            return
+        # Unloading through a clone that lacks our callback tells us nothing.
+        models = [patcher.model for patcher in mm.loaded_models() if patcher is not None]
+        loaded = {id(getattr(model, "diffusion_model", model)) for model in models}
+        short = memory.under_pressure_while_idle(device)
+        for model in holders:
+            if short or id(model) not in loaded:
+                self._engine.release(model)
+                torch.cuda.empty_cache()

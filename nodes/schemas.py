@@ -1,0 +1,33 @@
+"""What the nodes' schemas share."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from comfy_api.latest import io
+
+from warmstart.options import WHEN
+
+CATEGORY = "Warmstart"
+_COSMETIC = ("advanced", "search_aliases")
+
+
+def tolerant(make: Callable[..., Any], *args: Any, **settings: Any) -> Any:
+    """`make(...)` without the cosmetic settings that an old ComfyUI lacks, so that a node loads."""
+    known = inspect.signature(make).parameters
+    return make(*args, **{k: v for k, v in settings.items() if k in known or k not in _COSMETIC})
+
+
+def when_input() -> Any:
+    return tolerant(
+        io.Combo.Input,
+        "when",
+        options=list(WHEN),
+        default="auto",
+        optional=True,
+        advanced=True,
+        tooltip=(
+            "before_sampling waits for a compile. background samples uncompiled until "
+            "it is ready. auto follows WARMSTART_WHEN, and otherwise waits."
+        ),
+    )

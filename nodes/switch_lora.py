@@ -1,0 +1,119 @@
+"""The Switch LoRA node."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+from comfy_api.latest import io
+
+from warmstart.options import Options
+
+from . import compatibility, schemas
+from .process import custody, engine, loras
+from .progress import Progress
+
+NONE = "None"
+
+
+class SwitchLora(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schemas.tolerant(
+            io.Schema,
+            node_id="WarmstartSwitchLora",
+            display_name="Switch LoRA",
+            category=schemas.CATEGORY,
+            description=(
+                "Applies a LoRA like Load LoRA does, but changes between recent ones in a moment "
+                "and refuses one that does not fit the model. Chain it for several."
+            ),
+            search_aliases=["warmstart", "load lora", "lora loader", "swap lora"],
+            inputs=[
+                io.Model.Input("model", tooltip="The model to patch. It is left unchanged."),
+                io.Clip.Input("clip", optional=True, tooltip="The text encoder to patch, if any."),
+                io.Combo.Input(
+                    "lora_name",
+                    options=[NONE, *folder_paths.get_filename_list("loras")],
+                    tooltip="The LoRA. None passes the model and the text encoder through.",
+                ),
+                _strength("strength_model", "model"),
+                _strength("strength_clip", "text encoder"),
+            ],
+            outputs=[
+                io.Model.Output(tooltip="The model with the LoRA."),
+                io.Clip.Output(tooltip="The text encoder with the LoRA, if one is connected."),
+            ],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def validate_inputs(cls, lora_name: object = None) -> bool | str:
+        try:
+            _find(lora_name)
+        except FileNotFoundError as error:
+            return str(error)
+        return True
+
+    @classmethod
+    def fingerprint_inputs(cls, lora_name: object = None, **_: object) -> object:
+        """The node runs again when its file is overwritten."""
+        from .lora_cache import stamp
+
+        try:
+            return str((path := _find(lora_name)) and stamp(path))
+        except OSError:
+            return "missing"
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        lora_name: object,
+        strength_model: float = 1.0,
+        strength_clip: float = 1.0,
+        clip: Any = None,
+    ) -> io.NodeOutput:
+        from .lora_apply import apply
+
+        if not math.isfinite(strength_model + strength_clip):
+            raise ValueError("Warmstart: a LoRA's strength must be a finite number.")
+        options, path = Options.resolve(), _find(lora_name)
+        patched, warning = model, None
+        if path is not None and (strength_model != 0 or (clip is not None and strength_clip != 0)):
+            lora = loras().get(path, str(lora_name))
+            patched, clip, warning = apply(lora, model, clip, strength_model, strength_clip)
+        if warning:
+            logging.warning("Warmstart: %s", warning)
+        if compatibility.can_attach("a change of LoRA takes as long as with Load LoRA"):
+            from .attachment import attach_switching
+
+            patched = model.clone() if patched is model else patched
+            attach_switching(patched, options)
+            custody().enlist(model.load_device)
+            Progress(getattr(cls.hidden, "unique_id", None)).show(warning or "")
+            if warning:
+                engine().status.note(warning)
+        return io.NodeOutput(patched, clip)
+
+
+def _strength(name: str, target: str) -> Any:
+    tooltip = f"How strongly the LoRA changes the {target}. It may be negative."
+    return io.Float.Input(
+        name, default=1.0, min=-100.0, max=100.0, step=0.01, optional=True, tooltip=tooltip
+    )
+
+
+def _find(name: object) -> Path | None:
+    """Only a name from ComfyUI's list leads to a file. Windows' separators do on any system."""
+    if name is None or name == NONE:
+        return None
+    listed = folder_paths.get_filename_list("loras")
+    if name not in listed:
+        spelt = str(name).replace("\\", "/")
+        name = next((known for known in listed if known.replace("\\", "/") == spelt), name)
+    path = folder_paths.get_full_path("loras", name) if name in listed else None
+    if path is None:
+        raise FileNotFoundError(f"Warmstart: there is no LoRA {name!r} in the loras folder.")
+    return Path(path)

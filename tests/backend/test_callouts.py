@@ -1,0 +1,115 @@
+"""A region that is split around other people's Python."""
+
+import shutil
+
+import pytest
+import torch
+
+from support import toys
+from support.toys import Session, Stack, ToyHost, tokens
+from warmstart.callouts import Callout
+from warmstart.engine import Engine
+from warmstart.signature import Hidden
+
+
+class SplittingHost(ToyHost):
+    def is_adapter(self, module_name):
+        return module_name == __name__
+
+    def block_arguments(self, block, arguments, exchange):
+        (x, patch), _ = arguments
+        callout = exchange.add(Callout("the patch", lambda y: (patch(y),), lambda y: (y,)))
+
+        def stand_in(y):
+            return callout(y)[0]
+
+        return (x, Hidden("patch", stand_in, stand_in)), {}
+
+
+MODEL = Stack(toys.Patched)
+
+
+def session(engine):
+    return Session(engine, MODEL, host=SplittingHost(torch.device("cpu")))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, queue):
+    folder = tmp_path_factory.mktemp("split")
+    with session(Engine(folder, queue)) as step:
+        step(tokens(), torch.neg)
+    assert step.counted["compiles"] == 1
+    return folder
+
+
+@pytest.fixture
+def step(folder, tmp_path, queue):
+    with session(Engine(shutil.copytree(folder, tmp_path / "store"), queue)) as step:
+        yield step
+
+
+def assert_like_eager(step, make_patch, *sizes):
+    """Each side gets a patch of its own, and both patches must have seen the same."""
+    ours, theirs = [], []
+    result = step(tokens(*sizes), make_patch(ours))
+    torch.testing.assert_close(result, MODEL(tokens(*sizes), make_patch(theirs)))
+    torch.testing.assert_close(ours, theirs)
+
+
+def keeping(seen):
+    return lambda y: seen.append(y) or y * len(seen)
+
+
+def test_patch_runs_once_a_call_and_may_keep_what_it_is_given(step):
+    for sizes in ((2, 6), (3, 11)):
+        assert_like_eager(step, keeping, *sizes)
+        assert (step.counted["compiled_calls"], step.counted["traces"]) == (2, 0)
+
+
+def test_patch_may_return_a_tensor_that_it_keeps(step):
+    def constant(seen):
+        seen.append(torch.arange(2 * 6 * 32 + 1.0)[1:].view(2, 32, 6).transpose(1, 2) / 400)
+        return lambda y: seen[0]
+
+    assert_like_eager(step, constant)
+    assert step.counted["compiled_calls"] == 2
+
+
+def test_patch_that_changes_a_shape_is_finished_eagerly_and_not_run_twice(step):
+    def pooling(seen):
+        return lambda y: seen.append(y) or (y.mean(1, keepdim=True) if len(seen) % 2 == 0 else y)
+
+    assert_like_eager(step, pooling)
+    assert step.report.uncompiled == {"the patch changes the shape or type of a tensor": 2}
+
+
+def test_patchs_own_error_reaches_the_caller_once_and_spoils_no_code(step):
+    calls = []
+
+    def failing(y):
+        calls.append(y)
+        raise LookupError("the patch's own")
+
+    with pytest.raises(LookupError, match="own"):
+        step(tokens(), failing)
+    assert len(calls) == 1
+    with session(step.engine) as again:
+        assert_like_eager(again, keeping)
+    assert again.counted["compiled_calls"] == 2
+
+
+def test_block_that_runs_out_of_memory_is_finished_eagerly(step):
+    def short_once(seen):
+        failures = [] if seen is theirs else [torch.OutOfMemoryError("out of memory")]
+
+        def patch(y):
+            if len(seen) == 1 and failures:
+                raise failures.pop()
+            return keeping(seen)(y)
+
+        return patch
+
+    ours, theirs = [], []
+    result = step(tokens(), short_once(ours))
+    torch.testing.assert_close((result, ours), (MODEL(tokens(), short_once(theirs)), theirs))
+    assert (step.counted["compiled_calls"], step.counted["eager_calls"]) == (1, 1)

@@ -1,0 +1,100 @@
+"""Models that only partly fit, quantised ones, and memory that somebody else needs."""
+
+import pytest
+
+from support import card
+from support.scenarios import patch
+from support.server import Server
+from support.workflows import COMPILE, error, lora, stored_as, switch, text_to_image
+
+pytestmark = pytest.mark.gpu
+KEPT = ("graphs", "copy_bytes", "pristine_bytes")
+FORMATS = {
+    "fp8": {"model": "small_flux", "edit": stored_as("fp8_e4m3fn")},
+    "fp8_unet": {"model": "small_sd15_other", "edit": stored_as("fp8_e4m3fn")},
+    "fp8_fast": {"model": "small_flux", "edit": stored_as("fp8_e4m3fn_fast")},
+    "scaled_fp8": {"model": "small_flux_scaled"},
+    "scaled_fp8_unet": {"model": "small_sd15_scaled"},
+    "int8": {"model": "small_flux_int8"},
+}
+
+
+def kept(server):
+    return {name for report in server.status()["models"] for name in KEPT if report[name]}
+
+
+def keep_everything(server, mode):
+    for strength in (0.4, 0.6):
+        server.run(text_to_image(nodes=[switch(strength=strength), COMPILE], steps=5))
+    assert kept(server) == set(KEPT if mode == "default" else KEPT[:2])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantised_format_runs_compiled(compare, name):
+    # Rounding to 8 bits magnifies the last bit of an activation, or of a merged weight.
+    settings = {**FORMATS[name], "tolerance": 6e-2}
+    base = compare(**settings)
+    node = switch("small_flux_lora" if "flux" in settings["model"] else "small_lora_linear")
+    patched = compare(before=[node], **settings)
+    assert error(patched.latent, base.latent) > 6e-2 and patched.counted["traces"] == 0
+    assert (patched.counted["replays"] > 0) == (name in ("fp8", "fp8_unet"))
+
+
+@pytest.fixture(scope="module")
+def streaming(server, mode, flags, store, model_folder, tmp_path_factory):
+    """Settings for `compare` under which most weights arrive anew for each call."""
+    if mode == "default":
+        yield {"after": [("KeepInVram", {"mib": 32})]}
+        return
+    base, env = tmp_path_factory.mktemp("offloaded"), {"WARMSTART_CACHE_DIR": store}
+    with Server(base, model_folder, *flags, "--novram", env=env) as offloaded:
+        yield {"on": offloaded}
+
+
+@pytest.mark.parametrize("name", ["small_sd15", "fp8_unet", "scaled_fp8_unet"])
+def test_streamed_model_stays_compiled_with_loras_and_patches(compare, streaming, name):
+    settings = {**FORMATS[name], "tolerance": 6e-2} if name in FORMATS else {}
+    base = compare(**settings, **streaming)
+    assert base.counted["replays"] == 0
+    for nodes in ([switch()], [lora(), switch("small_lora_linear")]):  # the first changes biases
+        patched = compare(before=nodes, **settings, **streaming)
+        assert error(patched.latent, base.latent) > 5e-2 and patched.counted["traces"] == 0
+    if name == "small_sd15":
+        compare(before=[switch(), patch("adapter")(1.0)], **streaming)
+
+
+def test_unloading_through_a_plain_clone_frees_all(server, mode):
+    keep_everything(server, mode)
+    server.run(text_to_image(nodes=[lora()]))
+    server.free()
+    assert not kept(server)
+
+
+def test_unloading_one_model_frees_its_part(server, mode):
+    keep_everything(server, mode)
+    server.run(text_to_image(nodes=[("UnloadAfterwards", {})]))
+    server.wait_until(lambda: not kept(server), "the memory to be freed", timeout=10)
+
+
+def test_memory_gives_way_to_the_next_model(server, mode):
+    keep_everything(server, mode)
+    with card.all_held_but(3 * card.GIB):  # too much to count as pressure, too little to decode
+        server.run(text_to_image(width=1024, height=1024, steps=1, decode=True))
+        assert not kept(server)
+
+
+def test_memory_gives_way_to_another_process_unasked(server, mode):
+    keep_everything(server, mode)
+    before = card.used_by(server)
+    with card.all_held_but(card.GIB // 2):
+        server.wait_until(lambda: not kept(server), "the memory to be freed", timeout=10)
+        server.wait_until(lambda: card.used_by(server) < before, "the driver to have it", 10)
+
+
+def test_graph_is_made_on_a_card_full_of_idle_weights_that_give_way(server, dynamic):
+    server.free()
+    server.run(text_to_image(steps=1, decode=True))
+    server.run(text_to_image("small_sdxl", steps=1))
+    with card.all_held_but(card.GIB):
+        job = text_to_image("small_sd15_other", [COMPILE], steps=5)
+        assert server.run(job).counted["replays"] > 0, server.status()

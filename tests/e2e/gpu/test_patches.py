@@ -1,0 +1,26 @@
+from functools import partial
+
+import pytest
+
+from support import scenarios
+from support.workflows import with_controlnet
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", scenarios.PATCHES)
+def test_patch_can_be_added_changed_and_removed(compare, server, name):
+    # Guidance of these kinds multiplies the rounding errors along with the signal.
+    compare = partial(compare, tolerance=6e-2) if name in ("pag", "sag", "slg") else compare
+    scenarios.add_change_and_remove(compare, server, scenarios.PATCHES[name], visible=3e-3)
+
+
+@pytest.mark.parametrize("seed", range(2, 4))
+def test_random_changes_always_match_eager(compare, server, seed):
+    scenarios.wander(partial(compare, steps=4), server, seed, moves=15, sides=(128, 200, 256))
+
+
+def test_controlnet_is_replayed_at_any_strength(compare):
+    compare(edit=with_controlnet)
+    counted = compare(edit=partial(with_controlnet, strength=0.31)).counted
+    assert counted["replays"] == counted["compiled_calls"] == 2 * 5

@@ -1,0 +1,53 @@
+"""The GPU as the driver sees it, and a second process that makes it look like a smaller one."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pynvml
+
+MIB, GIB = 2**20, 2**30
+_HOLD = """
+import sys, torch
+torch.zeros(1, device="cuda")
+size = torch.cuda.mem_get_info()[0] - int(sys.argv[1])
+held = torch.empty(size, dtype=torch.uint8, device="cuda")
+print("held", flush=True)
+sys.stdin.read()
+"""
+
+
+def handle():
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByIndex(0)
+
+
+def describe():
+    import torch
+
+    return {
+        "gpu": pynvml.nvmlDeviceGetName(handle()),
+        "driver": pynvml.nvmlSystemGetDriverVersion(),
+        "cores": psutil.cpu_count(),
+        "torch": torch.__version__,
+    }
+
+
+def used_by(server):
+    """Bytes of VRAM that a server and its children have."""
+    process = psutil.Process(server.process.pid)
+    ours = {process.pid, *(child.pid for child in process.children())}
+    users = pynvml.nvmlDeviceGetComputeRunningProcesses(handle())
+    return sum(user.usedGpuMemory or 0 for user in users if user.pid in ours)
+
+
+@contextmanager
+def all_held_but(size):
+    command = [sys.executable, "-c", _HOLD, str(int(size))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        try:
+            assert holder.stdout.readline().startswith(b"held")
+            yield
+        finally:
+            holder.kill()
