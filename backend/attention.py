@@ -71,8 +71,21 @@ class AttentionTuner:
                     self._store.save_choice(
                         question, choice, {n: min(t, 1e9) for n, t in times.items()}
                     )
+            if choice == "cudnn" and not masked:
+                _build_both_kernels(q, k)
             self.choices = {**self.choices, (q.device, shape): choice}
         return self.choices[q.device, shape]
+
+
+def _build_both_kernels(q: Tensor, k: Tensor) -> None:
+    """cuDNN has one kernel for token counts that are multiples of 128 and one for the rest.
+
+    Built now, neither holds up a later size.
+    """
+    if k.shape[2] > _FEW_KEYS:
+        with suppress(RuntimeError), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            sample = q.new_zeros(1, 1, 129 if k.shape[2] % 128 == 0 else 128, q.shape[3])
+            F.scaled_dot_product_attention(sample, sample, sample)
 
 
 def _microseconds(name: str, run: Callable[[str], Tensor], repeats: int = 3) -> float:

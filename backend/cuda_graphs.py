@@ -30,6 +30,7 @@ _LONGEST_STEP = 0.5  # seconds; a replay cannot be cancelled
 _SHORT_STEP = 0.05  # seconds
 _LAUNCH_BOUND, _GPU_BOUND = 0.9, 0.1  # Python's share of the step's time
 _STEPS_TO_WAIT = 32
+_SHORT_RUN = 4  # steps; too few to pay for a capture, unless the shape comes back
 
 
 class Payoff(Enum):
@@ -167,8 +168,9 @@ class StepGraphs:
             torch.cuda.synchronize(step.host.device)
             self._entries.popitem(last=False)
         entry.steps += 1
-        if entry.steps <= entry.until:
-            return launch(), f"waiting: this shape has had {entry.steps} of {entry.until + 1} steps"
+        short = (step.host.planned_steps or _SHORT_RUN + 1) <= _SHORT_RUN
+        if entry.steps <= (until := max(entry.until, _SHORT_RUN * short)):
+            return launch(), f"waiting: this shape has had {entry.steps} of {until + 1} steps"
         return self._rehearse(key, entry, step, call, launch, again)
 
     def _rehearse(

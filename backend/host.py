@@ -34,6 +34,7 @@ class Host:
     def __init__(self, device: torch.device, compute_dtype: torch.dtype | None = None) -> None:
         """`compute_dtype` is what the model's layers cast fp8 weights to, if they do."""
         self.device, self.compute_dtype = device, compute_dtype
+        self.planned_steps: int | None = None  # of this run, if known
 
     def is_bookkeeping(self, attribute: str) -> bool:
         """Whether a module attribute only says where weights are, not what is computed."""

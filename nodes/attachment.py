@@ -59,7 +59,8 @@ def _sample_compiled(
     guider = executor.class_obj
     patcher = guider.model_patcher
     loading = Loading(patcher, last_loads(), options, partial(_refill, patcher, options, args))
-    sampling = Sampling(options, Progress(node_id), loading)
+    sigmas = args[3] if len(args) > 3 else kwargs.get("sigmas", ())
+    sampling = Sampling(options, Progress(node_id), loading, max(len(sigmas) - 1, 0) or None)
     model = getattr(patcher.model, "diffusion_model", None)
     # The guider works on its own copy of the options for this run. Added now, ours is innermost.
     add = partial(add_wrapper_with_key, transformer_options=guider.model_options)
@@ -119,8 +120,10 @@ def _refill(
 class Sampling:
     """One sampler run. It can call several models: each extra GPU has a copy of its own."""
 
-    def __init__(self, options: Options, progress: Progress, loading: Loading) -> None:
-        self._options, self._progress = options, progress
+    def __init__(
+        self, options: Options, progress: Progress, loading: Loading, steps: int | None
+    ) -> None:
+        self._options, self._progress, self._steps = options, progress, steps
         self._loading: Loading | None = loading
         self._runs: dict[nn.Module, tuple[Run, ComfyHost]] = {}
 
@@ -132,7 +135,7 @@ class Sampling:
         if model not in self._runs:
             host = ComfyHost(base.current_patcher, base.get_dtype_inference(), self._progress)
             run = Run(engine(), model, family_of(model), host, self._options, type(base).__name__)
-            last = self._loading.last
+            host.planned_steps, last = self._steps, self._loading.last
             if last is not None and last.plan is not None and last.plan.model is model:
                 run.resume(last.plan)
             self._runs[model] = run, host

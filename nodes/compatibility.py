@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,12 +16,14 @@ OLDEST = "0.30.0"
 # What we call, with the parameters that we pass by position or by name.
 _FUNCTIONS = {
     "comfy.ops:cast_bias_weight": "s input dtype device bias_dtype",
-    "comfy.ops:cast_modules_with_vbar": "comfy_modules dtype device bias_dtype non_blocking",
-    "comfy.model_prefetch:cleanup_prefetched_modules": "comfy_modules",
     "comfy.model_management:get_offload_stream": "device",
     "comfy.model_management:LoadedModel.model_unload": "self memory_to_free",
     "comfy.model_patcher:ModelPatcher.is_dynamic": "self",
     "comfy.patcher_extension:add_wrapper_with_key": "wrapper_type key wrapper",
+}
+_FOR_DYNAMIC_VRAM = {
+    "comfy.ops:cast_modules_with_vbar": "comfy_modules dtype device bias_dtype non_blocking",
+    "comfy.model_prefetch:cleanup_prefetched_modules": "comfy_modules",
 }
 
 
@@ -36,6 +39,10 @@ def problem() -> str | None:
     for name, parameters in _FUNCTIONS.items():
         if difference := _difference(name, parameters.split()):
             return _explain(difference)
+    if getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False):
+        for name, parameters in _FOR_DYNAMIC_VRAM.items():
+            if difference := _difference(name, parameters.split()):
+                return f"{_explain(difference)}, or start ComfyUI with --disable-dynamic-vram"
     try:
         for module in ("attachment", "control"):
             importlib.import_module(f"{__package__}.{module}")

@@ -10,6 +10,10 @@ BOOKKEEPING = frozenset(
     | {"weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function"}
     | {"comfy_cast_weights", "prev_comfy_cast_weights", "comfy_force_cast_weights"}
     | {"comfy_patched_weights", "comfy_need_lazy_init_bias"}
+    # A patcher keeps these on its outermost module, which for a ControlNet is the one we run.
+    | {"dynamic_vbars", "dynamic_pins", "dynamic_patchers", "current_weight_patches_uuid"}
+    | {"model_loaded_weight_memory", "model_offload_buffer_memory", "model_lowvram"}
+    | {"lowvram_patch_counter"}
 )
 CAST = ("weight", "bias")  # the parameters that a layer fetches through ComfyUI
 _STOCK_OPS = frozenset(
@@ -33,9 +37,20 @@ def plain_class(kind: type[nn.Module]) -> type[nn.Module]:
     return kind
 
 
-def has_plain_weights(op: Any) -> bool:
-    tensors = (getattr(op, name, None) for name in CAST)
-    return all(tensor is None or type(tensor) in (nn.Parameter, Tensor) for tensor in tensors)
+def _has_plain_weights(op: Any) -> bool:
+    return all(
+        tensor is None or _is_plain(tensor) for tensor in (getattr(op, n, None) for n in CAST)
+    )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if type(tensor).__name__ == "GGMLTensor":  # ComfyUI-GGUF wraps those that it does not pack, too
+        return tensor.is_floating_point() and not getattr(tensor, "patches", None)
+    return type(tensor) in (nn.Parameter, Tensor)
+
+
+def unwrapped(tensor: Any) -> Any:
+    return tensor.as_subclass(Tensor) if type(tensor).__name__ == "GGMLTensor" else tensor
 
 
 def unsupported(module: nn.Module) -> str | None:
@@ -45,7 +60,7 @@ def unsupported(module: nn.Module) -> str | None:
     # ComfyUI-GGUF's norms and convolutions are the stock ones, unless their weights are packed.
     gguf = any(base.__name__ == "GGMLLayer" for base in kind.__mro__) and not _is_linear(module)
     stock = kind in _STOCK_OPS or kind.__module__.startswith("comfy.ldm.") or gguf
-    if stock and has_plain_weights(module):
+    if stock and _has_plain_weights(module):
         return None
     return f"quantised and custom layers are not compiled ({kind.__qualname__.split('>.')[-1]})"
 

@@ -23,7 +23,7 @@ from warmstart.host import Slot
 from warmstart.memory import RESERVE
 
 from .compatibility import relying_on_internals
-from .layers import CAST, is_comfy_op
+from .layers import CAST, is_comfy_op, unwrapped
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -75,7 +75,7 @@ def in_place(slots: Sequence[Slot], device: torch.device, dtype: torch.dtype) ->
         if any(op.weight_function or op.bias_function for op in ops):
             return None
         fill([op for op in ops if hasattr(op, "_v") and not _is_filled(op)], device, dtype)
-        tensors = [_home(slot) for slot in slots]
+        tensors = [unwrapped(_home(slot)) for slot in slots]
     for slot, tensor in zip(slots, tensors, strict=True):
         if tensor is None or tensor.device != device:
             return None
@@ -100,7 +100,7 @@ def lend(slots: Sequence[Slot], device: torch.device, dtype: torch.dtype) -> Ite
             _fetch_slots([op for op in ops if hasattr(op, "_v")], device, stack)
             sources = _fetch_offloaded([op for op in ops if not hasattr(op, "_v")], device, stack)
             cast = {op: _cast(op, sources.get(op, op), device, dtype) for op in ops}
-            tensors = [_lent(slot, cast, device) for slot in slots]
+            tensors = [unwrapped(_lent(slot, cast, device)) for slot in slots]
         yield tensors
 
 

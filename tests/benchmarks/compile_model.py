@@ -117,14 +117,17 @@ class Entrant:
         self.latent = self.sample(SHORT_STEPS, seed=1, edit=exact_guidance).latent
 
     def new_size(self):
-        costs, compiles = [], 0
+        costs, captures, compiles = [], [], 0
         for width, height in self.job.other_sizes:
-            first, second = (self.sample(SHORT_STEPS, width=width, height=height) for _ in range(2))
-            costs.append(first.running - second.running)
+            size = {"width": width, "height": height}
+            first, second, third = (self.sample(SHORT_STEPS, **size) for _ in range(3))
+            costs.append(first.running - third.running)
+            captures.append(round(second.running - third.running, 2))
             compiles += first.counted["compiles"]
         self.figures |= {
             "new_size_seconds": statistics.median(costs),
             "new_size_seconds_each": [round(cost, 2) for cost in costs],
+            "second_job_seconds_each": captures,
             "new_size_compiles": compiles,
         }
 

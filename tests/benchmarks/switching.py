@@ -63,7 +63,8 @@ class Contender:
 def loras(pair):
     """What a change of LoRA adds to a job, over the same job with no change."""
     for model, contender in itertools.product(NO_ROOM, pair):
-        for room in (True, False):
+        # The stock loader keeps no copies, so room makes no difference to it.
+        for room in (True, False) if contender.name == "warmstart" else (True,):
             with nullcontext() if room else contender.card_of(NO_ROOM[model]):
                 nodes = itertools.cycle([[switch(f"{model}_lora_{name}")] for name in "ab"])
                 for _ in range(3 if room else 2):
@@ -78,7 +79,7 @@ def loras(pair):
                     "added_seconds": statistics.median(added), "each": added,
                     "unchanged_seconds": same.running, "pristine_mib": pristine / MIB,
                 }  # fmt: skip
-        contender.server.free()
+            contender.server.free()
 
 
 def checkpoints(pair):

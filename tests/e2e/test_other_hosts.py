@@ -25,10 +25,9 @@ def test_host_whose_internals_have_changed(tmp_path, model_folder):
     shutil.copytree(comfyui_path(), changed, ignore=lambda at, names: (
         unneeded(at, names) if Path(at) == comfyui_path() else ()
     ))  # fmt: skip
-    ops = changed / "comfy" / "ops.py"
-    text = ops.read_text(encoding="utf-8")
-    ops.write_text(text.replace("cast_modules_with_vbar", "fetch_layers"), encoding="utf-8")
-    message = "have changed (comfy.ops.cast_modules_with_vbar is missing). Update Warmstart"
+    for file in (changed / "comfy").glob("*.py"):
+        file.write_bytes(file.read_bytes().replace(b"get_offload_stream", b"next_stream"))
+    message = "changed (comfy.model_management.get_offload_stream is missing). Update Warmstart"
     assert_runs_eagerly(tmp_path / "base", model_folder, changed, message)
 
 

@@ -1,9 +1,11 @@
+import comfy.memory_management
 import comfy.model_patcher
+import comfy.model_prefetch
 import comfy.ops
 import pytest
 import torch
 
-from plugin.nodes import layers, reuse, weights
+from plugin.nodes import compatibility, layers, reuse, weights
 from warmstart.errors import Unsupported
 from warmstart.host import Slot
 
@@ -58,6 +60,13 @@ def test_changed_internals_are_a_reason_to_run_eagerly(monkeypatch):
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda *args, **kwargs: (1, 2, 3))
     with pytest.raises(Unsupported, match=r"internals of ComfyUI .* have changed"):
         lend(linear())
+
+
+def test_changed_dynamic_vram_matters_only_while_it_is_on(monkeypatch):
+    monkeypatch.setattr(comfy.model_prefetch, "cleanup_prefetched_modules", lambda root, ops: None)
+    assert compatibility.problem.__wrapped__() is None
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
+    assert compatibility.problem.__wrapped__().endswith("--disable-dynamic-vram")
 
 
 def test_only_a_load_that_we_have_read_is_skipped():

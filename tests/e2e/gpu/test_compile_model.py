@@ -20,6 +20,11 @@ def test_samples_on_the_tuned_path(compare, server, model):
     assert_replayed(server, again)
 
 
+def test_short_job_gets_a_graph_only_when_its_size_comes_back(compare):
+    first, second = (compare(width=192, height=320, steps=4).counted for _ in range(2))
+    assert (first["captures"], second["captures"], second["replays"]) == (0, 1, 3)
+
+
 def test_memory_features_stay_as_the_user_set_them(compare, server, mode):
     compare()
     default = mode == "default"

@@ -5,7 +5,7 @@ import pytest
 from support import card
 from support.scenarios import patch
 from support.server import Server
-from support.workflows import COMPILE, error, lora, stored_as, switch, text_to_image
+from support.workflows import COMPILE, error, lora, stock, stored_as, switch, text_to_image
 
 pytestmark = pytest.mark.gpu
 KEPT = ("graphs", "copy_bytes", "pristine_bytes")
@@ -30,13 +30,20 @@ def keep_everything(server, mode):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_quantised_format_runs_compiled(compare, name):
-    # Rounding to 8 bits magnifies the last bit of an activation, or of a merged weight.
-    settings = {**FORMATS[name], "tolerance": 6e-2}
-    base = compare(**settings)
-    node = switch("small_flux_lora" if "flux" in settings["model"] else "small_lora_linear")
-    patched = compare(before=[node], **settings)
-    assert error(patched.latent, base.latent) > 6e-2 and patched.counted["traces"] == 0
+def test_quantised_format_runs_compiled(compare, server, name):
+    flux = "flux" in FORMATS[name]["model"]
+    node = switch("small_flux_lora" if flux else "small_lora_linear")
+
+    def tolerance(nodes):
+        """Rounding to 8 bits magnifies any last bit, so hold us to less than the format's error."""
+        size = {"nodes": stock(nodes), "width": 256, "height": 256, "steps": 5}
+        exact = server.run(text_to_image("small_flux" if flux else "small_sd15_other", **size))
+        rounded = server.run(text_to_image(**FORMATS[name], **size))
+        return max(error(rounded.latent, exact.latent), 3e-2)
+
+    base = compare(**FORMATS[name], tolerance=tolerance([]))
+    patched = compare(before=[node], **FORMATS[name], tolerance=(limit := tolerance([node])))
+    assert error(patched.latent, base.latent) > limit and patched.counted["traces"] == 0
     assert (patched.counted["replays"] > 0) == (name in ("fp8", "fp8_unet"))
 
 
@@ -93,8 +100,7 @@ def test_memory_gives_way_to_another_process_unasked(server, mode):
 
 def test_graph_is_made_on_a_card_full_of_idle_weights_that_give_way(server, dynamic):
     server.free()
-    server.run(text_to_image(steps=1, decode=True))
-    server.run(text_to_image("small_sdxl", steps=1))
-    with card.all_held_but(card.GIB):
-        job = text_to_image("small_sd15_other", [COMPILE], steps=5)
-        assert server.run(job).counted["replays"] > 0, server.status()
+    server.run(text_to_image(prompt="so that the text encoder loads", steps=1, decode=True))
+    with card.all_held_but(card.GIB - 32 * card.MIB):
+        job = text_to_image(nodes=[COMPILE], prompt="so that the text encoder loads", steps=5)
+        assert server.run(job).counted["replays"] > 0, str(server.status()["models"])

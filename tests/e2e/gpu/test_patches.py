@@ -20,7 +20,7 @@ def test_random_changes_always_match_eager(compare, server, seed):
     scenarios.wander(partial(compare, steps=4), server, seed, moves=15, sides=(128, 200, 256))
 
 
-def test_controlnet_is_replayed_at_any_strength(compare):
+def test_controlnet_is_replayed_at_any_strength(compare, server):
     compare(edit=with_controlnet)
     counted = compare(edit=partial(with_controlnet, strength=0.31)).counted
-    assert counted["replays"] == counted["compiled_calls"] == 2 * 5
+    assert counted["replays"] == counted["compiled_calls"] == 2 * 5, str(server.status()["models"])
