@@ -167,7 +167,7 @@ def _forms(site: Any, numbers: Iterator[Any]) -> list[tuple[torch.dtype, Any] | 
     return [r and (r[0], tuple(next(numbers) for _ in range(r[1]))) for r in site["results"]]
 
 
-def _call_out(text: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+def call_out(text: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
     site, exchange, remaining = _decode(text), _current.get(), iter(numbers)
     if exchange is None:
         raise RuntimeError("split code was called from outside its block")
@@ -192,7 +192,7 @@ def _call_out(text: str, tensors: list[Tensor], numbers: list[int]) -> list[Tens
     return owned
 
 
-def _results_like(text: str, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
+def results_like(text: str, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
     forms = filter(None, _forms(_decode(text), iter(numbers)))
     return [tensors[0].new_empty(shape, dtype=dtype) for dtype, shape in forms]
 
@@ -202,5 +202,5 @@ _library.define(
     "call_out(str site, Tensor[] tensors, SymInt[] numbers) -> Tensor[]",
     tags=(torch.Tag.needs_exact_strides,),
 )
-_library.impl("call_out", _call_out, "CompositeExplicitAutograd")
-torch.library.register_fake("warmstart::call_out", _results_like, lib=_library)
+_library.impl("call_out", call_out, "CompositeExplicitAutograd")
+torch.library.register_fake("warmstart::call_out", results_like, lib=_library)

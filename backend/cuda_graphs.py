@@ -13,6 +13,7 @@ from torch import Tensor
 from . import checks, memory
 from .compiler import capture
 from .errors import Unsupported, is_out_of_memory, summary
+from .host import Host
 from .provenance import Provenance, Recorder
 from .request import RunScope
 from .signature import Call
@@ -31,6 +32,11 @@ _SHORT_STEP = 0.05  # seconds
 _LAUNCH_BOUND, _GPU_BOUND = 0.9, 0.1  # Python's share of the step's time
 _STEPS_TO_WAIT = 32
 _SHORT_RUN = 4  # steps; too few to pay for a capture, unless the shape comes back
+
+
+def calls_to_wait(host: Host) -> int:
+    """In a shape's first call the libraries make their plans, which no capture allows."""
+    return _SHORT_RUN if host.planned_steps and host.planned_steps <= _SHORT_RUN else 1
 
 
 class Payoff(Enum):
@@ -82,7 +88,7 @@ class _Refusal:
 @dataclass
 class _Waiting:
     steps: int = 0
-    until: int = 1  # in the first step the libraries make their plans, which no capture allows
+    until: int = 1
 
 
 class Capturer:
@@ -96,6 +102,13 @@ class Capturer:
     def capture(
         self, work: Callable[[], None], sibling: torch.cuda.CUDAGraph | None
     ) -> torch.cuda.CUDAGraph:
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()  # a whole step's memory is about to be taken a second time
+        return self.capture_pieces(lambda _: work(), sibling)[0]
+
+    def capture_pieces(
+        self, work: Callable[[Callable[[], None]], None], sibling: torch.cuda.CUDAGraph | None
+    ) -> list[torch.cuda.CUDAGraph]:
         if self._spoilt:
             raise Unsupported("the driver discarded an earlier one. Restart to try again")
         if self._stream is None:
@@ -119,11 +132,12 @@ class StepGraphs:
     def graphs(self) -> list[_Graph]:
         return [entry for entry in self._entries.values() if isinstance(entry, _Graph)]
 
-    def keep_only(self, identity: Hashable) -> None:
-        """Graphs hold addresses and a structure. When either changes, they go."""
-        if identity != self._identity:
+    def keep_only(self, identity: Hashable) -> bool:
+        """Graphs hold addresses and a structure. When either changes they go, and this is False."""
+        same, self._identity = identity == self._identity, identity
+        if not same:
             self.release()
-            self._identity = identity
+        return same
 
     def release(self) -> None:
         devices = {graph.output.tensors[0].device for graph in self.graphs}
@@ -168,8 +182,7 @@ class StepGraphs:
             torch.cuda.synchronize(step.host.device)
             self._entries.popitem(last=False)
         entry.steps += 1
-        short = (step.host.planned_steps or _SHORT_RUN + 1) <= _SHORT_RUN
-        if entry.steps <= (until := max(entry.until, _SHORT_RUN * short)):
+        if entry.steps <= (until := max(entry.until, calls_to_wait(step.host))):
             return launch(), f"waiting: this shape has had {entry.steps} of {until + 1} steps"
         return self._rehearse(key, entry, step, call, launch, again)
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from . import __version__, kernels
 from .attention import AttentionTuner
+from .block_graphs import BlockGraphs
 from .channels_last import ChannelsLast
 from .compile_queue import CompileQueue
 from .cuda_graphs import Capturer, StepGraphs
@@ -26,8 +27,9 @@ from .store import Store
 class Kept:
     """What is kept for one model between runs. It refers neither to the model nor to a weight."""
 
-    def __init__(self, report: ModelReport, graphs: StepGraphs) -> None:
-        self.report, self.graphs, self.derived = report, graphs, DerivedWeights()
+    def __init__(self, report: ModelReport, status: Status, capturer: Capturer) -> None:
+        self.report, self.derived = report, DerivedWeights()
+        self.graphs, self.block_graphs = StepGraphs(status, capturer), BlockGraphs(status, capturer)
         self.pristine = PristineWeights()
         #: The plan and the epoch of the weights that the copies hold and the graphs read.
         self.filled_for: Hashable = None
@@ -38,15 +40,15 @@ class Kept:
 
     def release(self) -> None:
         self.graphs.release()  # first, since graphs read the copies
+        self.block_graphs.release()
         self.derived.release()
         self.pristine.release()
         self.filled_for = None
         self.update_report()
 
     def update_report(self) -> None:
-        graphs = self.graphs.graphs
-        self.report.graphs = len(graphs)
-        self.report.graph_bytes = sum(graph.bytes for graph in graphs)
+        sizes = [*(graph.bytes for graph in self.graphs.graphs), *self.block_graphs.sizes]
+        self.report.graphs, self.report.graph_bytes = len(sizes), sum(sizes)
         self.report.copy_bytes = self.derived.bytes
         self.report.pristine_bytes = self.pristine.bytes
 
@@ -67,10 +69,10 @@ class Engine:
     def kept_for(self, model: nn.Module, name: str, family: str, device: torch.device) -> Kept:
         with self._lock:
             if model not in self._kept or self._kept[model].report.device != str(device):
-                graphs = StepGraphs(
-                    self.status, self._capturers.setdefault(device, Capturer(device))
+                capturer = self._capturers.setdefault(device, Capturer(device))
+                self._kept[model] = Kept(
+                    ModelReport(name, family, str(device)), self.status, capturer
                 )
-                self._kept[model] = Kept(ModelReport(name, family, str(device)), graphs)
                 weakref.finalize(model, self._kept[model].release).atexit = False
             return self._kept[model]
 

@@ -93,6 +93,10 @@ class Host:
         """Keep all weights in place for a step. Yields their epoch, or None if they do not fit."""
         return nullcontext(0)
 
+    def arriving_weights(self) -> AbstractContextManager[bool]:
+        """True if this step should `lend` each block its weights, as they reach the device."""
+        return nullcontext(False)
+
     def in_place(self, slots: Sequence[Slot]) -> list[Tensor] | None:
         """The weights, if they stay valid and current for as long as the epoch lasts."""
         return [slot.stored() for slot in slots]

@@ -30,9 +30,15 @@ def under_pressure_while_idle(device: torch.device) -> bool:
     return torch.cuda.mem_get_info(device)[0] < 2 * RESERVE
 
 
-def may_keep_between_runs(host: Host, size: float = 0.0) -> bool:
-    spare = host.free_memory() - size > max(_IDLE_RESERVE, 4 * host.step_memory())
-    return host.device.type == "cuda" and spare
+def spare_between_runs(host: Host) -> float:
+    """Bytes that could be kept, over and above what is. Negative if too much is kept."""
+    if host.device.type != "cuda":
+        return -1
+    return host.free_memory() - max(_IDLE_RESERVE, 4 * host.step_memory())
+
+
+def may_keep_between_runs(host: Host) -> bool:
+    return spare_between_runs(host) > 0
 
 
 def make_room_for_compiler(host: Host) -> None:

@@ -16,10 +16,15 @@ class Pacer:
 
     def __init__(self, device: torch.device) -> None:
         self.waited = 0.0  # seconds, in total
-        self._on_gpu = device.type == "cuda"
+        self._device, self._on_gpu = device, device.type == "cuda"
+        self._stream: torch.cuda.Stream | None = None
         self._queued: deque[torch.cuda.Event] = deque()
         self._finished: torch.cuda.Event | None = None
         self._longest = _LEAD_MILLISECONDS
+
+    def begin_step(self) -> None:
+        if self._on_gpu:  # asking for it costs as much as all else that is done for a block
+            self._stream = torch.cuda.current_stream(self._device)
 
     @contextmanager
     def paced(self) -> Iterator[None]:
@@ -28,7 +33,7 @@ class Pacer:
         if not self._on_gpu:
             return
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(self._stream)
         self._queued.append(event)
         while len(self._queued) > min(max(_LEAD_MILLISECONDS // self._longest, 1), _MAX_QUEUED):
             oldest, started = self._queued.popleft(), time.perf_counter()

@@ -32,6 +32,9 @@ class Provenance:
         self.sources, self.reads = sources, reads
         self._chains = [(name, *_parse(name)) for name in reads]
         self._confirmed: dict[str, list[object]] = {}
+        # The usual global is a constant or a plain function, and one pass checks all of those.
+        self._simple: list[tuple[Any, Any, object]] = []
+        self._others = self._chains
 
     def changed_source(self) -> str | None:
         for name, expected in self.sources.items():
@@ -44,7 +47,24 @@ class Provenance:
         return None
 
     def changed_global(self) -> str | None:
-        for name, module, chain in self._chains:
+        try:
+            intact = all([get(module) is value for get, module, value in self._simple])  # noqa: C419
+        except AttributeError:
+            intact = False
+        if self._simple and intact:
+            return self._first_change(self._others)
+        self._simple, self._others = [], []
+        if (change := self._first_change(self._chains)) is None:
+            for name, module, chain in self._chains:
+                if len(makeup := self._confirmed[name]) == 1 and makeup[0] is not _MISSING:
+                    getter = operator.attrgetter(".".join(chain))
+                    self._simple.append((getter, sys.modules.get(module), makeup[0]))
+                else:
+                    self._others.append((name, module, chain))
+        return change
+
+    def _first_change(self, chains: list[tuple[str, str, Chain]]) -> str | None:
+        for name, module, chain in chains:
             value = _resolve(module, chain)
             makeup, known = _makeup(value), self._confirmed.get(name)
             if (

@@ -12,7 +12,7 @@ from . import callouts, checks, fingerprint, memory, toolchain
 from .compile_queue import CompileFailed, CompileQueue, Job
 from .errors import Unsupported, is_out_of_memory, summary
 from .provenance import Provenance, Recorder
-from .request import Request
+from .request import Replay, Request
 from .signature import Call
 from .status import Status
 from .store import Entry, Store
@@ -38,7 +38,7 @@ class Regions:
         self._variants: dict[Hashable, list[Variant]] = {}
         self._compiled: Counter[Hashable] = Counter()
 
-    def run(self, request: Request) -> tuple[Any, Provenance]:
+    def run(self, request: Request, replay: Replay | None = None) -> tuple[Any, Provenance]:
         """The block's result, and what it depends on. `Unsupported` leaves the inputs untouched."""
         if request.run.diverged and (reason := request.run.diverged.get(request.signature)):
             raise callouts.Diverged(reason)
@@ -56,7 +56,7 @@ class Regions:
                 raise Unsupported(variant.problem)
             raise NoCode(variant.problem, for_now=variant.retry)
         try:
-            return request.execute(variant), variant.provenance
+            return request.execute(variant, replay), variant.provenance
         except callouts.Diverged as error:
             request.run.diverged[request.signature] = str(error)
             raise

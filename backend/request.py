@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,11 @@ class Weights:
         self.layouts = [layout for _, layout in dense]
         self.lines = [f"{_text(layout)} {list(tensor.shape)}" for tensor, layout in dense]
         self.signature = "\n".join(self.lines)
+        self.addresses = tuple(tensor.data_ptr() for tensor in self.tensors)
+
+
+#: Takes the place of `Variant.execute`, and is given the inputs and the weights apart.
+Replay = Callable[[Variant, tuple[int, ...], list[Tensor], Weights], Any]
 
 
 class Request:
@@ -73,9 +78,12 @@ class Request:
         other._take(call)
         return other
 
-    def execute(self, variant: Variant) -> Any:
+    def execute(self, variant: Variant, replay: Replay | None = None) -> Any:
         given, dense = self.original.tensors, self.call.tensors
         mutated = variant.mutated
+        if replay is not None and not mutated:
+            with recovering_from_memory():
+                return replay(variant, self.sizes, dense, self._weights)
         for index in mutated:
             if sum(_share_memory(given[index], other) for other in given) > 1:
                 raise Unsupported("it writes to an input that shares memory with another")

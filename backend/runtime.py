@@ -117,6 +117,10 @@ class Run:
                 return forward(*arguments[0], **arguments[1])
             if epoch is None or (self._kept.holds_memory and memory.under_pressure(self._host)):
                 self._give_way(plan)
+            if epoch is not None and stack.enter_context(self._host.arriving_weights()):
+                unbind(plan.units)
+                epoch = self._bound = self._kept.filled_for = None
+                self._resident = False
             state = None if epoch is None else (plan.token, epoch)
             obstacle = call if isinstance(call, str) else self._replay_obstacle()
             pure = call if isinstance(call, Call) and obstacle is None else None
@@ -136,8 +140,12 @@ class Run:
                 stack.enter_context(self._engine.attention.active())
             launch = partial(self._launch, plan, forward)
             if pure is None or not self._resident:
-                self.report.replay = f"off: {obstacle or 'the weights are not all ready in VRAM'}"
-                return launch(step, arguments)
+                if self._resident and self._family.replayable and not self._replay_obstacle():
+                    step.block_graphs = self._kept.block_graphs
+                result = launch(step, arguments)
+                how = "by block" if step.counts["block_replays"] else "off"
+                self.report.replay = f"{how}: {obstacle or 'the weights are not all ready in VRAM'}"
+                return result
             first = partial(launch, step, arguments)
             result, self.report.replay = graphs.run(step, pure, first, launch)
             return result
@@ -146,6 +154,7 @@ class Run:
         convolutions: Any = "WARMSTART_DISABLE turns kernels off"
         if self._family.rewrites and self._options.uses("kernels"):
             convolutions = self._engine.convolutions(self._host.device)
+        self._pacer.begin_step()
         return Step(
             host=self._host,
             options=self._options,
@@ -194,7 +203,8 @@ class Run:
             self._give_way(plan)
             return
         identity = plan.identity()
-        self._kept.graphs.keep_only(identity)
+        if not self._kept.graphs.keep_only(identity):
+            self._kept.block_graphs.release()
         self._bound = self._kept.filled_for = state
         self._resident = identity is not None
 

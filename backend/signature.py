@@ -47,6 +47,9 @@ class Call:
 
     def _flatten(self, value: Any) -> Template:
         kind = type(value)
+        if kind is Hidden:
+            self.hidden.append(value)
+            return ("hidden", value.name)
         if issubclass(kind, Tensor):
             for index, seen in enumerate(self.tensors):
                 if seen is value:
@@ -57,16 +60,14 @@ class Call:
             self.ints.append(value)
             return ("int",)
         if kind in (tuple, list, torch.Size):
-            return (kind.__name__, tuple(self._flatten(item) for item in value))
+            return (kind.__name__, tuple(map(self._flatten, value)))
         if kind in SCALARS:
             return ("constant", value, repr(value))  # the text tells 1, 1.0 and True apart
-        if kind is dict and all(type(key) is str for key in value):
-            return ("dict", tuple((key, self._flatten(item)) for key, item in value.items()))
+        if kind is dict and set(map(type, value)) <= {str}:
+            return ("dict", tuple(zip(value, map(self._flatten, value.values()), strict=True)))
         if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
             return ("dataclass", kind, self._flatten(vars(value)))
-        hidden = value if kind is Hidden else Hidden(f"an argument of type {kind.__name__}", value)
-        self.hidden.append(hidden)
-        return ("hidden", hidden.name)
+        return self._flatten(Hidden(f"an argument of type {kind.__name__}", value))
 
     def with_tensors(self, tensors: list[Tensor]) -> "Call":
         other = copy.copy(self)

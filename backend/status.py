@@ -18,6 +18,7 @@ COUNTERS = (
     "kernel_calls",
     "captures",
     "replays",
+    "block_replays",
     "switches",
 )
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from .channels_last import ChannelsLast
 from .compiler.precision import Flags
@@ -12,6 +13,9 @@ from .pacing import Pacer
 from .provenance import Provenance
 from .regions import Regions
 from .request import RunScope
+
+if TYPE_CHECKING:
+    from .block_graphs import BlockGraphs
 
 
 @dataclass
@@ -28,6 +32,8 @@ class Step:
     verdicts: dict[object, str | None]
     usual_layout: bool  # other code looks at feature maps, so they leave each unit contiguous
     economise: Callable[[], None]  # gives up all optional memory, for the rest of the run
+    #: Set if the step cannot be replayed whole, but its blocks can.
+    block_graphs: "BlockGraphs | None" = None
     capturing: bool = False
 
     counts: Counter[str] = field(default_factory=Counter)

@@ -1,7 +1,7 @@
 """The parts of a model that run on borrowed weights, each with its own way back to eager."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -26,7 +26,7 @@ class Bound:
 
     def __init__(self, structure: Structure, tensors: Sequence[Tensor]) -> None:
         self._structure, self.tensors = structure, tensors
-        self._narrow = any(map(_is_fp8, tensors))
+        self.narrow = any(map(_is_fp8, tensors))
 
     @cached_property
     def weights(self) -> Weights:
@@ -38,7 +38,7 @@ class Bound:
 
     def widened(self, dtype: torch.dtype | None) -> "Bound":
         """fp8 is cast outside compiled code, so the same code serves it, and on every card."""
-        if dtype is None or not self._narrow:
+        if dtype is None or not self.narrow:
             return self
         return Bound(self._structure, [t.to(dtype) if _is_fp8(t) else t for t in self.tensors])
 
@@ -78,8 +78,13 @@ class Unit:
             step.economise()
         return slow()
 
+    def _borrowed(self, step: Step, *, private: bool) -> AbstractContextManager[Bound]:
+        if self.held is not None and not self.held.narrow:
+            return nullcontext(self.held)
+        return self._loan(step, private)
+
     @contextmanager
-    def _borrowed(self, step: Step, *, private: bool = False) -> Iterator[Bound]:
+    def _loan(self, step: Step, private: bool) -> Iterator[Bound]:
         """Streamed weights share a few buffers, so they must be `private` if other layers run."""
         with ExitStack() as loan:
             with recovering_from_memory():
@@ -147,8 +152,11 @@ class Region(Unit):
             self.structure, call.prepared, bound.weights, host=step.host, flags=step.flags,
             run=step.scope, callouts=split, may_stop=bool(split) or self.held is None,
         )  # fmt: skip
+        replay = None
+        if step.block_graphs and bound is self.held and not self.structure.callouts:
+            replay = partial(step.block_graphs.run, step)
         with call.exchange.active() if split else nullcontext():
-            result, provenance = step.regions.run(request)
+            result, provenance = step.regions.run(request, replay)
         step.counts["compiled_calls"] += 1
         step.outcomes.setdefault(id(self.module), None)
         step.provenances.add(provenance)

@@ -21,6 +21,7 @@ class Variant:
     failed_for: tuple[int, ...] | None = None  # the sizes, if others might trace
     job: Job | None = None
     code: Callable[..., Sequence[Tensor]] | None = None
+    scopes: list[dict[str, Any]] = field(default_factory=list)  # the globals of that code
     problem: str | None = None
     retry: bool = False  # the problem may pass, so it holds for one run only
     entry: Entry | None = None
@@ -50,10 +51,13 @@ class Variant:
         from .compiler import inductor
 
         self.manifest, self._covered = manifest, {}
-        self.code = inductor.load(code)
+        self.code, self.scopes = inductor.load(code)
 
     def execute(self, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> Any:
+        outputs = self.launch(sizes, tensors)
+        return fill((self.manifest or {})["output"], outputs)
+
+    def launch(self, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.code is None or self.manifest is None:
             raise RuntimeError("the variant is not loaded")
-        numbers = [sizes[index] for index in self.manifest["size_arguments"]]
-        return fill(self.manifest["output"], self.code(*numbers, *tensors))
+        return self.code(*[sizes[index] for index in self.manifest["size_arguments"]], *tensors)

@@ -15,13 +15,13 @@ from warmstart.override import Override
 from warmstart.plan import Plan
 from warmstart.runtime import Run
 
-from . import switching
 from .conditioning import with_prompts_on_device
 from .families import family_of
 from .host import ComfyHost
 from .process import custody, engine, last_loads
 from .progress import Progress
 from .reuse import Loading
+from .switching import Refill
 
 KEY = "warmstart"
 
@@ -58,9 +58,12 @@ def _sample_compiled(
 ) -> Any:
     guider = executor.class_obj
     patcher = guider.model_patcher
-    loading = Loading(patcher, last_loads(), options, partial(_refill, patcher, options, args))
+    switch = Switch(patcher, options, args, may_defer=True)
+    loading = Loading(patcher, last_loads(), options, switch)
     sigmas = args[3] if len(args) > 3 else kwargs.get("sigmas", ())
-    sampling = Sampling(options, Progress(node_id), loading, max(len(sigmas) - 1, 0) or None)
+    sampling = Sampling(
+        options, Progress(node_id), loading, switch, max(len(sigmas) - 1, 0) or None
+    )
     model = getattr(patcher.model, "diffusion_model", None)
     # The guider works on its own copy of the options for this run. Added now, ours is innermost.
     add = partial(add_wrapper_with_key, transformer_options=guider.model_options)
@@ -79,7 +82,9 @@ def _sample_compiled(
 
 def _sample_uncompiled(options: Options, executor: Any, *args: Any, **kwargs: Any) -> Any:
     patcher = executor.class_obj.model_patcher
-    loading = Loading(patcher, last_loads(), options, partial(_refill, patcher, options, args))
+    loading = Loading(
+        patcher, last_loads(), options, Switch(patcher, options, args, may_defer=False)
+    )
     try:
         with loading.active():
             return executor(*args, **kwargs)
@@ -102,29 +107,52 @@ def _host_for_loading(patcher: Any, sample_args: tuple[Any, ...]) -> ComfyHost:
     return host
 
 
-def _refill(
-    patcher: Any, options: Options, sample_args: tuple[Any, ...], stale: dict[str, nn.Module]
-) -> None:
-    model, name = patcher.model.diffusion_model, type(patcher.model).__name__
-    kept = engine().kept_for(model, name, family_of(model).name, patcher.load_device)
-    try:
-        host = _host_for_loading(patcher, sample_args)
-        if switching.refill(patcher, stale, host, kept.pristine, options.uses("copies")):
-            engine().status.count({"switches": 1})
-    except Exception as error:
-        kept.release()
-        engine().status.say_once(f"ComfyUI merges a LoRA its slower way: {summary(error)}.")
-    kept.update_report()
+class Switch:
+    """Fills the slots that one sampler run's load leaves empty."""
+
+    def __init__(
+        self, patcher: Any, options: Options, sample_args: Any, *, may_defer: bool
+    ) -> None:
+        self._patcher, self._options, self._sample_args = patcher, options, sample_args
+        self._may_defer = may_defer
+        #: Left for the first step, whose work then overlaps the uploads.
+        self.deferred: Refill | None = None
+
+    def __call__(self, stale: dict[str, nn.Module]) -> None:
+        patcher, model = self._patcher, self._patcher.model.diffusion_model
+        name = type(patcher.model).__name__
+        kept = engine().kept_for(model, name, family_of(model).name, patcher.load_device)
+        try:
+            host = _host_for_loading(patcher, self._sample_args)
+            refill = Refill(patcher, stale, host, kept.pristine)
+            with host.hold_weights() as epoch:
+                # If the model does not fit, ComfyUI merges whenever it streams a weight.
+                if epoch is not None and refill:
+                    if refill.plan(keep=self._options.uses("copies")) and self._may_defer:
+                        self.deferred = refill
+                    else:
+                        refill.fill()
+                    engine().status.count({"switches": 1})
+        except Exception as error:
+            kept.release()
+            engine().status.say_once(f"ComfyUI merges a LoRA its slower way: {summary(error)}.")
+        kept.update_report()
 
 
 class Sampling:
     """One sampler run. It can call several models: each extra GPU has a copy of its own."""
 
     def __init__(
-        self, options: Options, progress: Progress, loading: Loading, steps: int | None
+        self,
+        options: Options,
+        progress: Progress,
+        loading: Loading,
+        switch: Switch,
+        steps: int | None,
     ) -> None:
         self._options, self._progress, self._steps = options, progress, steps
         self._loading: Loading | None = loading
+        self._switch: Switch | None = switch
         self._runs: dict[nn.Module, tuple[Run, ComfyHost]] = {}
 
     def apply_model(self, executor: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -136,6 +164,12 @@ class Sampling:
             host = ComfyHost(base.current_patcher, base.get_dtype_inference(), self._progress)
             run = Run(engine(), model, family_of(model), host, self._options, type(base).__name__)
             host.planned_steps, last = self._steps, self._loading.last
+            if (
+                self._switch is not None
+                and last is not None
+                and last.layers.get("diffusion_model") is model
+            ):
+                host.refill, self._switch = self._switch.deferred, None
             if last is not None and last.plan is not None and last.plan.model is model:
                 run.resume(last.plan)
             self._runs[model] = run, host
@@ -150,7 +184,7 @@ class Sampling:
         return result
 
     def close(self) -> list[Plan]:
-        runs, self._runs, self._loading = self._runs, {}, None
+        runs, self._runs, self._loading, self._switch = self._runs, {}, None, None
         self._progress.close()
         return [plan for run, _ in runs.values() if (plan := run.close()) is not None]
 

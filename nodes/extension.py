@@ -9,8 +9,6 @@ from .switch_lora import SwitchLora
 
 
 class WarmstartExtension(ComfyExtension):
-    async def on_load(self) -> None:
-        routes.register()
-
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        routes.register()  # here, since an old ComfyUI never calls `on_load`
         return [CompileModel, SwitchLora, CompileControlNet]

@@ -1,8 +1,8 @@
 """ComfyUI, as the engine sees it."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from warmstart.fingerprint import source_digest
 from warmstart.host import Arguments, Host, Slot
 
 from . import layers, patches, split_patches, stand_ins, weights
+from .compatibility import relying_on_internals
 from .progress import Progress
+from .switching import Refill
 
 # They move weights and poll for cancels. Their globals are counters and streams.
 _PLUMBING_MODULES = (
@@ -34,6 +36,8 @@ class ComfyHost(Host):
     def __init__(self, patcher: Any, dtype: torch.dtype | None, progress: Progress) -> None:
         super().__init__(patcher.load_device, dtype)
         self.estimate = 0.0  # of the current step's memory
+        self.refill: Refill | None = None  # of a switch that is left for the first step
+        self._arriving: Refill | None = None
         # A plan outlives its run, and must not keep the MODEL alive.
         self._patcher, self._progress = weakref.proxy(patcher), progress
 
@@ -84,10 +88,21 @@ class ComfyHost(Host):
     def hold_weights(self) -> AbstractContextManager[Hashable | None]:
         return weights.hold(self._patcher, self.device, self.step_memory())
 
+    @contextmanager
+    def arriving_weights(self) -> Iterator[bool]:
+        self._arriving, self.refill = self.refill, None
+        try:
+            yield bool(self._arriving)
+        finally:
+            self._arriving = None  # ComfyUI fills any slot that is left
+
     def in_place(self, slots: Sequence[Slot]) -> list[Tensor] | None:
         return weights.in_place(slots, self.device, self.compute_dtype or torch.float32)
 
     def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[list[Tensor]]:
+        if self._arriving:
+            with relying_on_internals():
+                self._arriving.fill(slot.module for slot in slots)
         return weights.lend(slots, self.device, self.compute_dtype or torch.float32)
 
     def moves_between_runs(self, slot: Slot) -> bool:

@@ -76,6 +76,8 @@ def step_arguments(arguments: Arguments) -> Arguments:
         )
         if patched or OVERRIDE in options:
             raise Unsupported("another node's patch runs inside the step")
+        if stand_ins.is_attention_approximate():
+            raise Unsupported("SageAttention runs inside the step")
         if "multigpu_thread_device" in options:
             raise Unsupported("several GPUs are sampling at once")
         return {

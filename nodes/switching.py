@@ -4,7 +4,8 @@ The arithmetic is ComfyUI's own, so a slot has the same bits whoever filled it. 
 filled here stays marked as empty, and ComfyUI fills it on first use.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import comfy.float
@@ -25,22 +26,46 @@ Layers = dict[str, Any]
 
 # One group is uploaded while the one before it is merged.
 _GROUP_BYTES = 256 * 2**20
+# Uploading a layer of this size takes longer than the Python that launches it.
+_SLOW_LAYER_BYTES = 16 * 2**20
 
 
-def refill(patcher: Any, stale: Layers, host: Host, pristine: PristineWeights, keep: bool) -> bool:
-    """False if the model does not fit, so that ComfyUI merges whenever it streams a weight."""
-    ops = {n: op for n, op in stale.items() if hasattr(op, "_v") and not layers.unsupported(op)}
-    with host.hold_weights() as epoch:
-        if epoch is None or not ops:
-            return False
-        missing = sum(op._v[2] for n, op in ops.items() if not pristine.find(n, _sources(op)))
-        keep = keep and memory.may_keep_between_runs(host, missing + 2 * memory.RESERVE)
-        for group in _groups(ops):
-            _restore(group, host.device, pristine, keep)
+class Refill:
+    """The slots that wait for one switch. All methods need the model to be held."""
+
+    def __init__(self, patcher: Any, stale: Layers, host: Host, pristine: PristineWeights) -> None:
+        self._patches, self._host, self._pristine = patcher.patches, host, pristine
+        self._waiting = {
+            op: name
+            for name, op in stale.items()
+            if hasattr(op, "_v") and not layers.unsupported(op)
+        }
+        self._to_keep: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def plan(self, *, keep: bool) -> bool:
+        """Decides which layers get a pristine copy. True if the GPU would wait for the uploads."""
+        sizes = {
+            name: op._v[2]
+            for op, name in self._waiting.items()
+            if not self._pristine.find(name, _sources(op))
+        }
+        room = memory.spare_between_runs(self._host) - 2 * memory.RESERVE if keep and sizes else 0
+        totals = itertools.accumulate(sizes.values())
+        self._to_keep = {name for name, total in zip(sizes, totals, strict=True) if total <= room}
+        return sum(sizes.values()) > _SLOW_LAYER_BYTES * len(self._waiting)
+
+    def fill(self, wanted: Iterable[Any] | None = None) -> None:
+        """Those of the `wanted` layers that still wait, or all."""
+        chosen = [op for op in (self._waiting if wanted is None else wanted) if op in self._waiting]
+        ops = {self._waiting.pop(op): op for op in dict.fromkeys(chosen)}
+        for group in _groups({name: op for name, op in ops.items() if op._v_signature is None}):
+            _restore(group, self._host.device, self._pristine, self._to_keep)
             for name, op in group.items():
-                _merge(name, op, patcher.patches, host.compute_dtype)
+                _merge(name, op, self._patches, self._host.compute_dtype)
                 op._v_signature = weights.signature(op)
-    return True
 
 
 def _groups(ops: Layers) -> Iterator[Layers]:
@@ -63,7 +88,7 @@ def _contents(op: Any) -> list[Tensor]:
     return [tensor for tensor in (op._v_weight, op._v_bias) if tensor is not None]
 
 
-def _restore(ops: Layers, device: torch.device, pristine: PristineWeights, keep: bool) -> None:
+def _restore(ops: Layers, device: torch.device, pristine: PristineWeights, keep: set[str]) -> None:
     pairs: list[tuple[Tensor, Tensor]] = []
     to_upload = {}
     for name, op in ops.items():
@@ -75,8 +100,8 @@ def _restore(ops: Layers, device: torch.device, pristine: PristineWeights, keep:
             to_upload[name] = op
     copy_all(pairs)
     _upload_unpatched(list(to_upload.values()), device)
-    if keep:
-        for name, op in to_upload.items():
+    for name, op in to_upload.items():
+        if name in keep:
             pristine.keep(name, _sources(op), _contents(op))
 
 

@@ -30,20 +30,35 @@ def capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def capture(
-    work: Callable[[], None], stream: torch.cuda.Stream, sibling: torch.cuda.CUDAGraph | None
-) -> torch.cuda.CUDAGraph:
-    """Record `work`, which must keep no tensor that it allocates. Shares `sibling`'s memory."""
-    graph = torch.cuda.CUDAGraph()
+    work: Callable[[Callable[[], None]], None],
+    stream: torch.cuda.Stream,
+    sibling: torch.cuda.CUDAGraph | None,
+) -> list[torch.cuda.CUDAGraph]:
+    """Record `work`, which may call its argument to end one graph and begin the next.
+
+    It must keep no tensor that it allocates beyond the end of a graph. Shares `sibling`'s memory.
+    """
+    graphs: list[torch.cuda.CUDAGraph] = []
     pool = sibling.pool() if sibling is not None else torch.cuda.graph_pool_handle()
     failure: BaseException | None = None
+
+    def begin() -> None:
+        graphs.append(torch.cuda.CUDAGraph())
+        graphs[-1].capture_begin(pool, capture_error_mode="thread_local")
+
+    def cut() -> None:
+        if not _is_intact():
+            raise VoidCapture("the device was synchronised during the capture")
+        graphs[-1].capture_end()
+        begin()
+
     torch.cuda.synchronize(stream.device)
-    torch.cuda.empty_cache()
     with torch.cuda.stream(stream), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+        begin()
         try:
             with _refusing_syncs():
-                work()
+                work(cut)
         except BaseException as error:
             failure = error
             if _is_intact():
@@ -52,14 +67,14 @@ def capture(
                 # Freeing one of its tensors would abort the process, even while it exits.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
         try:
-            graph.capture_end()
+            graphs[-1].capture_end()
         except RuntimeError as error:
             _recover(stream.device, pool)
             if isinstance(failure, Exception | None):
                 raise VoidCapture("the device was synchronised during the capture") from error
     if failure is not None:
         raise failure
-    return graph
+    return graphs
 
 
 @contextmanager

@@ -96,7 +96,8 @@ def build(job: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
     return symbols.guards()
 
 
-def load(code: bytes) -> Callable[..., Sequence[torch.Tensor]]:
+def load(code: bytes) -> tuple[Callable[..., Sequence[torch.Tensor]], list[dict[str, Any]]]:
+    """The code, and the globals of the wrappers that launch its kernels."""
     header, _, code = code.partition(b"\n")
     winners, known = json.loads(header), len(PyCodeCache.modules)
     with tempfile.TemporaryDirectory(prefix="ws") as folder, config.patch(_SETTINGS):
@@ -104,12 +105,12 @@ def load(code: bytes) -> Callable[..., Sequence[torch.Tensor]]:
         path.write_bytes(code)
         with torch._functorch.config.patch(enable_autograd_cache=True):
             artifact = torch._inductor.CompiledArtifact.load(path=str(path), format="binary")
-    for module in PyCodeCache.modules[known:]:
-        if hasattr(module, "call"):
-            for name, value in list(vars(module).items()):
-                if isinstance(value, CachingAutotuner):
-                    setattr(module, name, _CapturableKernel(value, winners.get(value.kernel_hash)))
-    return artifact
+    scopes = [vars(module) for module in PyCodeCache.modules[known:] if hasattr(module, "call")]
+    for scope in scopes:
+        for name, value in list(scope.items()):
+            if isinstance(value, CachingAutotuner):
+                scope[name] = _CapturableKernel(value, winners.get(value.kernel_hash))
+    return artifact, scopes
 
 
 class _CapturableKernel:

@@ -138,7 +138,7 @@ def test_deleted_graph_returns_its_memory():
     stream = capture.capture_stream(GPU)
     capture.return_graph_memory(GPU)
     free = torch.cuda.mem_get_info()[0]
-    graph = capture.capture(lambda: model(x).numel(), stream, None)
+    graph = capture.capture(lambda _: model(x).numel(), stream, None)[0]
     graph.replay()
     held = free - torch.cuda.mem_get_info()[0]
     del graph

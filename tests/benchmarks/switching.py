@@ -2,7 +2,7 @@
 
     python dev.py benchmark switching [--stages loras ...] [--out results.json]
 
-It needs one NVIDIA GPU with 80 GB and 80 GB in `--folder`. docs/performance.md has the method.
+It needs one NVIDIA GPU with 80 GB and 55 GB in `--folder`. docs/performance.md has the method.
 """
 
 import argparse
@@ -26,7 +26,7 @@ SIZE, REPEATS = 1024, 3
 CHECKPOINTS = ["sdxl", *(f"sdxl_{n}" for n in range(2, 7))]
 FLUX = ["flux", "clip_l", "t5xxl"]
 # GiB that hold the model and its text encoders, but no second copy of the patched weights.
-NO_ROOM = {"sdxl": 12, "flux": 40}
+NO_ROOM = {"sdxl": 12, "flux": 38}
 STOCK_NODE = ("TorchCompileModel", {"backend": "inductor"})
 _seeds = itertools.count(2)
 
@@ -62,22 +62,25 @@ class Contender:
 
 def loras(pair):
     """What a change of LoRA adds to a job, over the same job with no change."""
+    latents = {}
     for model, contender in itertools.product(NO_ROOM, pair):
         # The stock loader keeps no copies, so room makes no difference to it.
         for room in (True, False) if contender.name == "warmstart" else (True,):
             with nullcontext() if room else contender.card_of(NO_ROOM[model]):
                 nodes = itertools.cycle([[switch(f"{model}_lora_{name}")] for name in "ab"])
-                for _ in range(3 if room else 2):
+                for _ in range(3):
                     contender.sample(model, next(nodes), steps=3)
                 added = []
                 for _ in range(REPEATS):
                     node = next(nodes)
-                    changed, same = (contender.sample(model, node, steps=2) for _ in range(2))
+                    changed, same = (contender.sample(model, node, 2, seed=1) for _ in range(2))
+                    reference = latents.setdefault(node[0][1]["lora_name"], changed.latent)
                     added.append(round(changed.running - same.running, 3))
                 pristine = sum(m["pristine_bytes"] for m in contender.server.status()["models"])
                 yield f"{model}, {'room' if room else 'no room'}", contender, {
                     "added_seconds": statistics.median(added), "each": added,
                     "unchanged_seconds": same.running, "pristine_mib": pristine / MIB,
+                    "from_eager": error(changed.latent, reference),
                 }  # fmt: skip
             contender.server.free()
 
@@ -149,7 +152,7 @@ def patches(pair):
 
 # stage: the files that it needs, and the jobs that compile what it needs
 STAGES = {
-    checkpoints: (CHECKPOINTS, [{"model": "sdxl"}]),
+    checkpoints: (CHECKPOINTS[:2], [{"model": "sdxl"}]),
     controlnet: (["sdxl", "sdxl_controlnet"], [{"model": "sdxl", "edit": _controlled}]),
     patches: (["sdxl"], [{"model": "sdxl", "nodes": [patch("adapter")(0.5)]}]),
     loras: (
@@ -161,10 +164,10 @@ STAGES = {
 
 
 @contextmanager
-def started(name, args, work):
+def started(name, args, work, *flags):
     env = {"WARMSTART_CACHE_DIR": args.store or work / "store"}
     base = Path(tempfile.mkdtemp(dir=work))
-    with Server(base, args.folder.resolve(), *args.flags.split(), env=env) as server:
+    with Server(base, args.folder.resolve(), *args.flags.split(), *flags, env=env) as server:
         yield Contender(name, server)
 
 
@@ -172,12 +175,19 @@ def compile_ahead(stages, args, work):
     """In servers of their own, so that the measured ones have only ever loaded from the store."""
 
     def run(job):
-        with started("warmstart", args, work) as contender:
+        with started("warmstart", args, work, "--disable-pinned-memory") as contender:
             contender.sample(**job, steps=1)
 
     jobs = {(job["model"], *job): job for stage in stages for job in STAGES[stage][1]}
     with ThreadPoolExecutor(len(jobs)) as pool:
         list(pool.map(run, jobs.values()))
+
+
+def link_checkpoints(folder):
+    """Two files under six names, to save space. ComfyUI loads each name as a model of its own."""
+    for name, source in zip(CHECKPOINTS[2:], itertools.cycle(CHECKPOINTS[:2])):
+        if not (path := folder / f"{name}.safetensors").exists():
+            path.hardlink_to(folder / f"{source}.safetensors")
 
 
 def measure(stages, args, work, cleanup):
@@ -189,6 +199,8 @@ def measure(stages, args, work, cleanup):
 
     with ThreadPoolExecutor(3) as pool:
         models.write_at_once(args.folder, {file for stage in stages for file in STAGES[stage][0]})
+        if checkpoints in stages:
+            link_checkpoints(args.folder / "checkpoints")
         stock_node = pool.submit(start, "stock") if controlnet in stages else None
         starting = [pool.submit(start, name) for name in ("eager", "warmstart")]
         compile_ahead(stages, args, work)

@@ -160,7 +160,7 @@ FILES = {
     "clip_l": ("text_encoders", lambda: _clip(""), torch.float16),
     "t5xxl": ("text_encoders", _t5, torch.float16),
 }
-FILES |= {f"sdxl_{n}": FILES["sdxl"] for n in range(2, 7)}
+FILES["sdxl_2"] = FILES["sdxl"]
 FILES["sdxl_controlnet"] = ("controlnet", lambda: _controlnet(*_SDXL, xl=True), torch.float16)
 for _name in ("a", "b"):
     FILES[f"sdxl_lora_{_name}"] = (

@@ -74,6 +74,14 @@ class Patched(Block):
         return x + self.down(patch(self.up(x)).tanh())
 
 
+class PatchedTwice(Block):
+    def forward(self, x, patch):
+        x = x + self.down(patch(self.up(x)).tanh())
+        heads = self.up(x).unflatten(-1, (2, WIDTH)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+        return x + self.down(patch(mixed) + mixed)
+
+
 class Attending(Block):
     def forward(self, x):
         heads = self.up(x).unflatten(-1, (2, WIDTH)).transpose(1, 2)

@@ -37,12 +37,14 @@ def compare(server):
 
     def run(
         model="small_sd15", before=(), after=(), uncompiled=False, tolerance=None, on=server,
-        **settings,
+        settled=False, **settings,
     ):  # fmt: skip
         settings = {"width": 256, "height": 256, "steps": 5, **settings}
         # Ours goes first, so that it is the one to load and patch the weights.
         ours = on.run(text_to_image(model, [*before, COMPILE, *after], **settings))
-        plain = on.run(text_to_image(model, stock([*before, *after]), **settings))
+        # With fp8, eager's first step after a change of LoRA has weights that are not rounded yet.
+        for _ in range(1 + settled):
+            plain = on.run(text_to_image(model, stock([*before, *after]), **settings))
         # Of a latent after a few steps in fp16 or bf16.
         usual = 3e-2 if "flux" in model or "wan" in model else 1e-2
         assert error(ours.latent, plain.latent) < (tolerance or usual)

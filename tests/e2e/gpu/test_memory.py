@@ -42,7 +42,8 @@ def test_quantised_format_runs_compiled(compare, server, name):
         return max(error(rounded.latent, exact.latent), 3e-2)
 
     base = compare(**FORMATS[name], tolerance=tolerance([]))
-    patched = compare(before=[node], **FORMATS[name], tolerance=(limit := tolerance([node])))
+    limit = tolerance([node])
+    patched = compare(before=[node], **FORMATS[name], tolerance=limit, settled=True)
     assert error(patched.latent, base.latent) > limit and patched.counted["traces"] == 0
     assert (patched.counted["replays"] > 0) == (name in ("fp8", "fp8_unet"))
 

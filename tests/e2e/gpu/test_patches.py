@@ -20,6 +20,14 @@ def test_random_changes_always_match_eager(compare, server, seed):
     scenarios.wander(partial(compare, steps=4), server, seed, moves=15, sides=(128, 200, 256))
 
 
+@pytest.mark.parametrize("name", ["image_prompt", "override", "attention_inputs", "block_hook"])
+def test_patched_step_is_replayed_block_by_block(compare, server, name):
+    scenario = scenarios.PATCHES[name]
+    first, again = (compare(**scenario.settings(v) | {"steps": 5}) for v in scenario.values)
+    assert first.counted["block_replays"] > 0, str(server.status()["messages"])
+    assert again.counted["block_replays"] == again.counted["compiled_calls"]
+
+
 def test_controlnet_is_replayed_at_any_strength(compare, server):
     compare(edit=with_controlnet)
     counted = compare(edit=partial(with_controlnet, strength=0.31)).counted

@@ -1,5 +1,6 @@
 """A node pack for the tests. Its patches do what other people's nodes do to a model."""
 
+import sys
 import time
 import zlib
 from contextlib import ExitStack, contextmanager
@@ -256,6 +257,20 @@ def KeepInVram(model, mib):
 
     model = model.clone()
     model.add_wrapper(WrappersMP.PREDICT_NOISE, predict)
+    return model
+
+
+@node("MODEL", model="MODEL")
+def LayersCountAsLarge(model):
+    """Makes Warmstart treat a small model's layers like those of Flux, which are slow to upload."""
+
+    def sample(executor, *args, **kwargs):
+        module = next(m for name, m in sys.modules.items() if name.endswith(".nodes.switching"))
+        with _set(module, "_SLOW_LAYER_BYTES", 0):
+            return executor(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
     return model
 
 
