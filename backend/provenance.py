@@ -4,6 +4,7 @@ import dis
 import functools
 import gc
 import importlib
+import itertools
 import operator
 import sys
 import types
@@ -14,7 +15,16 @@ from typing import Any
 
 from .errors import Unsupported
 from .host import Host
-from .values import LIBRARIES, SCALARS, cell_value, describe, digest, package_of, shows_attributes
+from .values import (
+    LIBRARIES,
+    SCALARS,
+    cell_value,
+    describe,
+    digest,
+    is_described_by_type,
+    package_of,
+    shows_attributes,
+)
 from .watch import Watch, containers_in
 
 Chain = tuple[str, ...]
@@ -102,8 +112,13 @@ def _makeup(value: object, depth: int = 0) -> list[object]:
     """Objects whose identities fix the description of `value`. Empty if there are none."""
     if type(value) in SCALARS or isinstance(value, _CONSTANT):
         return [value]
-    if not isinstance(value, types.FunctionType) or depth > 3:
+    if depth > 3:
         return []
+    if isinstance(value, list | tuple):
+        items = [_makeup(item, depth + 1) for item in value]
+        return [value, len(items), *itertools.chain.from_iterable(items)] if all(items) else []
+    if not isinstance(value, types.FunctionType):
+        return [value] if is_described_by_type(value) else []
     if not value.__closure__ or package_of(value.__globals__.get("__name__")) in LIBRARIES:
         return [value]
     cells = [_makeup(cell_value(cell), depth + 1) for cell in value.__closure__]

@@ -68,6 +68,12 @@ def describe(value: object, depth: int = 0) -> str:
     return f"{name}({', '.join(sorted(texts) if isinstance(value, set | frozenset) else texts)})"
 
 
+def is_described_by_type(value: object) -> bool:
+    """Whether `describe` shows nothing of `value` that could change."""
+    simple = not isinstance(value, types.MethodType) and _parts(value) is None
+    return simple and not shows_attributes(value)
+
+
 def shows_attributes(value: object) -> bool:
     """Whether an object may hold settings. A library's locks and loggers do not."""
     kind = type(value)

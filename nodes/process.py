@@ -29,8 +29,13 @@ def _make_engine() -> "Engine":
 
     # A `set NAME="..."` line in a Windows batch file keeps its quotes.
     chosen = os.environ.get("WARMSTART_CACHE_DIR", "").strip().strip('"')
-    folder = chosen or folder_paths.get_system_user_directory("warmstart")
-    return Engine(Path(folder).expanduser().absolute())
+    return Engine(Path(chosen or _default_folder()).expanduser().absolute())
+
+
+def _default_folder() -> str:
+    if hasattr(folder_paths, "get_system_user_directory"):
+        return str(folder_paths.get_system_user_directory("warmstart"))
+    return os.path.join(folder_paths.get_user_directory(), "__warmstart")  # an old ComfyUI
 
 
 @functools.cache

@@ -21,6 +21,7 @@ class Launcher:
     def __init__(self, cache: Path | None = None) -> None:
         self._cache = cache
         self._compiled: dict[Hashable, Any] = {}
+        self._special: dict[Hashable, list[int]] = {}  # the arguments whose values pick a form
 
     def __call__(
         self, kernel: Any, grid: tuple[int, int, int], *args: Any, warps: int = 4, **constants: Any
@@ -30,10 +31,11 @@ class Launcher:
             kernel[grid](*args, **constants)
             return
         values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
+        if (special := self._special.get(kernel.fn)) is None:
+            general = [parameter.do_not_specialize for parameter in kernel.params]
+            special = self._special[kernel.fn] = [i for i in range(len(args)) if not general[i]]
         traits = [
-            (getattr(arg, "dtype", None), value % 16 == 0, value == 1)
-            for arg, value, parameter in zip(args, values, kernel.params, strict=False)
-            if not parameter.do_not_specialize
+            (getattr(args[i], "dtype", None), values[i] % 16 == 0, values[i] == 1) for i in special
         ]
         key = (kernel.fn, args[0].device, warps, *traits, *constants.values())
         compiled = self._compiled.get(key)

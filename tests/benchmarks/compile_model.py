@@ -116,6 +116,10 @@ class Entrant:
     def fixed_sample(self):
         self.latent = self.sample(SHORT_STEPS, seed=1, edit=exact_guidance).latent
 
+    def reference(self, server):
+        self.use(server).fixed_sample()
+        server.stop()
+
     def new_size(self):
         costs, captures, compiles = [], [], 0
         for width, height in self.job.other_sizes:
@@ -174,6 +178,9 @@ def compile_all(by, folder):
         for future in (*files.values(), *ours.values()):
             future.result()
         servers = {entrant: entrant.start() for team in by.values() for entrant in team}
+        for entrant in by["fp32"]:
+            if entrant.model != "flux":  # that one needs the card to itself
+                entrant.reference(servers.pop(entrant))
         for future in stock:
             future.result()
     for server in servers.values():
@@ -188,6 +195,14 @@ def measure(by, folder):
         entrant.steady_state()
         entrant.server.stop()
         yield entrant
+    # It traces for a minute again, so the models do it side by side.
+    together(lambda entrant: entrant.use(fresh[entrant]).first_image("warm"), by["stock"])
+    for entrant in by["stock"]:
+        entrant.server.stop()
+        yield entrant
+    for entrant in filter(fresh.__contains__, by["fp32"]):
+        entrant.reference(fresh[entrant])
+        yield entrant
     for entrant in (*by["warmstart"], *by["eager"]):
         entrant.use(fresh[entrant]).first_image("warm")
         entrant.steady_state()
@@ -195,13 +210,6 @@ def measure(by, folder):
             entrant.new_size()
         entrant.server.stop()
         yield entrant
-    for entrant in by["fp32"]:
-        entrant.use(fresh[entrant]).fixed_sample()
-        entrant.server.stop()
-        yield entrant
-    # It traces for a minute again, so the models do it side by side.
-    together(lambda entrant: entrant.use(fresh[entrant]).first_image("warm"), by["stock"])
-    yield from by["stock"]
 
 
 def collect(entrants):

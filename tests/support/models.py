@@ -9,6 +9,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -182,7 +183,7 @@ def _values(file, name, shape, device):
 
 
 def write(root: Path, name: str) -> Path:
-    """Write one file of `FILES` under `root`, a tensor at a time, unless it is there."""
+    """Write one file of `FILES` under `root`, a few tensors at a time, unless it is there."""
     folder, shapes_of, dtype = FILES[name]
     path = root / folder / f"{name}.safetensors"
     if path.exists():
@@ -198,11 +199,16 @@ def write(root: Path, name: str) -> Path:
     device = "cuda" if name not in SMALL and torch.cuda.is_available() else "cpu"
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".part")
-    with draft.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for key, shape in shapes.items():
-            values = _values(name, key, shape, device).to(dtype).cpu()
+    draft.write_bytes(struct.pack("<Q", len(text)) + text)
+
+    def write_tensor(key):
+        values = _values(name, key, shapes[key], device).to(dtype).cpu()
+        with draft.open("r+b") as file:
+            file.seek(8 + len(text) + header[key]["data_offsets"][0])
             file.write(values.view(torch.int16).numpy().data)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write_tensor, shapes))
     return draft.replace(path)
 
 
