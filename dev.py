@@ -117,7 +117,8 @@ def main(arguments: list[str]) -> None:
     if command == "demo":
         run(python, "-m", "support.demo", *rest, env=env, cwd=None)
     elif command == "test":
-        run(python, "-m", "pytest", *rest, env=env)
+        parallel = [] if here or rest else ["--numprocesses=auto", "--dist=loadfile"]
+        run(python, "-m", "pytest", *parallel, *rest, env=env)
     elif command == "benchmark":
         name = rest.pop(0) if rest[:1] == ["switching"] else "compile_model"
         run(python, ROOT / "tests" / "benchmarks" / f"{name}.py", *rest, env=env)

@@ -54,6 +54,11 @@ class Exchange:
         self.callouts[callout.name] = callout
         return callout
 
+    def close(self) -> None:
+        """Callouts tend to refer back to it, and that cycle would keep their results in VRAM."""
+        self.callouts.clear()
+        self.answers.clear()
+
     @contextmanager
     def active(self) -> Iterator[None]:
         token = _current.set(self)

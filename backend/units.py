@@ -1,7 +1,7 @@
 """The parts of a model that run on borrowed weights, each with its own way back to eager."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -123,7 +123,7 @@ class Region(Unit):
 
     def call(self, step: Step, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call = _BlockCall((args, kwargs), Exchange(self.structure.callouts.values()))
-        with nullcontext() if step.capturing else step.pacer.paced():
+        with closing(call.exchange), nullcontext() if step.capturing else step.pacer.paced():
             return self._attempt(step, partial(self._run, step, call), partial(call.finish, eager))
 
     def _run(self, step: Step, call: _BlockCall) -> Any:

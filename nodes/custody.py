@@ -78,6 +78,8 @@ class Custody:
     def _watch(self, device: torch.device, queue: Any) -> None:
         while device in self._watched:
             time.sleep(_LOOK_EVERY)
+            if not threading.main_thread().is_alive():  # CUDA calls during an exit can abort it
+                return
             # No job starts meanwhile. During one, a call from here could void somebody's capture.
             with queue.mutex, self._lock:
                 if not queue.currently_running:

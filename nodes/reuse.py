@@ -46,6 +46,10 @@ class LastLoad:
     #: A load by another clone, an unload and a changed layer all show in it.
     plan: Plan | None = None
 
+    def holds(self, model: Any) -> bool:
+        loaded = self.uuid == model.current_weight_patches_uuid and model.model_loaded_weight_memory
+        return bool(loaded) and self.plan is not None and not self.plan.changed()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the model has never been loaded
 
@@ -97,11 +101,12 @@ class Loading:
         last = self._loads.take(model)
         if args != (patcher.load_device,) or kwargs.keys() != {"dirty"}:
             return load(*args, **kwargs)
-        if last is not None and last.uuid != model.current_weight_patches_uuid:
-            last = None
-        if kwargs["dirty"] and not self._options.uses("switch"):
+        dirty = kwargs["dirty"]  # the patches are not those of the last load
+        if last is None or not last.holds(model) or (dirty and not self._options.uses("switch")):
             last = None
         changed = _changed_keys(last.patches if last else {}, patcher.patches)
+        if dirty and not changed:  # a node may have written to its patches' tensors
+            changed = list(patcher.patches)
 
         if last is not None and self._options.uses("reuse") and self._can_skip(last, changed):
             layers, plan = last.layers, last.plan
@@ -109,11 +114,8 @@ class Loading:
             self._load_lightly(layers, changed)
         else:
             layers, plan = {path: m for path, m in model.named_modules() if path}, None
-            stale = _empty_slots(layers, changed) if kwargs["dirty"] else {}
-            if last is not None:  # a layer that a patch swapped back in may hold any older LoRA
-                others = [path for path in layers if layers[path] is not last.layers.get(path)]
-                _empty_slots(layers, [f"{path}.weight" for path in others])
-            load(*args, dirty=kwargs["dirty"] and last is None)
+            stale = _empty_slots(layers, changed) if dirty else {}
+            load(*args, dirty=dirty and last is None)
         self._loads.keep(
             model,
             LastLoad(
@@ -132,9 +134,7 @@ class Loading:
     def _can_skip(self, last: LastLoad, changed: list[str]) -> bool:
         patcher, objects = self._patcher, self._patcher.object_patches
         return not (
-            last.plan is None
-            or patcher.model.model_loaded_weight_memory == 0
-            or patcher.get_all_callbacks(CallbacksMP.ON_LOAD)
+            patcher.get_all_callbacks(CallbacksMP.ON_LOAD)
             or patcher.forced_hooks is not None
             or patcher.injections
             or patcher.weight_wrapper_patches
@@ -142,7 +142,6 @@ class Loading:
             or objects.keys() != last.objects.keys()
             or any(objects[name] is not last.objects[name] for name in objects)
             or not all(self._stays_in_its_slot(last.layers, key) for key in changed)
-            or last.plan.changed()
         )
 
     def _stays_in_its_slot(self, layers: dict[str, nn.Module], key: str) -> bool:

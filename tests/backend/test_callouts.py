@@ -1,6 +1,8 @@
 """A region that is split around other people's Python."""
 
+import gc
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -23,7 +25,10 @@ class SplittingHost(ToyHost):
 
     def block_arguments(self, block, arguments, exchange):
         (x, patch), _ = arguments
-        callout = exchange.add(Callout("the patch", lambda y: (patch(y),), lambda y: (y,)))
+        # As in a real host, the callout refers back to its exchange.
+        callout = exchange.add(
+            Callout("the patch", lambda y, _=exchange: (patch(y),), lambda y: (y,))
+        )
 
         def stand_in(y):
             return callout(y)[0]
@@ -69,6 +74,22 @@ def test_patch_runs_once_a_call_and_may_keep_what_it_is_given(step):
     for sizes in ((2, 6), (3, 11)):
         assert_like_eager(step, keeping, *sizes)
         assert (step.counted["compiled_calls"], step.counted["traces"]) == (2, 0)
+
+
+def test_patchs_results_are_freed_without_a_collection(step):
+    results = []
+
+    def patch(y):
+        results.append(weakref.ref(result := y + 1))
+        return result
+
+    step(tokens(), torch.neg)
+    gc.disable()
+    try:
+        step(tokens(), patch)
+        assert [result() for result in results] == [None] * 4
+    finally:
+        gc.enable()
 
 
 def test_patch_may_return_a_tensor_that_it_keeps(step):

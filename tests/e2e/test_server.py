@@ -23,6 +23,22 @@ def test_node_keeps_its_released_interface(cpu_server):
     assert (when["options"], when["default"]) == (["auto", "before_sampling", "background"], "auto")
 
 
+@pytest.mark.parametrize(
+    ("node", "required", "optional", "outputs"),
+    [
+        (
+            "WarmstartSwitchLora", ["model", "lora_name"],
+            ["clip", "strength_model", "strength_clip"], ["MODEL", "CLIP"],
+        ),
+        ("WarmstartCompileControlNet", ["control_net"], ["when"], ["CONTROL_NET"]),
+    ],
+)  # fmt: skip
+def test_other_nodes_keep_their_released_interface(cpu_server, node, required, optional, outputs):
+    info = cpu_server.request(f"/object_info/{node}")[node]
+    order = info["input_order"]
+    assert (order["required"], order["optional"], info["output"]) == (required, optional, outputs)
+
+
 def test_unknown_choice_is_refused_by_name(cpu_server):
     with pytest.raises(JobFailed, match="when: 'never'"):
         cpu_server.run(text_to_image(nodes=[(COMPILE[0], {"when": "never"})]))

@@ -5,6 +5,7 @@ No layer is left at zero, so every weight takes part in every comparison.
 
 import json
 import math
+import os
 import struct
 import subprocess
 import sys
@@ -198,7 +199,7 @@ def write(root: Path, name: str) -> Path:
     text += b" " * (-len(text) % 8)
     device = "cuda" if name not in SMALL and torch.cuda.is_available() else "cpu"
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".part")
+    draft = path.with_suffix(f".{os.getpid()}.part")  # another test process may be at it too
     draft.write_bytes(struct.pack("<Q", len(text)) + text)
 
     def write_tensor(key):

@@ -1,6 +1,7 @@
 """Writes the small models again in the quantised formats that people download."""
 
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -41,8 +42,8 @@ def write_all(root: Path):
                 kind, tensors[key], tensors[f"{key}_scale"] = quantise(tensor.float())
                 text = bytearray(json.dumps({"format": kind}).encode())
                 tensors[key.replace(".weight", ".comfy_quant")] = torch.tensor(text).byte()
-        save_file(tensors, path.with_suffix(".part"))
-        path.with_suffix(".part").replace(path)
+        save_file(tensors, draft := path.with_suffix(f".{os.getpid()}.part"))
+        draft.replace(path)
 
 
 def write_gguf(target: Path, root: Path, name: str, source: str, architecture: str):
