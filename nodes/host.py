@@ -17,7 +17,7 @@ from warmstart.host import Arguments, Host, Slot
 from . import layers, patches, split_patches, stand_ins, weights
 from .compatibility import relying_on_internals
 from .progress import Progress
-from .switching import Refill
+from .refill import Refill
 
 # They move weights and poll for cancels. Their globals are counters and streams.
 _PLUMBING_MODULES = (

@@ -265,7 +265,7 @@ def LayersCountAsLarge(model):
     """Makes Warmstart treat a small model's layers like those of Flux, which are slow to upload."""
 
     def sample(executor, *args, **kwargs):
-        module = next(m for name, m in sys.modules.items() if name.endswith(".nodes.switching"))
+        module = next(m for name, m in sys.modules.items() if name.endswith(".nodes.refill"))
         with _set(module, "_SLOW_LAYER_BYTES", 0):
             return executor(*args, **kwargs)
 

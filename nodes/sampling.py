@@ -1,0 +1,77 @@
+"""Puts the engine in place of a model's forward, for each call of one sampler run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from comfy.patcher_extension import WrappersMP
+from torch import nn
+
+from warmstart.options import Options
+from warmstart.override import Override
+from warmstart.plan import Plan
+from warmstart.runtime import Run
+
+from .families import family_of
+from .host import ComfyHost
+from .process import engine
+from .progress import Progress
+from .reuse import Loading
+from .switching import Switch
+
+
+class Sampling:
+    """One sampler run. It can call several models: each extra GPU has a copy of its own."""
+
+    def __init__(
+        self,
+        options: Options,
+        progress: Progress,
+        loading: Loading,
+        switch: Switch,
+        steps: int | None,
+    ) -> None:
+        self._options, self._progress, self._steps = options, progress, steps
+        self._loading: Loading | None = loading
+        self._switch: Switch | None = switch
+        self._runs: dict[nn.Module, tuple[Run, ComfyHost]] = {}
+
+    def apply_model(self, executor: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        base = executor.class_obj
+        model = getattr(base, "diffusion_model", None)
+        if self._loading is None or not isinstance(model, nn.Module) or not base.current_patcher:
+            return executor(x, *args, **kwargs)
+        if model not in self._runs:
+            host = ComfyHost(base.current_patcher, base.get_dtype_inference(), self._progress)
+            run = Run(engine(), model, family_of(model), host, self._options, type(base).__name__)
+            host.planned_steps, last = self._steps, self._loading.last
+            if (
+                self._switch is not None
+                and last is not None
+                and last.layers.get("diffusion_model") is model
+            ):
+                host.refill, self._switch = self._switch.deferred, None
+            if last is not None and last.plan is not None and last.plan.model is model:
+                run.resume(last.plan)
+            self._runs[model] = run, host
+        run, host = self._runs[model]
+        host.estimate = base.memory_required(x.shape)
+        if base.current_patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
+            run.skip("TorchCompileModel is applied to it too. Remove that node")
+            return executor(x, *args, **kwargs)
+        with Override(model, _innermost_forward(model), run.step):
+            result = executor(x, *args, **kwargs)
+        self._progress.settle(run.report)
+        return result
+
+    def close(self) -> list[Plan]:
+        runs, self._runs, self._loading, self._switch = self._runs, {}, None, None
+        self._progress.close()
+        return [plan for run, _ in runs.values() if (plan := run.close()) is not None]
+
+
+def _innermost_forward(model: nn.Module) -> str:
+    """`_forward` runs inside the wrappers of other nodes, unless one has taken over `forward`."""
+    forward: Callable[..., Any] = model.forward
+    own = getattr(forward, "__func__", None) is type(model).forward
+    stock = own and getattr(forward, "__module__", "").startswith("comfy.")
+    return "_forward" if stock and hasattr(model, "_forward") else "forward"
