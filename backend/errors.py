@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 
 class Unsupported(Exception):
     """A fast path does not apply. The message is a reason that a user can read."""
+
+
+class Damaged(Unsupported):
+    """A stored entry is not what was written, and never will be again."""
 
 
 class OutOfRoom(Unsupported):
@@ -28,9 +30,9 @@ def recovering_from_memory() -> Iterator[None]:
 def is_out_of_memory(error: BaseException) -> bool:
     # cuBLAS, cuDNN and the driver each report a failed allocation in words of their own.
     words = ("out of memory", "alloc_failed", "allocation_failed", "can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        word in str(error).lower() for word in words
-    )
+    kinds = {kind.__name__ for kind in type(error).__mro__}  # by name, so as not to import torch
+    named = not kinds.isdisjoint(("OutOfMemoryError", "MemoryError"))
+    return named or any(word in str(error).lower() for word in words)
 
 
 def summary(error: BaseException) -> str:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
+from .checksum import digest
 from .compiler import precision
-from .values import digest
 
 # These decide what a stored graph means, or which guards it was given.
 _ENGINE_FILES = (
@@ -29,6 +29,13 @@ _ENGINE_FILES = (
 def environment(device: torch.device, host_version: str) -> dict[str, str]:
     software = {"Warmstart engine": _engine_version(), "host adapter": host_version}
     return {**machine(device), **software, **dict(precision.flags())}
+
+
+def local_machines() -> list[dict[str, str]]:
+    """What is known of each device here without a host: all but its adapter and precision flags."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    engine = {"Warmstart engine": _engine_version()}
+    return [machine(device) | engine for device in (*gpus, torch.device("cpu"))]
 
 
 def first_difference(built: Mapping[str, str], now: Mapping[str, str]) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 WHEN = ("auto", "before_sampling", "background")
 PARTS = ("regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts", "switch")
@@ -27,6 +28,12 @@ class Options:
 
     def uses(self, part: str) -> bool:
         return part not in self.disabled
+
+
+def store_override() -> Path | None:
+    # A `set NAME="..."` line in a Windows batch file keeps its quotes.
+    chosen = os.environ.get("WARMSTART_CACHE_DIR", "").strip().strip('"')
+    return Path(chosen).expanduser().absolute() if chosen else None
 
 
 def _require(name: str, value: str, choices: tuple[str, ...]) -> None:

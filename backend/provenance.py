@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from .checksum import digest
 from .errors import Unsupported
 from .host import Host
 from .values import (
@@ -20,7 +21,6 @@ from .values import (
     SCALARS,
     cell_value,
     describe,
-    digest,
     is_described_by_type,
     package_of,
     shows_attributes,

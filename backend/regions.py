@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from . import callouts, checks, fingerprint, memory, toolchain
+from . import callouts, checks, fingerprint, memory, toolchain, upkeep
 from .compile_queue import CompileFailed, CompileQueue, Job
-from .errors import Unsupported, is_out_of_memory, summary
+from .errors import Damaged, Unsupported, is_out_of_memory, summary
 from .provenance import Provenance, Recorder
 from .request import Replay, Request
 from .signature import Call
@@ -94,7 +94,8 @@ class Regions:
         try:
             code = entry.read_code()
         except Unsupported as error:
-            entry.remove()
+            if isinstance(error, Damaged):
+                entry.remove()
             return str(error)
         try:
             variant.load(entry.manifest, code)
@@ -103,6 +104,7 @@ class Regions:
                 return f"the stored code did not load ({summary(error)})"
             self._fail(variant, "loading its code ran out of memory", request, retry=True)
             return None
+        entry.note_use()
         self._status.count({"cache_loads": 1})
         return None
 
@@ -161,13 +163,18 @@ class Regions:
 
     def _save(self, key: str, manifest: dict[str, Any], code: bytes) -> Entry | None:
         try:
-            return self._store.save(key, manifest, code)
+            entry = self._store.save(key, manifest, code)
         except OSError as error:
             self._status.say_once(
                 f"compiled code could not be saved in {self._store.root} ({error.strerror}), so it "
                 "will be compiled again after a restart. WARMSTART_CACHE_DIR picks another folder."
             )
             return None
+        try:
+            upkeep.evict(self._store, upkeep.limit(), spare=[entry.path.stem])
+        except (OSError, ValueError) as error:
+            self._status.say_once(f"nothing is removed from the store: {error}.")
+        return entry
 
     def _collect(self, variant: Variant, job: Job, request: Request) -> None:
         if request.run.background and (variant.skipped_in is request.run or not job.result.done()):

@@ -9,12 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from . import fingerprint
+from .checksum import digest
 from .compiler.precision import Flags
 from .errors import Unsupported, recovering_from_memory
 from .host import Arguments, Host
 from .signature import Call, Layout, densify
 from .structure import Structure
-from .values import describe, digest
+from .values import describe
 from .variant import Variant
 
 

@@ -1,7 +1,11 @@
-"""Keeps compiled regions and tuning choices on disk. docs/store.md describes the format."""
+"""Keeps compiled regions and tuning choices on disk. docs/store.md describes the format.
+
+Nothing here imports torch, so that the command works where torch does not.
+"""
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,11 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import Unsupported
-from .values import digest
+from . import manifest as manifests
+from .checksum import digest
+from .errors import Damaged, Unsupported
+from .manifest import FORMAT, NAME_DIGITS
 
-FORMAT = 1
-_NAME_DIGITS = 16
+# Files of any other name are somebody else's, and are left alone.
+ENTRY_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
+CHOICE_NAME = re.compile(r"[0-9a-f]{16}")
+DRAFT_NAME = re.compile(r"[0-9a-f]{12}\.tmp")
 
 
 @dataclass(frozen=True)
@@ -22,18 +30,30 @@ class Entry:
     manifest: dict[str, Any]
 
     def read_code(self) -> bytes:
+        """Raises `Damaged` if the code is wrong, and `Unsupported` if it may yet be right."""
         try:
             code = self.path.with_suffix(".bin").read_bytes()
+        except FileNotFoundError:
+            raise Damaged("the stored code is missing") from None
         except OSError as error:
             raise Unsupported(f"the stored code cannot be read ({error.strerror})") from error
         if digest(code) != self.manifest["code_sha256"]:
-            raise Unsupported("the stored code is damaged")
+            raise Damaged("the stored code is damaged")
         return code
 
+    def note_use(self) -> None:
+        with suppress(OSError):
+            os.utime(self.path.with_suffix(".bin"))
+
     def remove(self) -> None:
-        for path in (self.path, self.path.with_suffix(".bin")):
-            with suppress(OSError):
-                path.unlink()
+        remove_entry(self.path)
+
+
+def remove_entry(path: Path) -> None:
+    """The manifest goes first, so that nobody finds half an entry."""
+    for suffix in (".json", ".bin"):
+        with suppress(OSError):
+            path.with_suffix(suffix).unlink()
 
 
 class Store:
@@ -41,64 +61,70 @@ class Store:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._folder = root / f"v{FORMAT}"
-
-    @property
-    def kernel_folder(self) -> Path:
-        return self._folder / "triton"
+        self.folder = root / f"v{FORMAT}"
+        self.regions, self.choices = self.folder / "regions", self.folder / "choices"
+        self.kernel_folder = self.folder / "triton"
 
     def entries(self, key: str) -> Iterator[Entry]:
         """The intact entries for one structure and signature, whatever they were built with."""
         try:
-            paths = sorted((self._folder / "regions").glob(f"{key[:_NAME_DIGITS]}-*.json"))
+            paths = sorted(self.regions.glob(f"{key[:NAME_DIGITS]}-*.json"))
         except OSError:
             return
         for path in paths:
-            with suppress(OSError, ValueError):
-                raw = path.read_bytes()
-                if (
-                    path.stem == _entry_name(key, raw)
-                    and (manifest := json.loads(raw))["key"] == key
-                ):
-                    yield Entry(path, manifest)
+            with suppress(OSError, Damaged):
+                if (entry := self.entry(path.stem)).manifest["key"] == key:
+                    yield entry
+
+    def entry(self, name: str) -> Entry:
+        path = self.regions / f"{name}.json"
+        with path.open("rb") as file:
+            size = min(os.fstat(file.fileno()).st_size, manifests.MAX_BYTES + 1)
+            return Entry(path, manifests.parse(name, file.read(size)))
 
     def save(self, key: str, manifest: dict[str, Any], code: bytes) -> Entry:
         manifest = {"format": FORMAT, "key": key, **manifest, "code_sha256": digest(code)}
         raw = json.dumps(manifest, indent=1).encode()
-        path = self._folder / "regions" / f"{_entry_name(key, raw)}.json"
+        return Entry(self.put(manifests.entry_name(key, raw), raw, code), manifest)
+
+    def put(self, name: str, manifest: bytes, code: bytes) -> Path:
+        path = self.regions / f"{name}.json"
         # The manifest comes last: an entry exists only once it is whole.
-        _write(path.with_suffix(".bin"), code)
-        _write(path, raw)
-        return Entry(path, manifest)
+        write(path.with_suffix(".bin"), code)
+        write(path, manifest)
+        return path
 
     def choice(self, question: dict[str, str]) -> str | None:
         try:
             record = json.loads(self._choice_path(question).read_bytes())
             return str(record["choice"]) if record["question"] == question else None
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return None
 
     def save_choice(self, question: dict[str, str], choice: str, times: dict[str, float]) -> None:
         record = {"format": FORMAT, "question": question, "choice": choice, "microseconds": times}
-        _write(self._choice_path(question), json.dumps(record, indent=1).encode())
+        write(self._choice_path(question), json.dumps(record, indent=1).encode())
 
     def _choice_path(self, question: dict[str, str]) -> Path:
-        name = digest(json.dumps(question, sort_keys=True))[:_NAME_DIGITS]
-        return self._folder / "choices" / f"{name}.json"
+        name = digest(json.dumps(question, sort_keys=True))[:NAME_DIGITS]
+        return self.choices / f"{name}.json"
 
 
-def _entry_name(key: str, manifest: bytes) -> str:
-    """The name holds the manifest's own checksum, so an altered guard cannot go unnoticed."""
-    return f"{key[:_NAME_DIGITS]}-{digest(manifest)[:_NAME_DIGITS]}"
-
-
-def _write(path: Path, data: bytes) -> None:
+def write(path: Path, data: bytes) -> None:
+    """All or nothing. A file that is already right is left, since it may be held open."""
+    with suppress(OSError):
+        if path.stat().st_size == len(data) and path.read_bytes() == data:
+            return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{uuid.uuid4().hex[:12]}.tmp")
+    draft = draft_for(path)
     try:
         draft.write_bytes(data)
         os.replace(draft, path)
-    except OSError:
+    except BaseException:
         with suppress(OSError):
             draft.unlink()
         raise
+
+
+def draft_for(path: Path) -> Path:
+    return path.with_name(f"{uuid.uuid4().hex[:12]}.tmp")

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .callouts import Callout, OpaqueLinear, linear_callout
+from .checksum import digest
 from .compiler import modules
 from .host import Host, Slot
-from .values import LIBRARIES, SCALARS, Sealed, describe, digest, is_plain, package_of
+from .values import LIBRARIES, SCALARS, Sealed, describe, is_plain, package_of
 from .watch import AttributeWatch, Watch, containers_in
 
 

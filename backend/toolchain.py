@@ -19,23 +19,39 @@ def torch_problem() -> str | None:
 
 
 def missing(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return f"compiling for {device.type} devices is not supported"
+    triton = missing_triton() if device.type == "cuda" else None
+    return triton or missing_compiler(device) or missing_headers()
+
+
+def missing_triton() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        return f"Triton is not installed. Install the {package} release that matches your torch"
+    return None
+
+
+def missing_compiler(device: torch.device) -> str | None:
     if device.type == "cpu":
         default = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
         compiler = os.environ.get("CXX", default)
         if shutil.which(compiler) is None:
             return f"no C++ compiler was found ({compiler}). Install one to compile for the CPU"
-    elif device.type != "cuda":
-        return f"compiling for {device.type} devices is not supported"
-    elif importlib.util.find_spec("triton") is None:
-        package = "triton-windows" if sys.platform == "win32" else "triton"
-        return f"Triton is not installed. Install the {package} release that matches your torch"
     elif sys.platform != "win32":  # triton-windows brings its own C compiler
         compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
         if not any(map(shutil.which, compilers)):
             return f"Triton needs a C compiler, and {compilers[0]} was not found. Install it"
-    if not any(Path(folder, "Python.h").exists() for folder in _include_folders()):
-        return "Python's header files are missing. Install them (python3-dev on Debian)"
     return None
+
+
+def missing_headers() -> str | None:
+    if any(Path(folder, "Python.h").exists() for folder in _include_folders()):
+        return None
+    remedy = "Install them (python3-dev on Debian)"
+    if sys.platform == "win32":  # as in ComfyUI's portable build
+        remedy = "Copy the include and libs folders of a full Python of this version beside it"
+    return f"Python's header files are missing. {remedy}"
 
 
 def _include_folders() -> list[str]:

@@ -2,13 +2,13 @@
 
 import enum
 import functools
-import hashlib
 import sys
 import types
 from typing import Any, NoReturn
 
 import torch
 
+from .checksum import digest
 from .errors import Unsupported
 
 SCALARS = frozenset(
@@ -21,11 +21,6 @@ LIBRARIES = sys.stdlib_module_names | frozenset(
     | {"sympy", "mpmath", "numpy", "optree", "typing_extensions"}  # what torch itself calls
 )
 _MAX_DEPTH = 12
-
-
-def digest(data: str | bytes) -> str:
-    raw = data.encode("utf-8", "backslashreplace") if isinstance(data, str) else data
-    return hashlib.sha256(raw).hexdigest()
 
 
 def package_of(module_name: str | None) -> str:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import folder_paths
 
+from warmstart.options import store_override
+
 if TYPE_CHECKING:
     from warmstart.engine import Engine
 
@@ -27,9 +29,7 @@ def engine() -> "Engine":
 def _make_engine() -> "Engine":
     from warmstart.engine import Engine
 
-    # A `set NAME="..."` line in a Windows batch file keeps its quotes.
-    chosen = os.environ.get("WARMSTART_CACHE_DIR", "").strip().strip('"')
-    return Engine(Path(chosen or _default_folder()).expanduser().absolute())
+    return Engine(store_override() or Path(_default_folder()).absolute())
 
 
 def _default_folder() -> str:

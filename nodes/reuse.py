@@ -18,10 +18,10 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
+from warmstart.checksum import digest
 from warmstart.options import Options
 from warmstart.override import Override
 from warmstart.plan import Plan
-from warmstart.values import digest
 
 from .layers import CAST
 

@@ -1,0 +1,214 @@
+"""The `warmstart` command."""
+
+import argparse
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import bundle, doctor, upkeep
+from .errors import Unsupported
+from .options import store_override
+from .store import Store
+from .upkeep import Item
+
+
+class Outcome(NamedTuple):
+    data: dict[str, Any]  # for --json
+    lines: list[str]
+    failed: bool = False
+
+
+def main(arguments: Sequence[str] | None = None, checkout: Path | None = None) -> int:
+    """Returns 0, or 1 if something is wrong or was refused. Bad usage exits with 2."""
+    args = _parser().parse_args(arguments)
+    args.store = args.store or store_override() or _comfyui_store(checkout)
+    try:
+        outcome = args.run(args)
+    except (OSError, ValueError, Unsupported) as error:
+        if not args.json:
+            print(_printable(f"warmstart: {error}."), file=sys.stderr)
+        outcome = Outcome({"error": str(error)}, [], failed=True)
+    for line in [json.dumps(outcome.data)] if args.json else outcome.lines:
+        print(_printable(line))
+    return int(outcome.failed)
+
+
+def _printable(line: str) -> str:
+    """Names come from files, and a console may lack their letters."""
+    encoding = sys.stdout.encoding or "ascii"
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _comfyui_store(checkout: Path | None) -> Path | None:
+    """Of the ComfyUI that the checkout is installed in, or else of the current folder."""
+    bases = [checkout.parent.parent] if checkout and checkout.parent.name == "custom_nodes" else []
+    found = [base for base in (*bases, Path.cwd()) if (base / "custom_nodes").is_dir()]
+    return found[0] / "user" / "__warmstart" if found else None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="warmstart", description="Looks after Warmstart.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def add(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
+        command: argparse.ArgumentParser = group.add_parser(
+            name, help=run.__doc__, description=run.__doc__
+        )
+        command.set_defaults(run=run)
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        command.add_argument("--store", type=_path, metavar="FOLDER", help="the store's folder")
+        return command
+
+    add(commands, "doctor", _doctor)
+    cache = commands.add_parser("cache", help="Works on the store of compiled code.")
+    actions = cache.add_subparsers(required=True, metavar="action")
+    add(actions, "list", _list)
+    add(actions, "verify", _verify)
+    prune = add(actions, "prune", _prune)
+    prune.add_argument("--to", metavar="SIZE", help="such as 500MB; by default the store's limit")
+    prune.add_argument("--unusable", action="store_true", help="also those for other machines")
+    prune.add_argument("--dry-run", action="store_true", help="only say what would go")
+    export = add(actions, "export", _export)
+    export.add_argument("file", type=_path)
+    export.add_argument("ids", nargs="*", help="entries; by default all that are whole")
+    export.add_argument("--force", action="store_true", help="replace the file")
+    load = add(actions, "import", _import)
+    load.add_argument("file", type=_path)
+    load.add_argument("--trust", action="store_true", help="accept that its code will be run")
+    return parser
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _doctor(args: argparse.Namespace) -> Outcome:
+    """Checks torch, Triton, the compiler, the GPU and the store."""
+    checks = doctor.examine(args.store)
+    lines = [f"{check.state:8}{check.name}: {check.detail}" for check in checks]
+    failed = any(check.state == "failed" for check in checks)
+    return Outcome({"checks": [asdict(check) for check in checks]}, lines, failed)
+
+
+def _store(args: argparse.Namespace) -> Store:
+    if args.store is None:
+        raise ValueError("the store's folder is not known. Pass --store or set WARMSTART_CACHE_DIR")
+    return Store(args.store)
+
+
+@functools.cache
+def _machines() -> list[dict[str, str]]:
+    try:
+        from . import fingerprint
+    except Exception as error:
+        raise ValueError(f"torch cannot be imported ({error}). Run `warmstart doctor`") from error
+    return fingerprint.local_machines()
+
+
+def _misfit(built: Mapping[str, str]) -> str | None:
+    from_here = [m for m in _machines() if ("GPU" in m) == ("GPU" in built)]
+    if not from_here:
+        return f"built for the GPU {built['GPU']}, and this machine has none"
+    differences = [[name for name in m if built.get(name) != m[name]] for m in from_here]
+    if not all(differences):
+        return None
+    name = differences[0][0]
+    return f"built with {name} {built.get(name)}, this is {from_here[0][name]}"
+
+
+def _row(item: Item) -> str:
+    used = time.strftime("%Y-%m-%d", time.localtime(item.last_used))
+    remark = f"damaged: {item.damage}" if item.damage else item.unusable
+    parts = (item.id, f"{_size(item.bytes):>9}", used, item.name, remark and f"({remark})")
+    return "  ".join(filter(None, parts))
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB"
+
+
+def _list(args: argparse.Namespace) -> Outcome:
+    """Lists the entries, and says why this machine cannot use some."""
+    store, limit = _store(args), upkeep.limit()
+    items = upkeep.listing(store, _misfit)
+    size = sum(item.bytes for item in items)
+    data = {"store": str(store.root), "bytes": size, "limit": limit, "entries": _plain(items)}
+    summary = f"{len(items)} entries, {_size(size)} of {_size(limit)}, in {store.root}"
+    return Outcome(data, [*map(_row, items), summary])
+
+
+def _plain(items: list[Item]) -> list[dict[str, Any]]:
+    return [vars(item) for item in items]
+
+
+def _verify(args: argparse.Namespace) -> Outcome:
+    """Checks every entry against its checksums, and changes nothing."""
+    items = upkeep.listing(_store(args), verify=True)
+    bad = [item for item in items if item.damage or item.unusable]
+    summary = f"{len(items) - len(bad)} of {len(items)} entries are whole."
+    summary += " `cache prune` removes damaged ones." if bad else ""
+    return Outcome(
+        {"checked": len(items), "bad": _plain(bad)}, [*map(_row, bad), summary], bool(bad)
+    )
+
+
+def _prune(args: argparse.Namespace) -> Outcome:
+    """Removes damaged entries, and the least recently used beyond a size."""
+    store, size = _store(args), upkeep.limit() if args.to is None else upkeep.parse_size(args.to)
+    items = upkeep.listing(store, verify=True)
+    misfits = upkeep.listing(store, _misfit) if args.unusable else []
+    foreign = {item.id: item.unusable for item in misfits if item.name and item.unusable}
+    for item in items:
+        item.unusable = foreign.get(item.id)
+    doomed = [item for item in items if item.damage or item.unusable]
+    doomed += upkeep.over_limit([i for i in items if not (i.damage or i.unusable)], size)
+    if not args.dry_run:
+        if stuck := [item.id for item in doomed if not upkeep.remove(store, item)]:
+            raise ValueError(f"{len(stuck)} of {len(doomed)} entries could not be removed")
+        upkeep.remove_leftovers(store)
+    verb, freed = "would go" if args.dry_run else "removed", sum(item.bytes for item in doomed)
+    summary = f"{len(doomed)} entries {verb}, {_size(freed)}"
+    data = {"removed": _plain(doomed), "dry_run": args.dry_run}
+    return Outcome(data, [*map(_row, doomed), summary])
+
+
+def _export(args: argparse.Namespace) -> Outcome:
+    """Writes entries to a bundle, for another machine."""
+    store = _store(args)
+    if args.file.exists() and not args.force:
+        raise ValueError(f"{args.file} exists. Pass --force to replace it")
+    items = upkeep.listing(store, verify=True)
+    whole = [item.id for item in items if not (item.damage or item.unusable)]
+    if missing := [name for name in args.ids if name not in whole]:
+        raise ValueError(f"the store has no whole entry {missing[0]!r}. See `cache list`")
+    if not (ids := list(dict.fromkeys(args.ids)) or whole):
+        raise ValueError(f"{store.root} has no whole entry to export")
+    if not args.file.parent.is_dir():
+        raise ValueError(f"there is no folder {args.file.parent}")
+    bundle.export(store, args.file, ids)
+    skipped = 0 if args.ids else len(items) - len(whole)
+    summary = f"{len(ids)} entries written to {args.file}"
+    summary += f"; {skipped} that are not whole were left out" if skipped else ""
+    return Outcome({"file": str(args.file), "entries": ids, "skipped": skipped}, [summary])
+
+
+def _import(args: argparse.Namespace) -> Outcome:
+    """Adds a bundle's entries to the store."""
+    store = _store(args)
+    if not args.trust:
+        raise ValueError(
+            "a bundle is code, and ComfyUI will run it. Pass --trust if you would install a plugin "
+            "from whoever made it"
+        )
+    try:
+        ids = bundle.import_trusted(store, args.file, upkeep.limit())
+    except bundle.BadBundle as error:
+        raise ValueError(f"{args.file.name} was not imported: {error}") from None
+    return Outcome({"entries": ids}, [f"{len(ids)} entries imported into {store.root}"])

@@ -1,0 +1,96 @@
+"""Checks what compiling needs on this machine, and says how to mend each part."""
+
+import importlib.metadata
+import os
+import re
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from . import upkeep
+from .errors import summary
+
+# Windows refuses paths of 260 characters. Triton's take up to this many below the store.
+_DEEPEST = 165
+_TRITON = "triton-windows" if sys.platform == "win32" else "triton"
+
+
+@dataclass
+class Check:
+    name: str
+    state: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+def examine(store: Path | None) -> list[Check]:
+    return [*_software(), _store(store)]
+
+
+def _software() -> list[Check]:
+    try:
+        import torch
+
+        from . import toolchain
+    except Exception as error:  # a broken install fails in any way at all
+        advice = f"Run this with the Python that runs ComfyUI; this is {sys.executable}"
+        return [Check("torch", "failed", f"it cannot be imported ({summary(error)}). {advice}")]
+
+    checks = [_check("torch", toolchain.torch_problem(), str(torch.__version__))]
+    if torch.cuda.is_available():
+        gpu = torch.cuda.get_device_properties(0)
+        checks += [Check("GPU", "ok", f"{gpu.name}, compute {gpu.major}.{gpu.minor}")]
+        checks += [_check("Triton", toolchain.missing_triton() or _triton_mismatch(), "installed")]
+        device = torch.device("cuda")
+    else:
+        cause = "Check the NVIDIA driver with nvidia-smi"
+        if torch.version.cuda is None:
+            cause = "This torch is built without CUDA; install a CUDA build from pytorch.org"
+        checks += [Check("GPU", "warning", f"none was found, so models run on the CPU. {cause}")]
+        device = torch.device("cpu")
+    return [
+        *checks,
+        _check("compiler", toolchain.missing_compiler(device), "found"),
+        _check("Python headers", toolchain.missing_headers(), "found"),
+    ]
+
+
+def _check(name: str, problem: str | None, otherwise: str) -> Check:
+    return Check(name, "failed", problem) if problem else Check(name, "ok", otherwise)
+
+
+def _triton_mismatch() -> str | None:
+    try:
+        requirements = importlib.metadata.requires("torch") or []
+        return triton_mismatch(requirements, importlib.metadata.version(_TRITON))
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def triton_mismatch(torch_requires: list[str], installed: str) -> str | None:
+    """Each torch is built for one minor release of Triton."""
+    for requirement in torch_requires:
+        wanted = re.match(r"triton\s*[=~]=\s*(\d+\.\d+)", requirement)
+        if wanted and installed.split(".")[:2] != wanted[1].split("."):
+            command = f'pip install "{_TRITON}=={wanted[1]}.*"'
+            return f"this torch needs Triton {wanted[1]}, not {installed}. Run: {command}"
+    return None
+
+
+def _store(root: Path | None) -> Check:
+    if root is None:
+        return Check("store", "warning", "its folder is not known. Pass --store")
+    elsewhere = "WARMSTART_CACHE_DIR picks another folder"
+    try:
+        upkeep.limit()
+        nearest = next(folder for folder in (root, *root.parents) if os.path.lexists(folder))
+        tempfile.TemporaryFile(dir=nearest).close()
+    except ValueError as error:
+        return Check("store", "failed", str(error))
+    except OSError as error:
+        detail = f"{root} cannot be written ({error.strerror}), so new code is not kept"
+        return Check("store", "warning", f"{detail}. {elsewhere}")
+    if sys.platform == "win32" and len(str(root)) + _DEEPEST >= 260:
+        return Check("store", "warning", f"{root} is too long a path for Windows. {elsewhere}")
+    return Check("store", "ok", str(root))

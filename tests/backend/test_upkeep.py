@@ -1,0 +1,228 @@
+"""The store's size limit, and what it survives."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from support import CHECKOUT, stores, toys
+from support.toys import Session, Stack, tokens
+from warmstart import manifest, upkeep
+from warmstart.engine import Engine
+from warmstart.errors import Damaged
+from warmstart.store import Store
+
+
+def ids(store):
+    return [item.id for item in upkeep.listing(store)]
+
+
+def damage(store):
+    return [item.damage for item in upkeep.listing(store, verify=True) if item.damage]
+
+
+def test_store_of_format_1_opens_whole():
+    store = Store(stores.FIXTURES / "store-1")
+    (item,) = upkeep.listing(store, verify=True)
+    assert item.name == "BasicTransformerBlock, float16, NVIDIA H200"
+    assert (item.damage, item.unusable) == (None, None)
+    question = json.loads(next(store.choices.iterdir()).read_bytes())["question"]
+    assert store.choice(question) == "cudnn"
+
+
+def test_least_recently_used_go_first(tmp_path):
+    store = Store(tmp_path)
+    oldest, middle, newest, spared = (
+        stores.add(store, n, used=used) for n, used in enumerate((100, 200, 300, 50))
+    )
+    store.entry(oldest).note_use()
+    size = upkeep.listing(store)[0].bytes
+    assert [item.id for item in upkeep.evict(store, 3 * size, spare=[spared])] == [middle]
+    assert ids(store) == [oldest, newest, spared]
+
+
+def sample(engine, block=toys.Block):
+    with Session(engine, Stack(block)) as step:
+        step(tokens())
+    assert step.counted["compiled_calls"] == 2
+    return step.counted
+
+
+def test_loading_counts_as_use_and_a_compile_keeps_the_limit(warm_engine, monkeypatch):
+    store = warm_engine.store
+    (real,) = ids(store)
+    os.utime(store.regions / f"{real}.bin", (1, 1))
+    unused = stores.add(store, 0, size=2**21, used=100)
+    monkeypatch.setenv("WARMSTART_CACHE_LIMIT", "2 MB")
+    assert (sample(warm_engine)["cache_loads"], ids(store)) == (1, [real, unused])
+    assert sample(warm_engine, toys.Casting)["compiles"] == 1
+    assert ids(store)[1:] == [real]
+
+
+def test_unreadable_limit_removes_nothing_and_says_so(engine, monkeypatch):
+    stores.add(engine.store, 0)
+    monkeypatch.setenv("WARMSTART_CACHE_LIMIT", "5")
+    assert (sample(engine)["compiles"], len(ids(engine.store))) == (1, 2)
+    assert "WARMSTART_CACHE_LIMIT: '5' is not a size" in engine.snapshot()["messages"][0]
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("2GB", 2**31), (" 1.5 gib", 3 * 2**29), ('"500M"', 500 * 2**20), ("0kb", 0)]
+)
+def test_sizes_as_people_write_them(text, size):
+    assert upkeep.parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "500", "1,5GB", "-1GB", "1e9GB", "GB"])
+def test_ambiguous_size_is_refused(text):
+    with pytest.raises(ValueError, match="is not a size"):
+        upkeep.parse_size(text)
+
+
+def test_code_that_cannot_be_read_for_now_is_not_deleted(warm_engine):
+    (name,) = ids(warm_engine.store)
+    code = warm_engine.store.regions / f"{name}.bin"
+    code.rename(warm_engine.store.root / "aside")
+    code.mkdir()  # which fails to open, as a locked file does
+    assert sample(warm_engine)["compiles"] == 1
+    code.rmdir()
+    (warm_engine.store.root / "aside").rename(code)
+    assert name in ids(warm_engine.store) and not damage(warm_engine.store)
+
+
+def test_only_our_own_old_leftovers_are_removed(tmp_path):
+    store = Store(tmp_path)
+    stores.add(store, 0, used=1)
+    kept = set(stores.files(tmp_path)) | {f"v1/regions/{n}" for n in ("a.tmp", "a.json", "a.bin")}
+    for name in (*kept, f"v1/regions/{'1' * 12}.tmp", f"v1/regions/{'1' * 16}-{'1' * 16}.bin"):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (1, 1))
+    kept.add(young := f"v1/regions/{'2' * 12}.tmp")
+    (tmp_path / young).touch()
+    upkeep.evict(store, 2**30)
+    assert set(stores.files(tmp_path)) == kept
+
+
+def test_entry_that_is_there_and_held_open_is_saved_without_a_rename(tmp_path, monkeypatch):
+    name = stores.add(Store(tmp_path), 0)
+    monkeypatch.delattr(os, "replace")
+    assert stores.add(Store(tmp_path), 0) == name
+
+
+_JUNK = [None, True, 7, 1.5, "", "text", [], [None], {}, {"a": 1}, {"a": {}}]
+
+
+def test_any_manifest_is_either_usable_or_called_damaged():
+    dice = random.Random(0)
+    path = next((stores.FIXTURES / "store-1/v1/regions").glob("*.json"))
+    whole, accepted = path.read_bytes(), 0
+    for _ in range(500):
+        fields = json.loads(whole)
+        target = dice.choice([fields, fields, fields["guards"], fields["environment"]])
+        field = dice.choice(sorted(target))
+        target[field] = dice.choice(_JUNK)
+        if dice.random() < 0.3:
+            del target[field]
+        raw = dice.choice(
+            [json.dumps(fields).encode()] * 8 + [whole[: dice.randrange(999)], b"[" * 9999]
+        )
+        with pytest.raises(Damaged):
+            manifest.parse(path.stem, raw)
+        try:
+            parsed = manifest.parse(manifest.entry_name(path.stem, raw), raw)
+        except Damaged:
+            continue
+        accepted += 1
+        assert isinstance(manifest.title(parsed), str)
+        assert {type(v) for v in (*parsed["guards"].values(), *parsed["environment"].values())} == {
+            str
+        }
+    assert 0 < accepted < 500
+
+
+PRELUDE = """
+import sys
+from pathlib import Path
+import support
+support.load_plugin()
+from support import stores
+from warmstart import upkeep
+from warmstart.store import Store
+store = Store(Path(sys.argv[1]))
+"""
+
+
+def process(code, *arguments):
+    command = [sys.executable, "-c", PRELUDE + code, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=CHECKOUT / "tests", stdout=subprocess.PIPE, text=True)
+
+
+def test_process_that_is_killed_while_writing_leaves_every_entry_whole(tmp_path):
+    code = (
+        "for n in range(10**6): print(stores.add(store, int(sys.argv[2]) + n, 2**20), flush=True)"
+    )
+    dice, saved = random.Random(0), []
+    for number in range(12):
+        with process(code, tmp_path, number * 10**6) as writer:
+            saved.append(writer.stdout.readline().strip())
+            time.sleep(dice.uniform(0, 0.02))
+            writer.kill()
+            saved += writer.stdout.read().split()
+    assert set(saved) <= set(ids(Store(tmp_path))) and not damage(Store(tmp_path))
+
+
+def test_four_processes_share_a_store(tmp_path):
+    code = """
+import random
+dice = random.Random(sys.argv[2])
+for _ in range(150):
+    name = stores.add(store, dice.randrange(40), 50_000)
+    store.entry(name).read_code()
+    upkeep.evict(store, 2**30)
+    assert not any(item.damage for item in upkeep.listing(store, verify=dice.random() < 0.1))
+    print(name)
+"""
+    workers = [process(code, tmp_path, seed) for seed in range(4)]
+    saved = {name for worker in workers for name in worker.communicate()[0].split()}
+    assert [worker.returncode for worker in workers] == [0] * 4
+    assert saved == set(ids(Store(tmp_path))) and len(stores.files(tmp_path)) == 2 * len(saved)
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGXFSZ"), reason="needs a limit on the size of files")
+def test_write_that_runs_out_of_space_loses_nothing_and_leaves_nothing(tmp_path):
+    stores.add(Store(tmp_path), 0)
+    before = stores.files(tmp_path)
+    code = """
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+try:
+    stores.add(store, 1, 50_000)
+except OSError as error:
+    print(error.strerror)
+"""
+    assert process(code, tmp_path).communicate()[0] == "File too large\n"
+    assert stores.files(tmp_path) == before
+
+
+def test_entry_loads_with_every_other_cache_wiped(warm_folder, tmp_path, queue):
+    folder = shutil.copytree(warm_folder, tmp_path / "elsewhere")
+    code = """
+from support.toys import Session, Stack, tokens
+from warmstart.engine import Engine
+with Session(Engine(store.root), Stack()) as step:
+    step(tokens())
+print(*(step.counted[name] for name in ("cache_loads", "traces", "compiled_calls")))
+"""
+    (tmp_path / "empty").mkdir()
+    names = ("TMPDIR", "TEMP", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in names:
+            patch.setenv(name, str(tmp_path / "empty"))
+        assert process(code, folder).communicate()[0].split() == ["1", "0", "2"]
+    assert sample(Engine(folder, queue))["cache_loads"] == 1
