@@ -117,7 +117,11 @@ def main(arguments: list[str]) -> None:
     if command == "demo":
         run(python, "-m", "support.demo", *rest, env=env, cwd=None)
     elif command == "test":
-        parallel = [] if here or rest else ["--numprocesses=auto", "--dist=loadfile"]
+        parallel = (
+            []
+            if here or rest
+            else ["--numprocesses=auto", "--dist=loadfile", "--no-loadscope-reorder"]
+        )
         run(python, "-m", "pytest", *parallel, *rest, env=env)
     elif command == "benchmark":
         name = rest.pop(0) if rest[:1] == ["switching"] else "compile_model"

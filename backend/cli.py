@@ -31,9 +31,12 @@ def main(arguments: Sequence[str] | None = None, checkout: Path | None = None) -
     try:
         outcome = args.run(args)
     except (OSError, ValueError, Unsupported) as error:
+        cause = str(error)
+        if isinstance(error, OSError) and error.filename:
+            cause = f"{error.filename}: {error.strerror}"
         if not args.json:
-            print(_printable(f"warmstart: {error}."), file=sys.stderr)
-        outcome = Outcome({"error": str(error)}, [], failed=True)
+            print(_printable(f"warmstart: {cause}."), file=sys.stderr)
+        outcome = Outcome({"error": cause}, [], failed=True)
     for line in [json.dumps(outcome.data)] if args.json else outcome.lines:
         print(_printable(line))
     return int(outcome.failed)
@@ -137,11 +140,15 @@ def _size(size: int) -> str:
 def _list(args: argparse.Namespace) -> Outcome:
     """Lists the entries, and says why this machine cannot use some."""
     store, limit = _store(args), upkeep.limit()
-    items = upkeep.listing(store, _misfit)
+    try:
+        items, remark = upkeep.listing(store, _misfit), []
+    except ValueError as error:
+        items, remark = upkeep.listing(store), [f"Not compared with this machine: {error}."]
     size = sum(item.bytes for item in items)
     data = {"store": str(store.root), "bytes": size, "limit": limit, "entries": _plain(items)}
+    data["compared"] = not remark
     summary = f"{len(items)} entries, {_size(size)} of {_size(limit)}, in {store.root}"
-    return Outcome(data, [*map(_row, items), summary])
+    return Outcome(data, [*map(_row, items), summary, *remark])
 
 
 def _plain(items: list[Item]) -> list[dict[str, Any]]:

@@ -21,6 +21,8 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_collection_modifyitems(items):
+    # The long files go first, so that parallel processes finish together.
+    items.sort(key=lambda item: "e2e" not in item.path.parts)
     if not torch.cuda.is_available():
         for item in items:
             if "gpu" in item.keywords:

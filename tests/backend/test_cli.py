@@ -117,5 +117,6 @@ def test_command_runs_from_a_checkout_and_finds_its_comfyuis_store(tmp_path):
         return subprocess.run(command, **settings).stdout
 
     assert run("cache", "verify") == "1 of 1 entries are whole.\n"
+    assert "float16, NVIDIA H200\n1 entries" in run("cache", "list")
     report = run("doctor")
     assert "failed  torch: it cannot be imported" in report and "Comfy \\xdc" in report

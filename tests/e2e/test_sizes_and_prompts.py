@@ -33,7 +33,8 @@ def test_each_family_matches_eager_at_any_size(cpu_server, compare, model, famil
 @pytest.mark.parametrize(
     ("model", "sizes"),
     [
-        ("small_sd15", [(896, 768), (960, 720), (1000, 1000)]),
+        # Half of each side, since its attention takes minutes on a CPU. A GPU test has them whole.
+        ("small_sd15", [(448, 384), (480, 360), (504, 504)]),
         ("small_flux", [(1024, 1024), (512, 2048), (2048, 512), (1000, 1000)]),
     ],
 )
@@ -65,15 +66,15 @@ def test_seed_steps_sampler_cfg_and_batch_compile_nothing(compare):
 
 def test_inpainting_batches_after_a_single_image_compile_nothing(compare):
     def inpaint(graph, inputs):
-        mask = graph.add("SolidMask", value=1.0, width=640, height=448)
+        mask = graph.add("SolidMask", value=1.0, width=320, height=224)
         mask = graph.add("FeatherMask", mask=mask, left=300, top=0, right=0, bottom=100)
         inputs["latent_image"] = graph.add(
             "SetLatentNoiseMask", samples=inputs["latent_image"], mask=mask
         )
 
-    compare(width=512, height=512, steps=1)
+    compare(width=256, height=256, steps=1)
     for batch in (2, 4):
         # Without CFG a batch of 4 is as much as a CPU test can afford.
         assert_compiles_nothing(
-            compare(width=640, height=448, batch=batch, steps=1, cfg=1.0, edit=inpaint)
+            compare(width=320, height=224, batch=batch, steps=1, cfg=1.0, edit=inpaint)
         )

@@ -40,7 +40,16 @@ def test_general_path(compare, server):
 @pytest.mark.parametrize("model", ["small_sd15", "small_flux"])
 def test_new_sizes_compile_nothing(compare, server, model):
     compare(model)
-    for width, height in [(1024, 1024), (512, 2048), (2048, 512), (1000, 1000), (200, 136)]:
+    sizes = [
+        (1024, 1024),
+        (512, 2048),
+        (2048, 512),
+        (896, 768),
+        (960, 720),
+        (1000, 1000),
+        (200, 136),
+    ]
+    for width, height in sizes:
         counted = compare(model, width=width, height=height, steps=3).counted
         assert counted["traces"] == counted["eager_calls"] == 0 < counted["compiled_calls"]
 
