@@ -1,7 +1,6 @@
 """The `warmstart` command."""
 
 import argparse
-import functools
 import json
 import os
 import sys
@@ -106,24 +105,12 @@ def _store(args: argparse.Namespace) -> Store:
     return Store(args.store)
 
 
-@functools.cache
-def _machines() -> list[dict[str, str]]:
+def _misfit(built: Mapping[str, str]) -> str | None:
     try:
         from . import fingerprint
     except Exception as error:
         raise ValueError(f"torch cannot be imported ({error}). Run `warmstart doctor`") from error
-    return fingerprint.local_machines()
-
-
-def _misfit(built: Mapping[str, str]) -> str | None:
-    from_here = [m for m in _machines() if ("GPU" in m) == ("GPU" in built)]
-    if not from_here:
-        return f"built for the GPU {built['GPU']}, and this machine has none"
-    differences = [[name for name in m if built.get(name) != m[name]] for m in from_here]
-    if not all(differences):
-        return None
-    name = differences[0][0]
-    return f"built with {name} {built.get(name)}, this is {from_here[0][name]}"
+    return fingerprint.misfit(built)
 
 
 def _row(item: Item) -> str:
@@ -158,7 +145,7 @@ def _plain(items: list[Item]) -> list[dict[str, Any]]:
 def _verify(args: argparse.Namespace) -> Outcome:
     """Checks every entry against its checksums, and changes nothing."""
     items = upkeep.listing(_store(args), verify=True)
-    bad = [item for item in items if item.damage or item.unusable]
+    bad = [item for item in items if item.problem]
     summary = f"{len(items) - len(bad)} of {len(items)} entries are whole."
     summary += " `cache prune` removes damaged ones." if bad else ""
     return Outcome(
@@ -174,8 +161,8 @@ def _prune(args: argparse.Namespace) -> Outcome:
     foreign = {item.id: item.unusable for item in misfits if item.name and item.unusable}
     for item in items:
         item.unusable = foreign.get(item.id)
-    doomed = [item for item in items if item.damage or item.unusable]
-    doomed += upkeep.over_limit([i for i in items if not (i.damage or i.unusable)], size)
+    doomed = [item for item in items if item.problem]
+    doomed += upkeep.over_limit([i for i in items if not i.problem], size)
     if not args.dry_run:
         if stuck := [item.id for item in doomed if not upkeep.remove(store, item)]:
             raise ValueError(f"{len(stuck)} of {len(doomed)} entries could not be removed")
@@ -192,7 +179,7 @@ def _export(args: argparse.Namespace) -> Outcome:
     if args.file.exists() and not args.force:
         raise ValueError(f"{args.file} exists. Pass --force to replace it")
     items = upkeep.listing(store, verify=True)
-    whole = [item.id for item in items if not (item.damage or item.unusable)]
+    whole = [item.id for item in items if not item.problem]
     if missing := [name for name in args.ids if name not in whole]:
         raise ValueError(f"the store has no whole entry {missing[0]!r}. See `cache list`")
     if not (ids := list(dict.fromkeys(args.ids)) or whole):

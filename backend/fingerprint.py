@@ -31,11 +31,21 @@ def environment(device: torch.device, host_version: str) -> dict[str, str]:
     return {**machine(device), **software, **dict(precision.flags())}
 
 
+@functools.cache
 def local_machines() -> list[dict[str, str]]:
     """What is known of each device here without a host: all but its adapter and precision flags."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     engine = {"Warmstart engine": _engine_version()}
     return [machine(device) | engine for device in (*gpus, torch.device("cpu"))]
+
+
+def misfit(built: Mapping[str, str]) -> str | None:
+    """Why no device here can use code that was built in this environment, if none can."""
+    alike = [now for now in local_machines() if ("GPU" in now) == ("GPU" in built)]
+    if not alike:
+        return f"built for the GPU {built['GPU']}, and this machine has none"
+    misses = [first_difference({n: built[n] for n in now if n in built}, now) for now in alike]
+    return misses[0] if all(misses) else None
 
 
 def first_difference(built: Mapping[str, str], now: Mapping[str, str]) -> str | None:

@@ -29,6 +29,10 @@ class Item:
     damage: str | None = None
     unusable: str | None = None  # it is whole, or may be, but of no use here
 
+    @property
+    def problem(self) -> str | None:
+        return self.damage or self.unusable
+
 
 def parse_size(text: str) -> int:
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmgt])(?:i?b)?", text.strip(' \t"').lower())

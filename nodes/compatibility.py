@@ -54,11 +54,10 @@ def problem() -> str | None:
 def _difference(name: str, parameters: list[str]) -> str | None:
     module, _, path = name.partition(":")
     try:
-        function = functools.reduce(getattr, path.split("."), importlib.import_module(module))
+        function: Any = functools.reduce(getattr, path.split("."), importlib.import_module(module))
     except (ImportError, AttributeError):
         return f"{module}.{path} is missing"
-    found: Any = function
-    if list(inspect.signature(found).parameters)[: len(parameters)] != parameters:
+    if list(inspect.signature(function).parameters)[: len(parameters)] != parameters:
         return f"{module}.{path} takes other arguments"
     return None
 

@@ -1,6 +1,5 @@
 """Reads `transformer_options`: which patches touch a block, and what may enter a signature."""
 
-import functools
 from collections.abc import Callable
 
 from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
@@ -103,12 +102,7 @@ def _hide(name: str, value: object, stand_in: object = None) -> object:
     """Switches stay visible. Anything else may change on every step, so code must not use it."""
     if value is None or type(value) is bool:
         return value
-    return Hidden(_label(name), value, stand_in)
-
-
-@functools.lru_cache(maxsize=256)
-def _label(name: str) -> str:
-    return f"transformer_options[{name!r}]"
+    return Hidden(f"transformer_options[{name!r}]", value, stand_in)
 
 
 def _is_options(value: object) -> bool:

@@ -23,10 +23,7 @@ class Buffers:
         self._device = device
         self._tensors: list[Tensor] = []
         self._position, self._passes = 0, 0
-
-    @property
-    def bytes(self) -> int:
-        return sum(tensor.untyped_storage().nbytes() for tensor in self._tensors)
+        self.bytes = 0
 
     @contextmanager
     def serving(self, scopes: Sequence[dict[str, Any]], at_callout: AtCallout) -> Iterator[None]:
@@ -52,6 +49,7 @@ class Buffers:
             self._tensors.append(
                 torch.empty_strided(size, stride, dtype=dtype, device=self._device)
             )
+            self.bytes += self._tensors[-1].untyped_storage().nbytes()
         found = self._tensors[self._position : self._position + 1]
         self._position += 1
         if [(t.shape, t.stride(), t.dtype) for t in found] != [(tuple(size), tuple(stride), dtype)]:

@@ -60,6 +60,15 @@ def SeededConditioning(text, width, pooled):
     return [[tokens, {"pooled_output": torch.randn(1, pooled, generator=generator)}]]
 
 
+def _wrapped(model, sample=None, predict=None):
+    """A clone with a wrapper around each sampler run, each prediction, or both."""
+    model = model.clone()
+    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, sample), (WrappersMP.PREDICT_NOISE, predict)):
+        if wrapper is not None:
+            model.add_wrapper(kind, wrapper)
+    return model
+
+
 def _named(model, name):
     return [module for module in model.modules() if type(module).__name__ == name]
 
@@ -153,10 +162,7 @@ def Meddle(model, kind, amount, from_step):
         calls[0] += 1
         return executor(*args, **kwargs)
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
-    model.add_wrapper(WrappersMP.PREDICT_NOISE, predict)
-    return model
+    return _wrapped(model, sample=sample, predict=predict)
 
 
 @node("MODEL", model="MODEL", kind="STRING", amount="FLOAT")
@@ -171,8 +177,6 @@ def Patch(model, kind, amount):
         model.set_model_output_block_patch(
             lambda h, skip, options: (h, (skip.view(len(skip), -1) * amount).view(skip.shape))
         )
-    elif kind == "middle":
-        model.set_model_attn1_replace(lambda q, k, v, options: v * amount, "middle", 0)
     elif kind == "adapter":
         _add_image_prompt(model, amount)
     elif kind == "inputs":
@@ -241,9 +245,7 @@ def Evict(model, every):
                 vbar.prioritize()
         return executor(*args, **kwargs)
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.PREDICT_NOISE, predict)
-    return model
+    return _wrapped(model, predict=predict)
 
 
 @node("MODEL", model="MODEL", mib="INT")
@@ -255,9 +257,7 @@ def KeepInVram(model, mib):
             vbar.set_watermark(mib * 2**20)
         return executor(*args, **kwargs)
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.PREDICT_NOISE, predict)
-    return model
+    return _wrapped(model, predict=predict)
 
 
 @node("MODEL", model="MODEL")
@@ -269,9 +269,7 @@ def LayersCountAsLarge(model):
         with _set(module, "_SLOW_LAYER_BYTES", 0):
             return executor(*args, **kwargs)
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
-    return model
+    return _wrapped(model, sample=sample)
 
 
 @node("MODEL", model="MODEL")
@@ -281,9 +279,7 @@ def UnloadAfterwards(model):
         comfy.model_management.unload_model_and_clones(executor.class_obj.model_patcher)
         return result
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
-    return model
+    return _wrapped(model, sample=sample)
 
 
 @node("MODEL", model="MODEL", leave_mib="INT", from_step="INT")
@@ -307,7 +303,4 @@ def FillVram(model, leave_mib, from_step):
         calls[0] += 1
         return executor(*args, **kwargs)
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.OUTER_SAMPLE, sample)
-    model.add_wrapper(WrappersMP.PREDICT_NOISE, predict)
-    return model
+    return _wrapped(model, sample=sample, predict=predict)
