@@ -3,7 +3,7 @@
     python dev.py demo [--checkpoint FILE]    one workflow, plain and compiled
     python dev.py test [pytest arguments]
     python dev.py lint
-    python dev.py benchmark [switching] [...] needs a large NVIDIA GPU
+    python dev.py benchmark [NAME] [...]      needs a large NVIDIA GPU
     python dev.py setup                       only the environment
 
 COMFYUI_PATH picks another ComfyUI. With --here before the command, nothing is installed and the
@@ -124,8 +124,11 @@ def main(arguments: list[str]) -> None:
         )
         run(python, "-m", "pytest", *parallel, *rest, env=env)
     elif command == "benchmark":
-        name = rest.pop(0) if rest[:1] == ["switching"] else "compile_model"
-        run(python, ROOT / "tests" / "benchmarks" / f"{name}.py", *rest, env=env)
+        name = rest.pop(0) if rest and not rest[0].startswith("-") else "compile_model"
+        scripts = {path.stem: path for path in (ROOT / "tests" / "benchmarks").glob("*.py")}
+        if name not in scripts:
+            sys.exit(f"There is no benchmark {name!r}. Use one of: {', '.join(sorted(scripts))}.")
+        run(python, scripts[name], *rest, env=env)
     elif command == "lint":
         lint(python)
 
