@@ -126,15 +126,14 @@ def _size(size: int) -> str:
 
 def _list(args: argparse.Namespace) -> Outcome:
     """Lists the entries, and says why this machine cannot use some."""
-    store, limit = _store(args), upkeep.limit()
+    store = _store(args)
     try:
         items, remark = upkeep.listing(store, _misfit), []
     except ValueError as error:
         items, remark = upkeep.listing(store), [f"Not compared with this machine: {error}."]
-    size = sum(item.bytes for item in items)
-    data = {"store": str(store.root), "bytes": size, "limit": limit, "entries": _plain(items)}
-    data["compared"] = not remark
-    summary = f"{len(items)} entries, {_size(size)} of {_size(limit)}, in {store.root}"
+    data = upkeep.overview(store, items) | {"compared": not remark}
+    used = f"{_size(data['bytes'])} of {_size(data['limit'])}"
+    summary = f"{len(items)} entries, {used}, in {store.root}"
     return Outcome(data, [*map(_row, items), summary, *remark])
 
 

@@ -27,7 +27,13 @@ class CompileFailed(Unsupported):
         self.passing = passing  # worth another try in a later run
 
 
-@dataclass
+class Cancelled(CompileFailed):
+    def __init__(self) -> None:
+        Unsupported.__init__(self, "compiling was cancelled")
+        self.passing = True
+
+
+@dataclass(eq=False)
 class Job:
     graph: dict[str, Any]
     #: Called on the queue's thread with the code, its guards and the seconds it took.
@@ -44,6 +50,7 @@ class CompileQueue:
         self._lock = threading.Lock()
         self._jobs: deque[Job] = deque()
         self._serving = False
+        self.cancels = 0  # a run that sees this rise starts no more compiles
         self._stop_at: float | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -63,6 +70,15 @@ class CompileQueue:
             if not self._serving:
                 self._serving = True
                 threading.Thread(target=self._serve, name="warmstart-compile", daemon=True).start()
+
+    def cancel(self) -> int:
+        """Cancels all compiles, from any thread, and returns their number. Later runs try again."""
+        with self._lock:
+            self.cancels += 1
+            jobs = list(self._jobs)
+        for job in jobs:
+            job.cancelled = True
+        return len(jobs)
 
     def rest(self) -> None:
         """No more jobs are expected soon. Those in the queue still finish."""
@@ -92,15 +108,17 @@ class CompileQueue:
                 job.result.set_result(result)
 
     def _compile(self, job: Job) -> Any:
+        if job.cancelled:
+            raise Cancelled
         started = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="ws", ignore_cleanup_errors=True) as name:
             folder = Path(name)
             (folder / "job.json").write_text(json.dumps(job.graph), encoding="utf-8")
             process = self._send(folder)
             while not (folder / "result.json").exists():
-                failure = None
+                failure: CompileFailed | None = None
                 if job.cancelled:
-                    failure = CompileFailed("cancelled", passing=True)
+                    failure = Cancelled()
                 elif process.poll() is not None:
                     failure = CompileFailed(f"the compiler ended with status {process.returncode}")
                 elif time.monotonic() - started > _TIME_LIMIT:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import __version__, kernels
+from . import __version__, fingerprint, kernels, upkeep
 from .attention import AttentionTuner
 from .block_graphs import BlockGraphs
 from .channels_last import ChannelsLast
@@ -22,6 +22,7 @@ from .pristine import PristineWeights
 from .regions import Regions
 from .status import ModelReport, Status
 from .store import Store
+from .tally import Tally
 
 
 class Kept:
@@ -30,7 +31,7 @@ class Kept:
     def __init__(self, report: ModelReport, status: Status, capturer: Capturer) -> None:
         self.report, self.derived = report, DerivedWeights()
         self.graphs, self.block_graphs = StepGraphs(status, capturer), BlockGraphs(status, capturer)
-        self.pristine = PristineWeights()
+        self.pristine, self.tally = PristineWeights(), Tally()
         #: The plan and the epoch of the weights that the copies hold and the graphs read.
         self.filled_for: Hashable = None
 
@@ -109,11 +110,15 @@ class Engine:
             "store": str(self.store.root),
             **self.status.snapshot(),
             "compiling": self.queue.pending,
-            "models": [asdict(kept.report) for kept in self._all_kept()],
+            "models": [asdict(kept.report) | kept.tally.snapshot() for kept in self._all_kept()],
             "attention": {
                 f"{d}: {shape}": name for (d, shape), name in self.attention.choices.items()
             },
         }
+
+    def listing(self) -> dict[str, Any]:
+        """The store's entries, most recently used first, ready for JSON. It reads the disk."""
+        return upkeep.overview(self.store, upkeep.listing(self.store, fingerprint.misfit))
 
     def _all_kept(self) -> list[Kept]:
         with self._lock:

@@ -55,6 +55,7 @@ class Regions:
             if variant.manifest is None and not variant.retry:
                 raise Unsupported(variant.problem)
             raise NoCode(variant.problem, for_now=variant.retry)
+        request.run.tally.note_use(variant.from_store)
         try:
             return request.execute(variant, replay), variant.provenance
         except callouts.Diverged as error:
@@ -80,7 +81,7 @@ class Regions:
             miss = fingerprint.first_difference(entry.manifest["environment"], environment)
             if miss is None:
                 provenance = Provenance(entry.manifest["sources"], entry.manifest["globals"])
-                variant = Variant(provenance, entry.manifest, entry=entry)
+                variant = Variant(provenance, entry.manifest, entry=entry, from_store=True)
                 miss = provenance.changed_source() or provenance.changed_global()
                 if miss is None and not variant.covers(request.sizes):
                     miss = "the stored code is not valid for these sizes"
@@ -111,6 +112,8 @@ class Regions:
     def _compile(self, request: Request, siblings: list[Variant]) -> Variant:
         if lack := toolchain.missing(request.host.device):
             return self._fail(Variant(Provenance({}, {}), _ANY_SIZE), lack, request)
+        if self._queue.cancels != request.run.cancels:
+            raise NoCode("compiling was cancelled", for_now=True)
         if max(self._compiled[request.kind], request.run.traces[request.kind]) >= MAX_VARIANTS:
             raise NoCode(f"it needed over {MAX_VARIANTS} variants, since a value keeps changing")
         if siblings:
@@ -159,6 +162,7 @@ class Regions:
         if not request.run.background:
             memory.make_room_for_compiler(request.host)
         self._queue.submit(job)
+        job.cancelled |= self._queue.cancels != request.run.cancels  # during the trace
         return Variant(provenance, manifest, job=job)
 
     def _save(self, key: str, manifest: dict[str, Any], code: bytes) -> Entry | None:
@@ -177,6 +181,7 @@ class Regions:
         return entry
 
     def _collect(self, variant: Variant, job: Job, request: Request) -> None:
+        request.run.tally.note_job(job)
         if request.run.background and (variant.skipped_in is request.run or not job.result.done()):
             variant.skipped_in = request.run
             raise NoCode("it is being compiled in the background", for_now=True)

@@ -15,6 +15,7 @@ from .errors import Unsupported, recovering_from_memory
 from .host import Arguments, Host
 from .signature import Call, Layout, densify
 from .structure import Structure
+from .tally import Tally
 from .values import describe
 from .variant import Variant
 
@@ -24,6 +25,8 @@ class RunScope:
     """Stands for one sampling run, without keeping its model alive."""
 
     background: bool
+    tally: Tally
+    cancels: int  # the queue's count when the run began
     traces: Counter[Hashable] = field(default_factory=Counter)
     diverged: dict[Hashable, str] = field(default_factory=dict)  # by signature
 

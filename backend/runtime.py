@@ -40,8 +40,9 @@ class Run:
         self._engine, self._model, self._family = engine, model, family
         self._host, self._options = host, options
         self._kept = engine.kept_for(model, name, family.name, host.device)
-        self.report = self._kept.report
-        self._scope = RunScope(options.background)
+        self.report, self.tally = self._kept.report, self._kept.tally
+        self.tally.begin_run()
+        self._scope = RunScope(options.background, self.tally, engine.queue.cancels)
         self._pacer = Pacer(host.device)
         self._plan: Plan | None = None
         self._bound: Hashable = None  # the plan and the epoch of the weights that the units have

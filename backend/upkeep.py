@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import manifest
 from .errors import Damaged, Unsupported
@@ -69,6 +70,11 @@ def listing(store: Store, misfit: Misfit | None = None, *, verify: bool = False)
             item.unusable = f"its manifest cannot be read ({error.strerror})"
         items.append(item)
     return items
+
+
+def overview(store: Store, items: list[Item]) -> dict[str, Any]:
+    size, entries = sum(item.bytes for item in items), [vars(item) for item in items]
+    return {"store": str(store.root), "bytes": size, "limit": limit(), "entries": entries}
 
 
 def evict(store: Store, size: int, spare: Collection[str] = ()) -> list[Item]:

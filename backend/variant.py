@@ -25,6 +25,7 @@ class Variant:
     problem: str | None = None
     retry: bool = False  # the problem may pass, so it holds for one run only
     entry: Entry | None = None
+    from_store: bool = False
     checked: bool = False
     skipped_in: object = None  # the run that began without it, and so goes on without it
     _covered: dict[tuple[int, ...], bool] = field(default_factory=dict)

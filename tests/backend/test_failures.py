@@ -79,6 +79,29 @@ def test_cancel_ends_the_compile_process_and_the_next_run_compiles(tmp_path):
     wait_until(lambda: engine.queue.worker_pid is None)
 
 
+def test_cancelling_all_compiles_lets_a_waiting_run_go_on_uncompiled(tmp_path):
+    class Cancelling(ToyHost):
+        def show_progress(self, text):
+            if text.startswith("Compiling"):
+                (report,) = engine.snapshot()["models"]
+                seen.append((report["compiles_finished"], report["compiles_total"]))
+                assert engine.queue.cancel() == 1
+
+    engine, model, seen = Engine(tmp_path), Stack(), []
+    with Session(engine, model, host=Cancelling(CPU)) as step:
+        assert_falls_back(step, "compiling was cancelled")
+        step(tokens(1, 6))  # which needs other code
+    assert (seen, step.counted["traces"], engine.queue.pending) == ([(0, 1)], 0, 0)
+
+
+def test_status_says_whether_code_came_from_the_store(warm_engine):
+    with Session(warm_engine, Stack()) as step:
+        step(tokens())
+        assert warm_engine.snapshot()["models"][0]["from_store"] is True
+    (entry,) = warm_engine.listing()["entries"]
+    assert entry["unusable"] is entry["damage"] is None
+
+
 def test_out_of_memory_in_the_first_call_is_retried_in_the_next_run(warm_engine, monkeypatch):
     def exhaust(*_):
         return torch.empty(2**60, dtype=torch.uint8)

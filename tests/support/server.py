@@ -78,6 +78,7 @@ class Server:
                 env={
                     **inherited,
                     "PYTHONUNBUFFERED": "1",
+                    "WARMSTART_WHEN": "before_sampling",  # so that a first run is a compiled one
                     **{k: str(v) for k, v in (env or {}).items()},
                 },
                 stdin=subprocess.DEVNULL,
