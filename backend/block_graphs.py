@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from . import callouts, checks, memory
-from .compiler import capture
 from .compiler.buffers import Buffers
 from .compiler.modules import copy_all
 from .cuda_graphs import Capturer, calls_to_wait
 from .errors import Unsupported, summary
 from .request import RunScope, Weights
+from .rewrite_graphs import RewriteGraphs
 from .signature import fill
 from .status import Status
 from .step import Step
@@ -60,19 +60,18 @@ class BlockGraphs:
         self._status, self._capturer = status, capturer
         self._shapes: dict[Hashable, _Shape] = {}
         self._replaying = False
+        self.rewrites = RewriteGraphs(status, capturer)
 
     @property
     def sizes(self) -> list[int]:
-        """The bytes kept for each shape that has graphs."""
-        return [shape.buffers.bytes for shape in self._shapes.values() if shape.rows]
+        """The bytes kept for each shape that has graphs, and for the convolution blocks."""
+        sizes = [shape.buffers.bytes for shape in self._shapes.values() if shape.rows]
+        return sizes + [size for size in [self.rewrites.bytes] if size]
 
     def release(self) -> None:
-        devices = {shape.inputs[0].device for shape in self._shapes.values() if shape.inputs}
-        for device in devices:
-            torch.cuda.synchronize(device)
-        self._shapes = {}
-        for device in devices:
-            capture.return_graph_memory(device)
+        with self._capturer.dropping_graphs(bool(self.sizes)):
+            self._shapes = {}
+            self.rewrites.clear()
 
     def run(
         self,

@@ -2,7 +2,8 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
@@ -102,7 +103,7 @@ class Capturer:
     def capture(
         self, work: Callable[[], None], sibling: torch.cuda.CUDAGraph | None
     ) -> torch.cuda.CUDAGraph:
-        torch.cuda.synchronize(self._device)
+        torch.cuda.synchronize(self._device)  # blocks that are still in use cannot be returned
         torch.cuda.empty_cache()  # a whole step's memory is about to be taken a second time
         return self.capture_pieces(lambda _: work(), sibling)[0]
 
@@ -118,6 +119,15 @@ class Capturer:
         except capture.VoidCapture:
             self._spoilt = True
             raise
+
+    @contextmanager
+    def dropping_graphs(self, any_exist: bool) -> Iterator[None]:
+        """No replay is under way inside it, and afterwards the driver has their memory back."""
+        if any_exist:
+            torch.cuda.synchronize(self._device)
+        yield
+        if any_exist:
+            capture.return_graph_memory(self._device)
 
 
 class StepGraphs:
@@ -140,12 +150,8 @@ class StepGraphs:
         return same
 
     def release(self) -> None:
-        devices = {graph.output.tensors[0].device for graph in self.graphs}
-        for device in devices:
-            torch.cuda.synchronize(device)
-        self._entries = OrderedDict()
-        for device in devices:
-            capture.return_graph_memory(device)
+        with self._capturer.dropping_graphs(bool(self.graphs)):
+            self._entries = OrderedDict()
 
     def replay(self, step: Step, call: Call) -> Any:
         """The step's result from its graph, or None if it has none. The weights must be held."""

@@ -19,6 +19,7 @@ class Rewrite:
     applies: Callable[[nn.Module], bool]
     forward: Callable[..., Any]
     inner_list: str | None = None  # a child list of blocks that it calls but does not own
+    worth_a_graph: bool = False  # it makes many launches, and runs nobody else's code
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def _head(ops: ChannelsLast, layers: Any, x: Tensor) -> Tensor:
 
 
 ALL = (
-    Rewrite(_is_plain_res_block, _res_block),
+    Rewrite(_is_plain_res_block, _res_block, worth_a_graph=True),
     Rewrite(_is_plain_transformer, _transformer, inner_list="transformer_blocks"),
     Rewrite(_is_head, _head),
     Rewrite(lambda layer: _is_stock(layer, nn.Conv2d), ChannelsLast.conv),
