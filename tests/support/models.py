@@ -72,15 +72,31 @@ def _t5():
     return _shapes(t5.T5(settings, None, _META, _ops()))
 
 
-def _vae():
+def _vae(latent=4, prefix="first_stage_model."):
     from comfy.ldm.models.autoencoder import AutoencoderKL
 
     settings = dict(
-        double_z=True, z_channels=4, resolution=256, in_channels=3, out_ch=3, ch=128,
+        double_z=True, z_channels=latent, resolution=256, in_channels=3, out_ch=3, ch=128,
         ch_mult=[1, 2, 4, 4], num_res_blocks=2, attn_resolutions=[], dropout=0.0,
     )  # fmt: skip
     with _META:
-        return _shapes(AutoencoderKL(ddconfig=settings, embed_dim=4), "first_stage_model.")
+        shapes = _shapes(AutoencoderKL(ddconfig=settings, embed_dim=latent), prefix)
+    # Those of SD3 and Flux have no convolution around their latent.
+    return {name: s for name, s in shapes.items() if latent == 4 or "quant_conv" not in name}
+
+
+def _wan_vae(width):
+    from comfy.ldm.wan.vae import WanVAE
+
+    with _META:
+        return _shapes(WanVAE(width, 16, temperal_downsample=[False, True, True]))
+
+
+def _wan22_vae():
+    from comfy.ldm.wan.vae2_2 import WanVAE
+
+    with _META:
+        return _shapes(WanVAE(z_dim=48, temperal_downsample=[False, True, True]))
 
 
 def _flux(width, double, single):
@@ -156,6 +172,11 @@ FILES = {
     "small_lora_other": ("loras", _lora, torch.float16),
     "small_lora_linear": ("loras", lambda: _linear_lora(_unet(*_SMALL_SD15), 8), torch.float16),
     "small_flux_lora": ("loras", lambda: _linear_lora(_flux(128, 2, 2), 4), torch.bfloat16),
+    "small_flux_vae": ("vae", lambda: _vae(16, ""), torch.bfloat16),
+    "small_wan_vae": ("vae", lambda: _wan_vae(16), torch.bfloat16),
+    "sd_vae": ("vae", lambda: _vae(4, ""), torch.float16),
+    "wan_vae": ("vae", lambda: _wan_vae(96), torch.bfloat16),
+    "wan22_vae": ("vae", _wan22_vae, torch.bfloat16),
     "sd15": ("checkpoints", lambda: _sd15([1, 2, 4, 4], 2, [1, 1, 1, 0], 1), torch.float16),
     "sdxl": ("checkpoints", _sdxl, torch.float16),
     "flux": ("diffusion_models", lambda: _flux(3072, 19, 38), torch.bfloat16),
@@ -178,8 +199,8 @@ SMALL = [name for name in FILES if name.startswith("small_")]
 def _values(file, name, shape, device):
     generator = torch.Generator(device).manual_seed(zlib.crc32(f"{file} {name}".encode()))
     noise = torch.randn(shape, generator=generator, device=device)
-    if len(shape) == 1:
-        return 1 + 0.1 * noise if name.endswith(("weight", "scale")) else 0.1 * noise
+    if len(shape) == 1 or name.endswith("gamma"):
+        return 1 + 0.1 * noise if name.endswith(("weight", "scale", "gamma")) else 0.1 * noise
     return noise.mul_((0.5 if "lora_up" in name else 1) / math.sqrt(math.prod(shape[1:])))
 
 
