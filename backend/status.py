@@ -1,5 +1,6 @@
 """Counters and per-model reports, written by the sampling thread and read by any other."""
 
+import itertools
 import logging
 import threading
 from collections import Counter, deque
@@ -20,10 +21,14 @@ COUNTERS = (
     "replays",
     "block_replays",
     "switches",
+    "vae_calls",
+    "vae_strips",
 )
+#: Why a block runs uncompiled while it waits for its code.
+IN_BACKGROUND = "it is being compiled in the background"
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelReport:
     """Fields are replaced, never changed in place, so a reader needs no lock."""
 
@@ -39,6 +44,12 @@ class ModelReport:
     graph_bytes: int = 0
     copy_bytes: int = 0
     pristine_bytes: int = 0
+    kind: str = "model"
+    detail: str = ""  # one line more for the panel
+    id: int = field(default_factory=itertools.count(1).__next__)
+    title: str = ""  # what users call it; empty until a node has tried to speed it up
+    file: str = ""
+    times: list[dict[str, Any]] = field(default_factory=list)  # see `timing.Times.rows`
 
 
 class Status:
@@ -52,10 +63,13 @@ class Status:
         with self._lock:
             self._counters.update(counts)
 
-    def note_compile(self, region: str, cause: str, seconds: float) -> None:
+    def note_compile(
+        self, region: str, cause: str, seconds: float, model: int | None = None
+    ) -> None:
+        record = {"region": region, "cause": cause, "seconds": round(seconds, 1), "model": model}
         with self._lock:
             self._counters["compiles"] += 1
-            self._compiles.append({"region": region, "cause": cause, "seconds": round(seconds, 1)})
+            self._compiles.append(record)
         log.info("Warmstart: compiled %s in %.0f s (%s).", region, seconds, cause)
 
     def say_once(self, message: str, level: int = logging.WARNING) -> None:

@@ -6,6 +6,7 @@ the model becomes a proxy, and the patcher's callbacks end the proxy's runs.
 
 import copy
 import weakref
+from contextlib import nullcontext
 from typing import Any
 
 import comfy.model_management
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from warmstart.options import Options
 from warmstart.override import Override
 from warmstart.runtime import Run
+from warmstart.timing import size_text
 
 from .families import family_of
 from .host import ComfyHost
@@ -72,13 +74,16 @@ class ControlRun:
             name = type(self.model).__name__
             run = Run(engine(), self.model, family_of(self.model), host, self._options, name)
             self._open = run, host, progress
+            progress.follow(run.report, patcher, "ControlNet")
         run, host, progress = self._open
         x = kwargs.get("x", args[0] if args else None)
         if isinstance(x, Tensor):
             host.compute_dtype = x.dtype
             host.estimate = x[:, 0].numel() * _BYTES_A_LATENT_PIXEL
+        what = f"step {size_text(x)}" if isinstance(x, Tensor) else "step"
+        way = nullcontext() if progress.measuring else Override(self.model, "forward", run.step)
         try:
-            with Override(self.model, "forward", run.step):
+            with progress.timed(run.report, what), way:
                 result = self.model(*args, **kwargs)
         except BaseException:
             self.close()

@@ -7,17 +7,18 @@ on behalf of another process, so between jobs a thread looks at the card.
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import comfy.model_management as mm
 import torch
 from comfy.model_patcher import ModelPatcher
-from server import PromptServer
 from torch import nn
 
 from warmstart import memory
 from warmstart.engine import Engine
+
+from .jobs import between_jobs, job_queue
 
 _EVERYTHING = 1e29  # bytes; ComfyUI asks for more than this when it unloads all models
 _LOOK_EVERY = 0.5  # seconds
@@ -52,6 +53,7 @@ class Custody:
         self._engine, self._forget = engine, forget
         self._lock = threading.RLock()
         self._watched: set[torch.device] = set()
+        self._unwanted: set[torch.device] = set()  # to be freed at the next safe moment
 
     def enlist(self, device: torch.device) -> None:
         """Call it on the thread that runs jobs, after anything was kept."""
@@ -60,13 +62,25 @@ class Custody:
             entry = _Entry(device, self._release)
             entry.model_load()
             listed.append(entry)
-        queue = getattr(getattr(PromptServer, "instance", None), "prompt_queue", None)
         with self._lock:
-            if queue is not None and device not in self._watched and self._engine.holders(device):
+            self._free_unwanted()
+            if job_queue() and device not in self._watched and self._engine.holders(device):
                 self._watched.add(device)
                 threading.Thread(
-                    target=self._watch, args=(device, queue), name="warmstart-vram", daemon=True
+                    target=self._watch, args=(device,), name="warmstart-vram", daemon=True
                 ).start()
+
+    def free(self, devices: Iterable[torch.device]) -> bool:
+        """For any thread. False if a job runs, and so it is left until a model has finished."""
+        with between_jobs() as idle, self._lock:
+            self._unwanted.update(devices)
+            if idle:
+                self._free_unwanted()
+            return idle
+
+    def _free_unwanted(self) -> None:
+        while self._unwanted:
+            self._release(self._unwanted.pop(), everything=True)
 
     def _release(self, device: torch.device, everything: bool) -> None:
         with self._lock:
@@ -75,14 +89,14 @@ class Custody:
                 self._forget()
         mm.soft_empty_cache()
 
-    def _watch(self, device: torch.device, queue: Any) -> None:
+    def _watch(self, device: torch.device) -> None:
         while device in self._watched:
             time.sleep(_LOOK_EVERY)
             if not threading.main_thread().is_alive():  # CUDA calls during an exit can abort it
                 return
-            # No job starts meanwhile. During one, a call from here could void somebody's capture.
-            with queue.mutex, self._lock:
-                if not queue.currently_running:
+            with between_jobs() as idle, self._lock:
+                if idle:
+                    self._free_unwanted()
                     self._look(device)
 
     def _look(self, device: torch.device) -> None:

@@ -3,33 +3,44 @@
 import functools
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+import comfy.model_management
 import folder_paths
+import torch
 
 from warmstart.options import store_override
+
+from .feed import Feed
+from .jobs import Errands
 
 if TYPE_CHECKING:
     from warmstart.engine import Engine
 
+    from .board import Board
     from .custody import Custody
     from .lora_cache import LoraCache
+    from .overview import Overview
     from .reuse import LastLoads
 
-_making = threading.Lock()
+_Made = TypeVar("_Made")
 
 
-def engine() -> "Engine":
-    with _making:  # the server's thread and the sampler's may both be first
-        return _make_engine()
+def _once(make: Callable[[], _Made]) -> Callable[[], _Made]:
+    lock, cached = threading.Lock(), functools.cache(make)
+
+    @functools.wraps(make)
+    def get() -> _Made:
+        with lock:  # the server's threads and the sampler's may both be first
+            return cached()
+
+    return get
 
 
-@functools.cache
-def _make_engine() -> "Engine":
-    from warmstart.engine import Engine
-
-    return Engine(store_override() or Path(_default_folder()).absolute())
+def store_folder() -> Path:
+    return store_override() or Path(_default_folder()).absolute()
 
 
 def _default_folder() -> str:
@@ -38,21 +49,28 @@ def _default_folder() -> str:
     return os.path.join(folder_paths.get_user_directory(), "__warmstart")  # an old ComfyUI
 
 
-@functools.cache
+@_once
+def engine() -> "Engine":
+    from warmstart.engine import Engine
+
+    return Engine(store_folder())
+
+
+@_once
 def loras() -> "LoraCache":
     from .lora_cache import LoraCache
 
     return LoraCache()
 
 
-@functools.cache
+@_once
 def last_loads() -> "LastLoads":
     from .reuse import LastLoads
 
     return LastLoads()
 
 
-@functools.cache
+@_once
 def custody() -> "Custody":
     from .custody import Custody
 
@@ -61,3 +79,46 @@ def custody() -> "Custody":
         last_loads().clear()
 
     return Custody(engine(), forget)
+
+
+@_once
+def board() -> "Board":
+    from .board import Board
+
+    return Board()
+
+
+@_once
+def overview() -> "Overview":
+    from .overview import Overview
+
+    return Overview()
+
+
+@_once
+def feed() -> Feed:
+    return Feed(lambda panel: overview().read(panel))
+
+
+@_once
+def errands() -> Errands:
+    return Errands()
+
+
+class Card(NamedTuple):
+    device: torch.device
+    name: str
+    total: int
+    uuid: str
+
+
+@_once
+def cards() -> list[Card]:
+    """The GPUs, unless ComfyUI runs on another kind of device. Its first call asks CUDA."""
+    if comfy.model_management.get_torch_device().type != "cuda":
+        return []
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [
+        Card(torch.device("cuda", index), gpu.name, gpu.total_memory, str(getattr(gpu, "uuid", "")))
+        for index, gpu in enumerate(found)
+    ]

@@ -1,20 +1,184 @@
-"""The HTTP routes."""
+"""The HTTP routes. None takes a path or loads code, and only POSTs change anything.
 
+They are on ComfyUI's own table, so its checks of a request's origin cover them.
+"""
+
+import asyncio
+import functools
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import torch
 from aiohttp import web
-from server import PromptServer
 
 from warmstart import toolchain
 
-from .process import engine, loras
+from .jobs import server
+from .process import cards, custody, engine, feed, overview
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class Refused(Exception):
+    def __init__(self, status: int, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
 
 
 def register() -> None:
-    server = getattr(PromptServer, "instance", None)
-    if server is not None:  # scripts load nodes without a server
-        server.routes.get("/warmstart/status")(_status)
+    if server() is None:
+        return
+    cards()  # now, while no job can be running
+    for method, path, handler in (
+        ("GET", "status", _in_thread(_status)),
+        ("GET", "report", _in_thread(_report, needs_engine=False)),
+        ("GET", "store/export", _export),
+        ("POST", "watch", _watch),
+        ("POST", "cancel", _in_thread(_cancel)),
+        ("POST", "free", _in_thread(_free)),
+        ("POST", "measure", _in_thread(_measure)),
+        ("POST", "store/delete", _in_thread(_delete)),
+        ("POST", "store/clear", _in_thread(_clear)),
+    ):
+        add = server().routes.get if method == "GET" else server().routes.post
+        add(f"/warmstart/{path}")(_explaining(handler))
 
 
-async def _status(request: web.Request) -> web.Response:
+def _explaining(handler: Handler) -> Handler:
+    @functools.wraps(handler)
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except Refused as refusal:
+            return web.json_response({"error": str(refusal)}, status=refusal.status)
+        except OSError as error:
+            return web.json_response({"error": error.strerror or str(error)}, status=500)
+
+    return handle
+
+
+def _in_thread(work: Callable[[dict[str, Any]], Any], needs_engine: bool = True) -> Handler:
+    async def handle(request: web.Request) -> web.Response:
+        if needs_engine:
+            _require_engine()
+        return web.json_response(await asyncio.to_thread(work, await _body(request)))
+
+    return handle
+
+
+def _require_engine() -> None:
     if problem := toolchain.torch_problem():
-        return web.json_response({"error": problem}, status=503)
-    return web.json_response(engine().snapshot() | {"loras": loras().snapshot()})
+        raise Refused(503, problem)
+
+
+async def _body(request: web.Request) -> dict[str, Any]:
+    try:
+        body = await request.json() if request.can_read_body else {}
+    except (ValueError, LookupError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        raise Refused(400, "the body must be a JSON object")
+    return body
+
+
+def _field(body: dict[str, Any], name: str, kind: type) -> Any:
+    if type(body.get(name)) is not kind:
+        words = {str: "a string", int: "a whole number", bool: "true or false"}
+        raise Refused(400, f"{name} must be {words[kind]}")
+    return body[name]
+
+
+def _status(_: object) -> dict[str, Any]:
+    from .overview import status
+
+    return status()
+
+
+def _report(_: object) -> dict[str, Any]:
+    from .diagnostics import report
+
+    return report()
+
+
+async def _watch(request: web.Request) -> web.Response:
+    body = await _body(request)
+    client, panel = _field(body, "client_id", str), _field(body, "panel", bool)
+    if client not in server().sockets:
+        raise Refused(404, "no websocket has that client_id")
+    feed().watch(client, panel)
+    return web.json_response({})
+
+
+def _cancel(_: object) -> dict[str, Any]:
+    return {"cancelled": engine().queue.cancel()}
+
+
+def _free(_: object) -> dict[str, Any]:
+    from .overview import kept_bytes, status
+
+    kept = +kept_bytes(status())
+    done = not kept or custody().free(map(torch.device, kept))
+    return {"bytes": kept.total(), "done": done}
+
+
+def _measure(body: dict[str, Any]) -> dict[str, Any]:
+    from .measuring import eager_job
+
+    try:
+        return eager_job(_field(body, "id", int))
+    except ValueError as error:
+        raise Refused(409, str(error)) from None
+
+
+def _delete(body: dict[str, Any]) -> dict[str, Any]:
+    return _remove(_field(body, "id", str))
+
+
+def _clear(_: object) -> dict[str, Any]:
+    return _remove(None)
+
+
+def _remove(only: str | None) -> dict[str, Any]:
+    """An id is only ever compared with those that the store lists."""
+    from warmstart import upkeep
+
+    store = engine().store
+    items = [item for item in upkeep.listing(store) if only in (None, item.id)]
+    if only is not None and not items:
+        raise Refused(404, "the store has no such entry")
+    removed = [item.id for item in items if upkeep.remove(store, item)]
+    overview().forget_store()
+    if stuck := len(items) - len(removed):
+        raise Refused(409, f"{stuck} of {len(items)} entries could not be removed")
+    return {"removed": removed}
+
+
+async def _export(request: web.Request) -> web.StreamResponse:
+    _require_engine()
+    with tempfile.TemporaryDirectory(prefix="ws", ignore_cleanup_errors=True) as folder:
+        target = Path(folder, "bundle.zip")
+        await asyncio.to_thread(_write_bundle, target, request.query.getall("id", []))
+        response = web.StreamResponse()
+        response.content_type, response.content_length = "application/zip", target.stat().st_size
+        response.headers["Content-Disposition"] = 'attachment; filename="warmstart-bundle.zip"'
+        await response.prepare(request)
+        with target.open("rb") as file:
+            while chunk := file.read(2**20):
+                await response.write(chunk)
+    return response
+
+
+def _write_bundle(target: Path, ids: list[str]) -> None:
+    from warmstart import bundle, upkeep
+    from warmstart.errors import Unsupported
+
+    store = engine().store
+    whole = [item.id for item in upkeep.listing(store, verify=True) if not item.problem]
+    if not whole or not set(ids) <= set(whole):
+        raise Refused(404, f"the store has no {'such ' if ids else ''}whole entry")
+    try:
+        bundle.export(store, target, list(dict.fromkeys(ids)) or whole)
+    except (ValueError, Unsupported) as error:
+        raise Refused(409, str(error)) from None

@@ -1,15 +1,17 @@
 """Puts the engine in place of a model's forward, for each call of one sampler run."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
-from torch import nn
+from torch import Tensor, nn
 
 from warmstart.options import Options
 from warmstart.override import Override
 from warmstart.plan import Plan
 from warmstart.runtime import Run
+from warmstart.timing import size_text
 
 from .families import family_of
 from .host import ComfyHost
@@ -17,6 +19,8 @@ from .process import engine
 from .progress import Progress
 from .reuse import Loading
 from .switching import Switch
+
+_MEASURED_CALLS = 6
 
 
 class Sampling:
@@ -34,6 +38,7 @@ class Sampling:
         self._loading: Loading | None = loading
         self._switch: Switch | None = switch
         self._runs: dict[nn.Module, tuple[Run, ComfyHost]] = {}
+        self._measured: Counter[str] = Counter()
 
     def apply_model(self, executor: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         base = executor.class_obj
@@ -53,13 +58,24 @@ class Sampling:
             if last is not None and last.plan is not None and last.plan.model is model:
                 run.resume(last.plan)
             self._runs[model] = run, host
+            title = type(getattr(base, "model_config", base)).__name__
+            self._progress.follow(run.report, base.current_patcher, title)
         run, host = self._runs[model]
         host.estimate = base.memory_required(x.shape)
+        what = _describe(x, args, kwargs)
         if base.current_patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
             run.skip("TorchCompileModel is applied to it too. Remove that node")
-            return executor(x, *args, **kwargs)
-        with Override(model, _innermost_forward(model), run.step):
             result = executor(x, *args, **kwargs)
+        elif self._progress.measuring:
+            self._measured[what] += 1
+            if self._measured[what] > _MEASURED_CALLS:
+                return x  # nothing reads this job's latent, and a long video need not finish
+            with self._progress.timed(run.report, what):
+                result = executor(x, *args, **kwargs)
+        else:
+            override = Override(model, _innermost_forward(model), run.step)
+            with self._progress.timed(run.report, what), override:
+                result = executor(x, *args, **kwargs)
         self._progress.settle(run.report)
         return result
 
@@ -67,6 +83,19 @@ class Sampling:
         runs, self._runs, self._loading, self._switch = self._runs, {}, None, None
         self._progress.close()
         return [plan for run, _ in runs.values() if (plan := run.close()) is not None]
+
+
+def _describe(x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """What a step's time depends on. Only steps that are alike in it are compared."""
+    names = ("t", "c_concat", "c_crossattn", "control", "transformer_options")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    parts = [f"step {size_text(x)}"]
+    if isinstance(prompt := given.get("c_crossattn"), Tensor) and prompt.ndim > 1:
+        parts.append(f"{prompt.shape[-2]} tokens")
+    options = given.get("transformer_options") or {}
+    for kind in ("patches", "patches_replace"):
+        parts += map(str, options.get(kind) or ())
+    return ", ".join(parts)
 
 
 def _innermost_forward(model: nn.Module) -> str:

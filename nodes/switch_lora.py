@@ -80,10 +80,11 @@ class SwitchLora(io.ComfyNode):
         if not math.isfinite(strength_model + strength_clip):
             raise ValueError("Warmstart: a LoRA's strength must be a finite number.")
         options, path = Options.resolve(), _find(lora_name)
-        patched, warning = model, None
+        patched, warning, line = model, None, "No LoRA"
         if path is not None and (strength_model != 0 or (clip is not None and strength_clip != 0)):
             lora = loras().get(path, str(lora_name))
             patched, clip, warning = apply(lora, model, clip, strength_model, strength_clip)
+            line = f"Applied {path.name}"
         if warning:
             logging.warning("Warmstart: %s", warning)
         if compatibility.can_attach("a change of LoRA takes as long as with Load LoRA"):
@@ -92,7 +93,8 @@ class SwitchLora(io.ComfyNode):
             patched = model.clone() if patched is model else patched
             attach_switching(patched, options)
             custody().enlist(model.load_device)
-            Progress(getattr(cls.hidden, "unique_id", None)).show(warning or "")
+            progress = Progress(getattr(cls.hidden, "unique_id", None))
+            progress.show(warning or line, "partial" if warning else "ready")
             if warning:
                 engine().status.note(warning)
         return io.NodeOutput(patched, clip)

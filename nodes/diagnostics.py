@@ -1,0 +1,61 @@
+"""The report for a bug tracker. It is built from chosen fields, so no prompt can be in it."""
+
+import platform
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+
+from warmstart import __version__, toolchain
+
+from .overview import status
+from .process import cards, overview, store_folder
+
+# Folders may have spaces in their names, so a path goes on for as long as a separator follows.
+_PATH = re.compile(
+    r"""(?:<path>|\b[A-Za-z]:[\\/]|\\\\|(?<![\w.:/])~?/)(?:[^\n"]*[\\/](?=\S))?[^\s"',)]*"""
+)
+_MODEL_FILE = re.compile(r"""[^\s"']+\.(?:safetensors|sft|ckpt|pt|pth|gguf|bin)\b""")
+
+
+def report() -> dict[str, Any]:
+    now = {} if toolchain.torch_problem() else status()
+    checks, store = overview().checks(), overview().store() or {}
+    facts = {
+        "Warmstart": __version__,
+        "ComfyUI": getattr(sys.modules.get("comfyui_version"), "__version__", None),
+        "Python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "cards": [{"name": card.name, "bytes": card.total} for card in cards()],
+        "dynamic VRAM": getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False),
+        "checks": checks,
+        **{name: now.get(name) for name in ("counters", "compiles", "messages", "attention")},
+        "models": [{k: v for k, v in m.items() if k != "file"} for m in now.get("models", ())],
+        "store": {name: value for name, value in store.items() if name != "store"},
+    }
+    folders = [store_folder(), Path.home(), folder_paths.base_path, sys.prefix]
+    names = [*folder_paths.get_filename_list("loras"), *now.get("loras", {}).get("ready", ())]
+    return dict(scrub(facts, map(str, folders), names))
+
+
+def scrub(data: Any, folders: Iterable[str], names: Iterable[str]) -> Any:
+    """`data` with no path and no model's file name in any of its texts."""
+    known = {folder: "<path>" for folder in folders if Path(folder).name}
+    known |= dict.fromkeys(names, "<file>")
+    longest_first = sorted(known, key=len, reverse=True)
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {clean(key): clean(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [clean(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        for text in longest_first:
+            value = value.replace(text, known[text])
+        return _MODEL_FILE.sub("<file>", _PATH.sub("<path>", value))
+
+    return clean(data)

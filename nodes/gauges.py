@@ -1,0 +1,152 @@
+"""Reads each device's memory for the panel, and never calls CUDA beside a running job."""
+
+import functools
+import os
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import comfy.model_management as mm
+import psutil
+import torch
+
+from .jobs import Errands
+from .process import Card
+
+_HISTORY = 120  # readings
+_STALE = 3.0  # seconds
+
+
+class Reading(NamedTuple):
+    """Bytes. None is not known."""
+
+    total: int
+    free: int | None
+    own: int | None  # of ComfyUI and our compile process
+    note: str = ""
+
+
+class _Sample(NamedTuple):
+    at: float
+    free: int
+    reserved: int
+
+
+def split(reading: Reading, weights: int, kept: int) -> dict[str, int] | None:
+    """Parts that add up to the total, though the counts were not taken at one moment."""
+    if reading.free is None:
+        return None
+    parts, left = {}, max(reading.total - reading.free, 0)
+    wanted = {"weights": weights, "warmstart": kept}
+    if reading.own is not None:
+        wanted["reserved"] = reading.own - weights - kept
+    for name, size in wanted.items():
+        parts[name] = min(max(size, 0), left)
+        left -= parts[name]
+    parts["unknown" if reading.own is None else "others"] = left
+    return parts | {"free": reading.total - sum(parts.values())}
+
+
+class Gauges:
+    def __init__(self, cards: list[Card], errands: Errands) -> None:
+        self._cards, self._errands = cards, errands
+        self._samples: dict[torch.device, _Sample] = {}
+        self._history: dict[torch.device, deque[int | None]] = {}
+        self._peaks: dict[torch.device, int] = {}
+        self._last = 0.0
+
+    def read(self, kept: Mapping[str, int], worker: int | None) -> list[dict[str, Any]]:
+        """`kept` is our optional memory by device, and `worker` the compile process."""
+        if time.monotonic() - self._last > _STALE:  # no panel was open
+            self._history.clear()
+        self._last, pids = time.monotonic(), {os.getpid(), worker or os.getpid()}
+        if not self._cards:
+            return [self._describe(torch.device("cpu"), "RAM", _ram(pids), kept)]
+        readings = [_from_driver(card, pids) for card in self._cards]
+        if any(reading.own is None for reading in readings):
+            self._errands.ask(self._sample)
+        return [
+            self._describe(card.device, card.name, self._completed(card.device, reading), kept)
+            for card, reading in zip(self._cards, readings, strict=True)
+        ]
+
+    def _sample(self) -> None:
+        for device, *_ in self._cards:
+            reserved = torch.cuda.memory_reserved(device)
+            if reserved or device == mm.get_torch_device():  # asking an unused card costs VRAM
+                free = torch.cuda.mem_get_info(device)[0]
+                self._samples[device] = _Sample(time.monotonic(), free, reserved)
+
+    def _completed(self, device: torch.device, reading: Reading) -> Reading:
+        """The driver does not count by process on Windows or in a container, and may be absent."""
+        sample = self._samples.get(device)
+        if reading.own is not None:
+            return reading
+        if sample is None or time.monotonic() - sample.at > _STALE:
+            note = "The rest is not known while a job runs without Warmstart, or on an unused card."
+            return reading._replace(note=note)
+        note = "By torch's count, so ComfyUI's own CUDA context is among the other processes."
+        free = sample.free if reading.free is None else reading.free
+        return Reading(reading.total, free, sample.reserved + _weights(device)[1], note)
+
+    def _describe(
+        self, device: torch.device, name: str, reading: Reading, kept: Mapping[str, int]
+    ) -> dict[str, Any]:
+        parts = split(reading, _weights(device)[0], kept.get(str(device), 0))
+        used = None if parts is None else reading.total - parts["free"]
+        history = self._history.setdefault(device, deque(maxlen=_HISTORY))
+        history.append(used)
+        self._peaks[device] = max(self._peaks.get(device, 0), used or 0)
+        return {
+            "device": str(device),
+            "name": name,
+            "total": reading.total,
+            "parts": parts,
+            "peak": self._peaks[device],
+            "history": list(history),
+            "note": reading.note,
+        }
+
+
+def _weights(device: torch.device) -> tuple[int, int]:
+    """All weights on a device, and those that dynamic VRAM keeps outside torch's allocator."""
+    patchers = [entry.model for entry in list(mm.current_loaded_models) if entry.device == device]
+    distinct = {id(patcher.model): patcher for patcher in patchers if patcher is not None}.values()
+    everything = int(sum(patcher.loaded_size() for patcher in distinct))
+    return everything, everything - int(sum(p.model.model_loaded_weight_memory for p in distinct))
+
+
+def _ram(pids: set[int]) -> Reading:
+    own = 0
+    for pid in pids:
+        with suppress(psutil.Error):
+            own += psutil.Process(pid).memory_info().rss
+    memory = psutil.virtual_memory()
+    return Reading(memory.total, memory.available, own)
+
+
+def _from_driver(card: Card, pids: set[int]) -> Reading:
+    """NVML is no part of CUDA, so any thread may ask it at any time."""
+    reading = Reading(card.total, None, None)
+    if (nvml := _nvml()) is not None:
+        with suppress(nvml.NVMLError):
+            handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{card.uuid}")
+            reading = reading._replace(free=nvml.nvmlDeviceGetMemoryInfo(handle).free)
+            users = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            sizes = {user.pid: user.usedGpuMemory or 0 for user in users if user.pid in pids}
+            if sizes.get(os.getpid()):
+                reading = reading._replace(own=sum(sizes.values()))
+    return reading
+
+
+@functools.cache
+def _nvml() -> Any:
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+    except Exception:  # it is optional, and needs NVIDIA's driver
+        return None
+    return pynvml
