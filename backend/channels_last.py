@@ -27,7 +27,7 @@ def is_pointwise(layer: nn.Module) -> bool:
 
 class ChannelsLast:
     def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+        self.kernels = kernels
 
     def norm(
         self,
@@ -38,7 +38,7 @@ class ChannelsLast:
         channel_shift: Tensor | None = None,
         sample_shift: Tensor | None = None,
     ) -> Tensor:
-        tokens = self._kernels.group_norm(
+        tokens = self.kernels.group_norm(
             to_tokens(x), layer.num_groups, layer.weight, layer.bias, layer.eps,
             silu=silu, channel_shift=channel_shift, sample_shift=sample_shift,
         )  # fmt: skip
@@ -57,7 +57,7 @@ class ChannelsLast:
         return F.linear(tokens, weight, _bias(layer, tokens, with_bias))
 
     def add(self, x: Tensor, skip: Tensor, bias: Tensor) -> Tensor:
-        return to_map(self._kernels.residual_add(to_tokens(x), to_tokens(skip), bias), x)
+        return to_map(self.kernels.residual_add(to_tokens(x), to_tokens(skip), bias), x)
 
 
 def _bias(layer: nn.Linear | nn.Conv2d, x: Tensor, wanted: bool) -> Tensor | None:

@@ -2,7 +2,10 @@
 
 Groups of 10 or 30 channels do not suit a tile, so statistics are gathered for each channel and
 merged afterwards. A shift only moves a channel's mean, so it costs no pass over the data.
+`reference.gather_moments` describes the statistics.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -12,56 +15,80 @@ from torch import Tensor
 from .launch import Launcher
 
 _TILE_ROWS, _TILE_CHANNELS = 32, 64
-_MAX_CHUNKS = 64
+_MERGED_CHUNKS = 128  # at a time
 _PROGRAMS = 1024  # enough to fill a large GPU
+
+
+@triton.jit
+def _gn_values(
+    x: tl.tensor,
+    skip: tl.tensor,
+    bias: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    ADD: tl.constexpr,
+) -> tl.tensor:
+    value = tl.load(x + offsets, mask, other=0.0)
+    if ADD:
+        total = (
+            value.to(tl.float32) + bias + tl.load(skip + offsets, mask, other=0.0).to(tl.float32)
+        )
+        value = total.to(x.dtype.element_ty)
+    return value
 
 
 @triton.jit(do_not_specialize=["rows", "chunk_rows"])
 def _gn_moments(
     x: tl.tensor,
+    skip: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
     moments: tl.tensor,
     rows: tl.tensor,
     chunk_rows: tl.tensor,
     channels: tl.tensor,
+    ADD: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    chunk, sample = tl.program_id(0), tl.program_id(2).to(tl.int64)
-    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    chunk, sample = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     used = channel < channels
     first = chunk * chunk_rows
     count = tl.minimum(chunk_rows, rows - first)
-    x += (sample * rows + first) * channels
+    origin = (sample * rows + first) * channels + channel
+    shift = tl.load(bias + channel, used, other=0.0).to(tl.float32) if ADD else 0.0
     # Summing distances from a value of the channel stays accurate when the mean is large.
-    pivot = tl.load(x + channel, used, other=0.0).to(tl.float32)
+    pivot = _gn_values(x, skip, shift, origin, used, ADD).to(tl.float32)
     total = tl.zeros((ROWS, CHANNELS), tl.float32)
     squares = tl.zeros((ROWS, CHANNELS), tl.float32)
     start = first * 0
     while start < count:  # Triton 3.6's interpreter cannot run `range` over a value
-        row = start + tl.arange(0, ROWS)
-        mask = (row < count)[:, None] & used[None, :]
-        tile = tl.load(x + row.to(tl.int64)[:, None] * channels + channel[None, :], mask, other=0.0)
-        distance = tl.where(mask, tile.to(tl.float32) - pivot[None, :], 0.0)
+        row = start + tl.arange(0, ROWS)[:, None]
+        mask = (row < count) & used
+        offsets = origin + row.to(tl.int64) * channels
+        tile = _gn_values(x, skip, shift, offsets, mask, ADD)
+        if ADD:
+            tl.store(out + offsets, tile, mask)
+        distance = tl.where(mask, tile.to(tl.float32) - pivot, 0.0)
         total += distance
         squares += distance * distance
         start += ROWS
-    offset = tl.sum(total, 0) / count
-    moments += (sample * tl.num_programs(0) + chunk) * 2 * channels + channel
-    tl.store(moments, pivot + offset, used)
-    tl.store(
-        moments + channels, tl.maximum(tl.sum(squares, 0) - offset * offset * count, 0.0), used
-    )
+    offset = tl.sum(total, 0)[None, :] / count
+    spread = tl.maximum(tl.sum(squares, 0)[None, :] - offset * offset * count, 0.0)
+    moments += (sample * tl.num_programs(1) + chunk) * 3 * channels + channel
+    tl.store(moments, tl.zeros((1, CHANNELS), tl.float32) + count, used)
+    tl.store(moments + channels, pivot + offset, used)
+    tl.store(moments + 2 * channels, spread, used)
 
 
-@triton.jit(do_not_specialize=["rows", "chunk_rows", "chunks", "width", "eps"])
+@triton.jit(do_not_specialize=["chunks", "width", "eps"])
 def _gn_merge(
     moments: tl.tensor,
     affine: tl.tensor,
     weight: tl.tensor,
     channel_shift: tl.tensor,
     sample_shift: tl.tensor,
-    rows: tl.tensor,
-    chunk_rows: tl.tensor,
     chunks: tl.tensor,
     width: tl.tensor,
     channels: tl.tensor,
@@ -71,24 +98,33 @@ def _gn_merge(
     CHUNKS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    sample = tl.program_id(1).to(tl.int64)
-    member, chunk = tl.arange(0, WIDTH), tl.arange(0, CHUNKS)
+    sample, member = tl.program_id(1).to(tl.int64), tl.arange(0, WIDTH)
     channel, used = tl.program_id(0) * width + member, member < width
     shift = tl.zeros((WIDTH,), tl.float32)
     if CHANNEL_SHIFT:
         shift += tl.load(channel_shift + channel, used, other=0.0).to(tl.float32)
     if SAMPLE_SHIFT:
         shift += tl.load(sample_shift + sample * channels + channel, used, other=0.0).to(tl.float32)
-    mask = (chunk < chunks)[:, None] & used[None, :]
-    where = moments + (sample * chunks + chunk[:, None]) * 2 * channels + channel[None, :]
-    means = tl.load(where, mask, other=0.0) + shift[None, :]
-    spreads = tl.load(where + channels, mask, other=0.0)
-    counts = tl.where(mask, tl.minimum(chunk_rows, rows - chunk * chunk_rows)[:, None], 0)
-    counts = counts.to(tl.float32)
-    count = tl.sum(counts)
-    mean = tl.sum(means * counts) / count
-    variance = tl.sum(spreads + counts * (means - mean) * (means - mean)) / count
-    scale = tl.load(weight + channel, used, other=0.0).to(tl.float32) / tl.sqrt(variance + eps)
+    count, mean, spread = tl.sum(shift * 0.0), tl.sum(shift * 0.0), tl.sum(shift * 0.0)
+    start = chunks * 0
+    while start < chunks:
+        chunk = start + tl.arange(0, CHUNKS)[:, None]
+        mask = (chunk < chunks) & used[None, :]
+        where = moments + (sample * chunks + chunk) * 3 * channels + channel[None, :]
+        counts = tl.load(where, mask, other=0.0)
+        means = tl.load(where + channels, mask, other=0.0) + shift[None, :]
+        spreads = tl.load(where + 2 * channels, mask, other=0.0)
+        more = tl.sum(counts)
+        centre = tl.sum(means * counts) / more
+        share = more / (count + more)
+        spread += tl.sum(spreads + counts * (means - centre) * (means - centre))
+        spread += count * share * (centre - mean) * (centre - mean)
+        mean += share * (centre - mean)
+        count += more
+        start += CHUNKS
+    scale = tl.load(weight + channel, used, other=0.0).to(tl.float32) / tl.sqrt(
+        spread / count + eps
+    )
     affine += sample * 2 * channels + channel
     tl.store(affine, mean - shift, used)
     tl.store(affine + channels, scale, used)
@@ -133,34 +169,58 @@ def group_norm(
     silu: bool = False,
     channel_shift: Tensor | None = None,
     sample_shift: Tensor | None = None,
+    moments: Tensor | None = None,
+    in_place: bool = False,
 ) -> Tensor:
     x, weight, bias = x.contiguous(), weight.contiguous(), bias.contiguous()
     samples, rows, channels = x.shape
-    columns = -(-channels // _TILE_CHANNELS)
-    row_tiles = -(-rows // _TILE_ROWS)
-    chunks = min(_MAX_CHUNKS, row_tiles, -(-_PROGRAMS // (samples * columns)))
-    chunk_rows = -(-row_tiles // chunks) * _TILE_ROWS
-    chunks = -(-rows // chunk_rows)
-    width = channels // groups
-
-    # One allocation: each is a pair of nodes in a CUDA graph.
-    scratch = x.new_empty((samples * (chunks + 1), 2, channels), dtype=torch.float32)
-    affine, moments = scratch[:samples], scratch[samples:]
-    out = torch.empty_like(x)
-    launch(
-        _gn_moments, (chunks, columns, samples), x, moments, rows, chunk_rows, channels,
-        ROWS=_TILE_ROWS, CHANNELS=_TILE_CHANNELS,
-    )  # fmt: skip
+    if moments is None:
+        # One allocation: each is a pair of nodes in a CUDA graph.
+        moments, affine = _gather(launch, x, spare=samples * 2 * channels)
+    else:
+        affine = x.new_empty(samples * 2 * channels, dtype=torch.float32)
+    width, out = channels // groups, x if in_place else torch.empty_like(x)
     launch(
         _gn_merge, (groups, samples, 1), moments, affine, weight,
         weight if channel_shift is None else channel_shift.contiguous(),
         weight if sample_shift is None else sample_shift.expand(samples, channels).contiguous(),
-        rows, chunk_rows, chunks, width, channels, float(eps),
+        moments.shape[1], width, channels, float(eps),
         CHANNEL_SHIFT=channel_shift is not None, SAMPLE_SHIFT=sample_shift is not None,
-        CHUNKS=_MAX_CHUNKS, WIDTH=max(16, 1 << (width - 1).bit_length()),
+        CHUNKS=_MERGED_CHUNKS, WIDTH=max(16, 1 << (width - 1).bit_length()),
     )  # fmt: skip
+    tiles = -(-rows // _TILE_ROWS) * -(-channels // _TILE_CHANNELS)
     launch(
-        _gn_apply, (row_tiles * columns, samples, 1), x, out, affine, bias, rows, channels,
+        _gn_apply, (tiles, samples, 1), x, out, affine, bias, rows, channels,
         SILU=silu, ROWS=_TILE_ROWS, CHANNELS=_TILE_CHANNELS,
     )  # fmt: skip
     return out
+
+
+def gather_moments(launch: Launcher, x: Tensor) -> Tensor:
+    return _gather(launch, x.contiguous())[0]
+
+
+def add_with_moments(
+    launch: Launcher, x: Tensor, skip: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    return out, _gather(launch, x, (skip.contiguous(), bias.contiguous(), out))[0]
+
+
+def _gather(
+    launch: Launcher, x: Tensor, addition: Any = None, spare: int = 0
+) -> tuple[Tensor, Tensor]:
+    """The moments, and `spare` more numbers. `addition` is the skip, the bias and their sum."""
+    samples, rows, channels = x.shape
+    columns, row_tiles = -(-channels // _TILE_CHANNELS), -(-rows // _TILE_ROWS)
+    chunk_rows = -(-row_tiles // max(_PROGRAMS // (samples * columns), 1)) * _TILE_ROWS
+    chunks = -(-rows // chunk_rows)
+    size = samples * chunks * 3 * channels
+    scratch = x.new_empty(size + spare, dtype=torch.float32)
+    launch(
+        _gn_moments, (columns, chunks, samples), x, *(addition or (x, x, x)), scratch,
+        rows, chunk_rows, channels,
+        ADD=addition is not None, ROWS=_TILE_ROWS, CHANNELS=_TILE_CHANNELS,
+    )  # fmt: skip
+    return scratch[:size].view(samples, chunks, 3, channels), scratch[size:]

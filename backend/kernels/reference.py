@@ -15,23 +15,77 @@ def group_norm(
     silu: bool = False,
     channel_shift: Tensor | None = None,
     sample_shift: Tensor | None = None,
+    moments: Tensor | None = None,
+    in_place: bool = False,
 ) -> Tensor:
     """GroupNorm of `x + channel_shift + sample_shift`, then SiLU if asked for.
 
     The shifts are (channels,) and (samples, channels): a convolution's bias and a time embedding.
+    `moments` are those of `x`, or of the whole image that `x` is a strip of.
     """
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    if channel_shift is not None:
-        wide = wide + channel_shift
-    if sample_shift is not None:
-        wide = wide + sample_shift[:, None]
-    grouped = wide.unflatten(2, (groups, -1))
-    centred = grouped - grouped.mean((1, 3), keepdim=True)
-    normal = centred * torch.rsqrt(centred.square().mean((1, 3), keepdim=True) + eps)
-    result = torch.addcmul(bias, normal.flatten(2), weight)
-    return (F.silu(result) if silu else result).to(x.dtype)
+    count, mean, spread = pooled(gather_moments(x) if moments is None else moments)[:, 0].unbind(1)
+    shift = torch.zeros_like(mean)
+    for given in (channel_shift, sample_shift):
+        shift = shift if given is None else shift + given
+    members = torch.stack([count, mean + shift, spread], 1).unflatten(2, (groups, -1))
+    count, mean, spread = (
+        pooled(members.movedim(3, 1)).repeat_interleave(x.shape[2] // groups, 3).unbind(2)
+    )
+    centred = _wide(x) - (mean - shift[:, None])
+    result = torch.addcmul(bias, centred, weight * torch.rsqrt(spread / count + eps))
+    result = F.silu(result, inplace=True) if silu else result
+    return x.copy_(result) if in_place else result.to(x.dtype)
+
+
+def gather_moments(x: Tensor) -> Tensor:
+    """(samples, chunks, 3, channels): for each chunk of rows its count, its mean and its spread.
+
+    The spread is the sum of squared distances from the mean. Here all rows are one chunk.
+    """
+    wide = _wide(x)
+    mean = wide.mean(1, keepdim=True)
+    spread = (wide - mean).square_().sum(1, keepdim=True)
+    return torch.stack([torch.full_like(mean, x.shape[1]), mean, spread], 2)
+
+
+def pooled(chunks: Tensor) -> Tensor:
+    """The same moments, as one chunk."""
+    counts, means, spreads = chunks.double().unbind(2)
+    count = counts.sum(1, keepdim=True)
+    mean = (counts * means).sum(1, keepdim=True) / count
+    spread = (spreads + counts * (means - mean).square()).sum(1, keepdim=True)
+    return torch.stack([count, mean, spread], 2).to(chunks.dtype)
 
 
 def residual_add(x: Tensor, skip: Tensor, bias: Tensor) -> Tensor:
     """`x + bias + skip`, rounded once."""
-    return (x.to(torch.promote_types(x.dtype, torch.float32)) + bias + skip).to(x.dtype)
+    return (_wide(x) + bias + skip).to(x.dtype)
+
+
+def add_with_moments(x: Tensor, skip: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """`residual_add`, and the moments of its result."""
+    total = residual_add(x, skip, bias)
+    return total, gather_moments(total)
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, shift: Tensor, *, silu: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """`x + shift`, scaled to a mean square of 1 over its channels. `out` must be contiguous."""
+    result = F.normalize(_wide(x) + shift, dim=-1) * (weight * x.shape[-1] ** 0.5)
+    result = F.silu(result, inplace=True) if silu else result
+    return result.to(x.dtype) if out is None else out.copy_(result)
+
+
+def softmax(scores: Tensor, keys: int, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Weights whose largest in each row is 1, and their sums. Columns past `keys` get 0.
+
+    Divided by the sums, the weights of a large image would be too small for fp16.
+    """
+    used = scores[:, :keys]
+    weights = torch.exp((used - used.amax(1, keepdim=True)) * scale).to(dtype)
+    return F.pad(weights, (0, scores.shape[1] - keys)), weights.sum(1, True, dtype=scores.dtype)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,18 +1,15 @@
-"""A convolution's bias and a residual sum. Run it with tests/ on PYTHONPATH."""
+"""A convolution's bias and the residual sum."""
 
-from bandwidth import report
-
-import support
+from bandwidth import UNET, report
 
 
-def functions(x, tokens):
-    from warmstart import kernels
-
-    residual_add, bias = kernels.load(x.device).residual_add, tokens[0, 0]
-    skip, token_skip = x.clone(), tokens.clone()
-    return lambda: x + bias[:, None, None] + skip, lambda: residual_add(tokens, token_skip, bias)
+def functions(kernels, x, tokens):
+    bias, skip, skip_tokens = tokens[0, 0], x.clone(), tokens.clone()
+    return (
+        lambda: x + bias[:, None, None] + skip,
+        lambda: kernels.residual_add(tokens, skip_tokens, bias),
+    )
 
 
 if __name__ == "__main__":
-    support.load_plugin()
-    report("residual_add", 3, functions)
+    report("residual_add", 3, functions, [*UNET, (4, 96, 480, 832)])

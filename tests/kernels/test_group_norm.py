@@ -6,7 +6,7 @@ from support.workflows import error
 from warmstart.kernels import reference
 
 pytest.importorskip("triton")
-from warmstart.kernels.group_norm import group_norm
+from warmstart.kernels.group_norm import add_with_moments, gather_moments, group_norm
 
 ROUNDING = {torch.float32: 2e-6, torch.float16: 4e-4, torch.bfloat16: 4e-3}
 
@@ -52,6 +52,42 @@ def test_large_mean_does_not_swamp_the_variance(device, launcher):
     x, weight, bias, *_ = inputs(1, 2100, 32, device=device)
     x += 3000
     assert error(group_norm(launcher, x, 2, weight, bias, 1e-5), exact(x, 2, weight, bias)) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ROUNDING)
+def test_sum_comes_with_the_moments_of_its_rounded_values(device, launcher, dtype):
+    x, weight, bias, shift, _ = inputs(2, 100, 96, dtype, device)
+    skip = x.flip(1) + 200
+    total, moments = add_with_moments(launcher, x, skip, shift.float())
+    assert error(total, x.double() + skip + shift) < ROUNDING[dtype] * 2
+    expected = exact(total, 4, weight, bias)
+    result = group_norm(launcher, total, 4, weight, bias, 1e-5, moments=moments, in_place=True)
+    assert result.data_ptr() == total.data_ptr()
+    assert error(result, expected) < max(ROUNDING[dtype], 1e-4)
+
+
+def test_strip_is_normalised_with_the_moments_of_the_whole(device, launcher):
+    x, weight, bias, *_ = inputs(1, 4400, 8, device=device)
+    x += torch.linspace(0, 9, 4400, device=device)[:, None]
+    moments = torch.cat([gather_moments(launcher, strip) for strip in x.split(3000, 1)], 1)
+    assert moments.shape[1] > 128  # more than are merged at a time
+    for given in (moments, reference.pooled(moments)):
+        result = group_norm(launcher, x[:, :50], 2, weight, bias, 1e-5, moments=given)
+        assert error(result, exact(x, 2, weight, bias)[:, :50]) < 1e-5
+
+
+@pytest.mark.gpu
+def test_more_than_two_to_the_31_elements():
+    from warmstart.kernels.launch import Launcher
+
+    tile, weight, bias, shift, _ = inputs(1, 1000, 128, torch.bfloat16, "cuda")
+    x = tile.repeat(1, 17000, 1)
+    assert x.numel() > 2**31
+    total, moments = add_with_moments(Launcher(), x, x, shift.float())
+    for given in (moments, None):
+        result = group_norm(Launcher(), total, 32, weight, bias, 1e-5, moments=given)
+        expected = exact(total[:, :1000], 32, weight, bias)
+        assert error(result[:, -1000:], expected) < ROUNDING[torch.bfloat16]
 
 
 def test_flat_input_gives_the_bias(device, launcher):
