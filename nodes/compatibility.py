@@ -44,7 +44,7 @@ def problem() -> str | None:
             if difference := _difference(name, parameters.split()):
                 return f"{_explain(difference)}, or start ComfyUI with --disable-dynamic-vram"
     try:
-        for module in ("attachment", "control"):
+        for module in ("attachment", "control", "vae"):
             importlib.import_module(f"{__package__}.{module}")
     except (ImportError, AttributeError) as error:
         return _explain(summary(error))

@@ -37,7 +37,7 @@ NODE_CLASS_MAPPINGS = {}
 
 
 class Nothing:
-    INPUT_TYPES = classmethod(lambda _: {"required": {}, "optional": {"image": ("IMAGE",)}})
+    INPUT_TYPES = classmethod(lambda _: {"required": {}, "optional": {"image": ("*",)}})
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
     def run(self, image=None):
@@ -58,6 +58,43 @@ def SeededConditioning(text, width, pooled):
     generator = torch.Generator().manual_seed(zlib.crc32(text.encode()))
     tokens = torch.randn(1, len(text.split()) + 2, width, generator=generator)
     return [[tokens, {"pooled_output": torch.randn(1, pooled, generator=generator)}]]
+
+
+def _noise(shape, seed):
+    return torch.randn([*map(int, shape.split())], generator=torch.Generator().manual_seed(seed))
+
+
+@node("LATENT", shape="STRING", seed="INT")
+def SeededLatent(shape, seed):
+    return {"samples": _noise(shape, seed)}
+
+
+@node("IMAGE", shape="STRING", seed="INT", flat="BOOLEAN")
+def SeededImage(shape, seed, flat):
+    """With `flat`, the first image is white and the last black."""
+    images = _noise(shape, seed).sigmoid_()
+    if flat:
+        images[0], images[-1] = 1, 0
+    return images
+
+
+@node("IMAGE", image="IMAGE", number="INT")
+def UncachedImage(image, number):
+    return image
+
+
+@node("LATENT", image="IMAGE")
+def ImageAsLatent(image):
+    """So that it can be saved without rounding."""
+    return {"samples": image}
+
+
+@node("VAE", vae="VAE", mode="STRING")
+def PadVae(vae, mode):
+    """As seamless tiling does it: in place."""
+    for conv in _named(vae.first_stage_model, "Conv2d"):
+        conv.padding_mode = mode
+    return vae
 
 
 def _wrapped(model, sample=None, predict=None):
@@ -132,7 +169,7 @@ def _slow_blocks(model, amount):
         print("helper: block started", flush=True)
         time.sleep(amount)
 
-    for block in _named(model, "BasicTransformerBlock"):
+    for block in [*_named(model, "BasicTransformerBlock"), *_named(model, "WanAttentionBlock")]:
         yield block.register_forward_pre_hook(wait)
 
 

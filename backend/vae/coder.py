@@ -1,0 +1,68 @@
+"""An encoder or a decoder as a row of stages, and how it runs within a given amount of memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import OutOfRoom
+from .features import Features, Shape
+from .operations import Operations, VideoOperations
+from .stages import Stage
+from .strips import Strips
+
+_GROUP_ELEMENTS = 2**29  # images share launches up to here; one of 1024x1024 keeps any GPU busy
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+class Outcome(NamedTuple):
+    result: Tensor
+    strips: int  # the most that a map was cut into; 0 if all ran whole
+
+
+@dataclass(frozen=True)
+class Coder:
+    """Stands in for a `method` that takes (samples, channels, [frames,] rows, columns)."""
+
+    part: nn.Module
+    method: str
+    stages: tuple[Stage, ...]
+    channels: int  # of that input
+    factor: int  # pixels for each latent pixel, along a side
+    video: bool = False
+    #: What the method does before and after the stages, without weights.
+    enter: Callable[[Tensor], Tensor] = _same
+    leave: Callable[[Tensor], Tensor] = _same
+    #: Its convolutions pad with other rows of the image, which a strip would not have.
+    wraps: bool = False
+
+    @property
+    def operations(self) -> type[Operations]:
+        return VideoOperations if self.video else Operations
+
+    def elements(self, shape: Sequence[int]) -> int:
+        """The most that one sample of such an input has in memory at once, without strips."""
+        _, channels, *sizes = self.enter(torch.empty(tuple(shape), device="meta")).shape
+        frames, rows, columns = sizes if self.video else (1, *sizes)
+        return self.operations.elements(self.stages, Shape(frames, rows, columns, channels))
+
+    def run(self, ops: Operations, x: Tensor, room: int) -> Outcome:
+        """`room` is in elements. `x` is left as it is."""
+        one, strips = self.elements(x.shape), Strips(ops, room)
+        if one > room and self.wraps:
+            raise OutOfRoom("the image does not fit, and seamless tiling rules out strips")
+        ops.score_bytes = room * x.element_size() / 4
+        group = 1 if self.video else max(min(room, _GROUP_ELEMENTS) // one, 1)
+        results = []
+        for samples in self.enter(x).split(group):
+            given = samples[0].movedim(0, 3) if self.video else samples.movedim(1, 3)
+            features = Features(given.clone(memory_format=torch.contiguous_format))
+            out = (ops if one <= room else strips).run(self.stages, features).settled()
+            results.append(out.movedim(3, 0)[None] if self.video else out.movedim(3, 1))
+        whole = results[0] if len(results) == 1 else torch.cat(results)
+        return Outcome(self.leave(whole), strips.count)

@@ -1,0 +1,234 @@
+"""Describes ComfyUI's autoencoders as rows of stages. Each is checked against the original.
+
+A stage reads a layer's weights and never calls it, so every layer must be of its exact stock kind.
+"""
+
+import types
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import comfy.ldm.modules.diffusionmodules.model as image
+import comfy.ldm.wan.vae as wan
+import comfy.ldm.wan.vae2_2 as wan22
+import comfy.ops
+from comfy.ldm.models.autoencoder import AutoencoderKL, AutoencodingEngine
+from torch import Tensor, nn
+
+from warmstart.errors import Unsupported
+from warmstart.vae import stages
+from warmstart.vae.coder import Coder
+from warmstart.vae.features import Norm
+from warmstart.vae.stages import Stage, total_scale
+from warmstart.values import LIBRARIES, package_of
+
+_OPS = comfy.ops.disable_weight_init
+_ATTENTIONS = (image.pytorch_attention, image.xformers_attention, image.normal_attention)
+_NAMES = {
+    AutoencoderKL: "image",
+    AutoencodingEngine: "image",
+    wan.WanVAE: "Wan 2.1",
+    wan22.WanVAE: "Wan 2.2",
+}
+
+
+def family_name(model: object) -> str | None:
+    return _NAMES.get(type(model))
+
+
+def require_own_functions() -> None:
+    """The stages do the work of these modules' functions, so they would ignore a replacement."""
+    for module in (image, wan, wan22):
+        for name, value in vars(module).items():
+            if isinstance(value, types.FunctionType):
+                package = package_of(value.__globals__.get("__name__"))
+                if package not in ("comfy", "einops", *LIBRARIES):
+                    raise Unsupported(f"other code replaced {module.__name__}.{name}")
+
+
+def read(model: Any, *, decodes: bool) -> Coder:
+    try:
+        if family_name(model) == "image":
+            return _image_coder(model.decoder if decodes else model.encoder, decodes)
+        return _video_coder(model, decodes)
+    except (AttributeError, ValueError) as error:
+        raise Unsupported(f"its layers are not the usual ones ({error})") from None
+
+
+def _require(holds: object, layer: object) -> None:
+    if not holds:
+        raise Unsupported(f"it has a {type(layer).__name__} that Warmstart has no kernels for")
+
+
+def _exactly(layer: Any, *kinds: type) -> Any:
+    _require(type(layer) in kinds, layer)
+    return layer
+
+
+def _conv(layer: Any, side: int = 3, stride: int = 1) -> Any:
+    padding = side // 2 if stride == 1 else 0
+    _exactly(layer, _OPS.Conv2d, wan.CausalConv3d)
+    shape = (layer.kernel_size[-2:], layer.stride[-2:], tuple(layer.padding[-2:]))
+    _require(shape == ((side,) * 2, (stride,) * 2, (padding,) * 2), layer)
+    _require(layer.groups == 1 and set(layer.dilation) == {1} and layer.bias is not None, layer)
+    if type(layer) is wan.CausalConv3d:
+        causal = layer._padding == layer.kernel_size[0] - 1 or layer.stride[0] == 2
+        _require(causal and layer.padding_mode == "zeros", layer)
+    return layer
+
+
+def _norm(layer: Any) -> Norm:
+    if type(layer) is wan.RMS_norm:
+        _require(layer.bias is None and layer.scale == len(layer.gamma) ** 0.5, layer)
+        return Norm(layer, ("gamma",))
+    _require(_exactly(layer, _OPS.GroupNorm).affine, layer)
+    return Norm(layer, groups=layer.num_groups, eps=layer.eps)
+
+
+def _without_effect(activation: Any, dropout: Any = None) -> None:
+    """Beyond the SiLU that the stages apply."""
+    _exactly(activation, nn.SiLU)
+    if dropout is not None:
+        _require(not (_exactly(dropout, nn.Dropout).p and dropout.training), dropout)
+
+
+def _attention(block: Any) -> Stage:
+    _require(block.optimized_attention in _ATTENTIONS, block)
+    if type(block) is wan.AttentionBlock:
+        return stages.Attention(_norm(block.norm), (_conv(block.to_qkv, 1),), _conv(block.proj, 1))
+    _exactly(block, image.AttnBlock)
+    *projections, out = (_conv(layer, 1) for layer in (block.q, block.k, block.v, block.proj_out))
+    return stages.Attention(_norm(block.norm), tuple(projections), out)
+
+
+def _wraps(part: nn.Module) -> bool:
+    return any(getattr(layer, "padding_mode", "zeros") != "zeros" for layer in part.modules())
+
+
+def _image_coder(part: Any, decodes: bool) -> Coder:
+    _exactly(part, image.Decoder if decodes else image.Encoder)
+    _require(not getattr(part, "tanh_out", False), part)
+    middle = [_resnet(part.mid.block_1), _attention(part.mid.attn_1), _resnet(part.mid.block_2)]
+    levels = [s for level in (part.up[::-1] if decodes else part.down) for s in _level(level)]
+    row = (
+        stages.Convolution(_conv(part.conv_in)),
+        *(middle + levels if decodes else levels + middle),
+        stages.Convolution(_conv(part.conv_out), _norm(part.norm_out)),
+    )
+    factor = int(max(scale := total_scale(row), 1 / scale))
+    channels = part.conv_in.in_channels
+    return Coder(
+        part, "forward", row, channels, factor, leave=Tensor.contiguous, wraps=_wraps(part)
+    )
+
+
+def _level(level: Any) -> Iterator[Stage]:
+    for index, block in enumerate(level.block):
+        yield _resnet(block)
+        if level.attn:
+            yield _attention(level.attn[index])
+    if hasattr(level, "upsample"):
+        _require(_exactly(level.upsample, image.Upsample).scale_factor == 2, level.upsample)
+        yield stages.Upsample(_conv(level.upsample.conv))
+    if hasattr(level, "downsample"):
+        yield stages.Downsample(_conv(_exactly(level.downsample, image.Downsample).conv, stride=2))
+
+
+def _resnet(block: Any) -> Stage:
+    _without_effect(_exactly(block, image.ResnetBlock).swish, block.dropout)
+    same = block.in_channels == block.out_channels
+    return stages.Residual(
+        _norm(block.norm1), _conv(block.conv1), _norm(block.norm2), _conv(block.conv2),
+        None if same else _conv(block.nin_shortcut, 1),
+    )  # fmt: skip
+
+
+def _video_coder(model: Any, decodes: bool) -> Coder:
+    source = wan if type(model) is wan.WanVAE else wan22
+    patch = 1 if source is wan else 2
+    if decodes:
+        part = _exactly(model.decoder, source.Decoder3d)
+        row = (
+            stages.Convolution(_conv(model.conv2, 1)),
+            stages.Convolution(_conv(part.conv1)),
+            *_video_stages([*part.middle, *part.upsamples]),
+            _video_head(*part.head),
+        )
+        return Coder(
+            model, "decode", row, model.conv2.in_channels, int(total_scale(row)) * patch,
+            video=True, leave=partial(wan22.unpatchify, patch_size=patch), wraps=_wraps(part),
+        )  # fmt: skip
+    part = _exactly(model.encoder, source.Encoder3d)
+    row = (
+        stages.Convolution(_conv(part.conv1)),
+        *_video_stages([*part.downsamples, *part.middle]),
+        _video_head(*part.head),
+        stages.Convolution(_conv(model.conv1, 1)),
+    )
+    return Coder(
+        model, "encode", row, part.conv1.in_channels // patch**2, int(patch / total_scale(row)),
+        video=True, enter=partial(_whole_groups, patch), leave=_means, wraps=_wraps(part),
+    )  # fmt: skip
+
+
+def _whole_groups(patch: int, video: Tensor) -> Tensor:
+    """The first frame, and as many groups of four as follow it."""
+    patches: Tensor = wan22.patchify(video[:, :, : (video.shape[2] - 1) // 4 * 4 + 1], patch)
+    return patches
+
+
+def _means(moments: Tensor) -> Tensor:
+    return moments.chunk(2, 1)[0].contiguous()
+
+
+def _video_head(norm: Any, activation: Any, conv: Any) -> Stage:
+    _without_effect(activation)
+    return stages.Convolution(_conv(conv), _norm(norm))
+
+
+def _video_stages(blocks: Any) -> Iterator[Stage]:
+    for block in blocks:
+        if type(block) is wan.AttentionBlock:
+            yield _attention(block)
+        elif type(block) in (wan.Resample, wan22.Resample):
+            yield from _resample(block)
+        elif type(block) is wan22.Down_ResidualBlock:
+            bypass = _exactly(block.avg_shortcut, wan22.AvgDown3D)
+            yield stages.Bypassed(tuple(_video_stages(block.downsamples)), partial(_alone, bypass))
+        elif type(block) is wan22.Up_ResidualBlock:
+            inner = tuple(_video_stages(block.upsamples))
+            if block.avg_shortcut is None:
+                yield from inner
+            else:
+                yield stages.Bypassed(inner, _exactly(block.avg_shortcut, wan22.DupUp3D))
+        else:
+            yield _video_residual(_exactly(block, wan.ResidualBlock, wan22.ResidualBlock))
+
+
+def _alone(bypass: Any, x: Tensor, first_frame: bool) -> Any:
+    return bypass(x)
+
+
+def _video_residual(block: Any) -> Stage:
+    first_norm, first_silu, first, second_norm, second_silu, dropout, second = block.residual
+    _without_effect(first_silu)
+    _without_effect(second_silu, dropout)
+    shortcut = None if type(block.shortcut) is nn.Identity else _conv(block.shortcut, 1)
+    return stages.Residual(
+        _norm(first_norm), _conv(first), _norm(second_norm), _conv(second), shortcut
+    )
+
+
+def _resample(block: Any) -> Iterator[Stage]:
+    before, conv = block.resample
+    if block.mode == "upsample3d":
+        yield stages.SpreadFrames(_conv(block.time_conv, 1))
+    if block.mode.startswith("up"):
+        doubles = _exactly(before, nn.Upsample).scale_factor == (2, 2)
+        _require(doubles and before.mode.startswith("nearest"), before)
+        yield stages.Upsample(_conv(conv))
+    else:
+        _require(_exactly(before, nn.ZeroPad2d).padding == (0, 1, 0, 1), before)
+        yield stages.Downsample(_conv(conv, stride=2))
+    if block.mode == "downsample3d":
+        yield stages.MergeFrames(_conv(block.time_conv, 1))

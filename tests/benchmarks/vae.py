@@ -1,0 +1,215 @@
+"""VAE Speedup beside eager ComfyUI and torch.compile.
+
+    python dev.py benchmark vae [--stages device nodes] [--out results.json]
+
+It needs one NVIDIA GPU with 80 GB. docs/performance.md has the method.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+import support
+from support import card, models, vaes
+from support.card import GIB, MIB
+from support.server import Server
+from support.workflows import error
+
+# row: the VAE, the direction, and the input of the model's own method
+JOBS = {
+    "SD decode 1024": ("sd_vae", "decode", (1, 4, 128, 128)),
+    "SD decode 2048": ("sd_vae", "decode", (1, 4, 256, 256)),
+    "SD encode 1024": ("sd_vae", "encode", (1, 3, 1024, 1024)),
+    "Wan decode 480x832x33": ("wan_vae", "decode", (1, 16, 9, 60, 104)),
+    "Wan encode 480x832x33": ("wan_vae", "encode", (1, 3, 33, 480, 832)),
+    "Qwen-Image decode 1328": ("wan_vae", "decode", (1, 16, 1, 166, 166)),
+}
+COMPILED = list(JOBS)[:4]
+REPEATS = 5
+
+
+def _load(folder, name, dtype):
+    import comfy.sd
+    import comfy.utils
+
+    weights = comfy.utils.load_torch_file(str(folder / "vae" / f"{name}.safetensors"))
+    vae = comfy.sd.VAE(weights, dtype=dtype)
+    vae.first_stage_model.to(vae.device)
+    return vae
+
+
+def _prepared(contender, vae, direction, store):
+    """The model's method, on tensors that are on the device and stay there."""
+    model = vae.first_stage_model
+    if contender == "torch.compile":
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d):
+                layout = torch.channels_last if layer.weight.ndim == 4 else torch.channels_last_3d
+                layer.to(memory_format=layout)
+        getattr(model, f"{direction}r").compile(dynamic=False)
+    if contender != "warmstart":
+        return getattr(model, direction)
+    support.load_plugin()
+    from plugin.nodes import vae_families
+    from plugin.nodes.progress import Progress
+    from plugin.nodes.vae import VaeHost
+    from warmstart.engine import Engine
+    from warmstart.vae.speedup import Speedup
+
+    decodes = direction == "decode"
+    read = lambda: vae_families.read(model, decodes=decodes)  # noqa: E731
+    speedup = Speedup(Engine(store), model, read, decodes=decodes)
+    host = VaeHost(vae.patcher, vae.vae_dtype, Progress(None))
+
+    def run(x):  # it raises rather than fall back
+        with speedup.active(host):
+            return getattr(model, direction)(x)
+
+    return run
+
+
+def _seconds(run, x):
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    run(x)
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+@torch.inference_mode()
+def _contend(contender, rows, folder, work, pipe):
+    """In a process of its own. It warms up, and then measures each row that it is sent."""
+    sys.path.insert(0, str(support.comfyui_path()))
+    dtype = torch.float32 if contender == "fp32" else torch.bfloat16
+    torch.backends.cudnn.allow_tf32 = contender != "fp32"
+
+    def prepare(row):
+        name, direction, shape = JOBS[row]
+        vae = _load(folder, name, dtype)
+        x = torch.randn(shape, generator=torch.Generator().manual_seed(1))
+        x = (x if direction == "decode" else x.tanh()).to("cuda", torch.bfloat16).to(dtype)
+        run = _prepared(contender, vae, direction, work / "store")
+        started = time.perf_counter()
+        torch.save(run(x).cpu(), work / f"{row} {contender}.pt")
+        first = time.perf_counter() - started
+        vae.first_stage_model.cpu()
+        torch.cuda.empty_cache()
+        return vae, run, x.cpu(), first
+
+    ready = {row: prepare(row) for row in rows}
+    pipe.send("ready")
+    for row in iter(pipe.recv, None):
+        vae, run, x, first = ready[row]
+        vae.first_stage_model.cuda()
+        x = x.cuda()
+        torch.cuda.reset_peak_memory_stats()
+        times = [_seconds(run, x) for _ in range(1 + REPEATS)][1:]
+        peak = torch.cuda.max_memory_reserved()
+        vae.first_stage_model.cpu()
+        torch.cuda.empty_cache()
+        ms = statistics.median(times) * 1000
+        pipe.send({"ms": round(ms, 1), "peak_mib": peak // MIB, "first_seconds": round(first, 1)})
+
+
+def device(args, work):
+    """All warm up side by side. Each is then timed alone."""
+    groups = [(name, args.rows) for name in ("fp32", "eager", "warmstart")]
+    groups += [("torch.compile", [row]) for row in args.rows if row in COMPILED and args.compile]
+    context, workers = multiprocessing.get_context("spawn"), []
+    for name, rows in groups:
+        ours, theirs = context.Pipe()
+        given = (name, rows, args.folder, work, theirs)
+        process = context.Process(target=_contend, args=given)
+        process.start()
+        theirs.close()
+        workers.append((name, rows, ours, process))
+    try:
+        for *_, pipe, _ in workers:
+            pipe.recv()
+        for row, (name, rows, pipe, _) in itertools.product(args.rows, workers[1:]):
+            if row in rows:
+                pipe.send(row)
+                results = (torch.load(work / f"{row} {n}.pt") for n in (name, "fp32"))
+                yield row, name, pipe.recv() | {"error": round(error(*results), 5)}
+    finally:
+        for *_, process in workers:
+            process.kill()
+
+
+def _node_job(name, direction, shape, **settings):
+    if direction == "encode":
+        shape = (shape[2] if len(shape) == 5 else shape[0], *shape[-2:], 3)
+    return vaes.job(name, f"VAE{direction.title()}", shape, measure=True, **settings)
+
+
+def _checked(server, workflow, fast=True):
+    result = server.run(workflow)
+    assert result.counted["vae_calls"] == fast, server.status()["messages"]
+    return result
+
+
+def nodes(args, work):
+    """Through a server with default flags: from a tensor in RAM to a tensor in RAM."""
+    env = {"WARMSTART_CACHE_DIR": work / "store"}
+    with Server(work / "server", args.folder.resolve(), env=env) as server:
+        for row, fast in itertools.product(args.rows, (False, True)):
+            first, *times = (
+                _checked(server, _node_job(*JOBS[row], fast=fast, save=False), fast).running
+                for _ in range(1 + REPEATS)
+            )
+            figures = {
+                "ms": round(statistics.median(times) * 1000),
+                "first_seconds": round(first, 2),
+            }
+            yield row, "warmstart" if fast else "eager", figures
+        large = ("sd_vae", "decode", (1, 4, 512, 512))
+        images = []
+        for gib in (None, 8):
+            server.free()
+            with ExitStack() as stack:
+                if gib:
+                    stack.enter_context(card.all_held_but(gib * GIB - card.used_by(server)))
+                result = _checked(server, _node_job(*large))
+                again = _checked(server, _node_job(*large, save=False))
+            images.append(result.latent)
+            by_row = (images[-1] - images[0]).abs().mean((0, 2, 3))
+            yield f"SD decode 4096, {gib or 'all'} GiB", "warmstart", {
+                "seconds": round(again.running, 2), "strips": result.counted["vae_strips"],
+                "from_whole": error(images[-1], images[0]),
+                "median_row": by_row.median().item(), "worst_row": by_row.max().item(),
+            }  # fmt: skip
+
+
+def main():
+    stages = {stage.__name__: stage for stage in (device, nodes)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--stages", nargs="+", choices=stages, default=list(stages))
+    parser.add_argument("--rows", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument(
+        "--no-compile", dest="compile", action="store_false", help="it takes minutes"
+    )
+    parser.add_argument("--folder", type=Path, default=Path(".dev/full-size"), help="for models")
+    parser.add_argument("--out", type=Path, default=Path(".dev/vae.json"))
+    args = parser.parse_args()
+    models.write_at_once(args.folder, {JOBS[row][0] for row in args.rows} | {"sd_vae"})
+    results = {"machine": card.describe()}
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as work:
+        for stage in args.stages:
+            for row, name, figures in stages[stage](args, Path(work)):
+                print(f"{stage}: {row}: {name}: {figures}", flush=True)
+                results.setdefault(stage, {}).setdefault(row, {})[name] = figures
+                args.out.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
