@@ -10,7 +10,6 @@ import itertools
 import json
 import multiprocessing
 import statistics
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -88,7 +87,7 @@ def _seconds(run, x):
 @torch.inference_mode()
 def _contend(contender, rows, folder, work, pipe):
     """In a process of its own. It warms up, and then measures each row that it is sent."""
-    sys.path.insert(0, str(support.comfyui_path()))
+    support.import_comfyui(cpu=False)
     dtype = torch.float32 if contender == "fp32" else torch.bfloat16
     torch.backends.cudnn.allow_tf32 = contender != "fp32"
 

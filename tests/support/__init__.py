@@ -25,10 +25,10 @@ def load_plugin() -> None:
         importlib.import_module("plugin.nodes")
 
 
-def import_comfyui() -> None:
-    """Make `comfy` importable in this process, on the CPU."""
+def import_comfyui(cpu: bool = True) -> None:
+    """Make `comfy` importable in this process."""
     if "comfy.cli_args" not in sys.modules:
         sys.path.insert(0, str(comfyui_path()))
-        importlib.import_module("comfy.cli_args").args.cpu = True
+        importlib.import_module("comfy.cli_args").args.cpu = cpu
         # Later, `utils` would mean comfy/utils.py, since ComfyUI adds that folder to the path.
         importlib.import_module("utils.install_util")
