@@ -1,0 +1,109 @@
+// Keeps the status that the server pushes, and calls its routes.
+
+import { api, toast } from "./host.js";
+
+/** @typedef {import("./types").Status} Status */
+
+/** @returns {Status} */
+const nothing = () => ({ connected: false, lines: {}, models: [], compiling: 0 });
+
+export class Client {
+  status = nothing();
+  /** @type {((now: Status, before: Status) => void)[]} */
+  #listeners = [];
+  #panel = false;
+  #registered = false;
+  #telling = Promise.resolve();
+
+  start() {
+    // The published types know only ComfyUI's own events.
+    /** @type {EventTarget} */ (api).addEventListener("warmstart", (event) => {
+      this.#set({ ...this.status, .../** @type {CustomEvent} */ (event).detail, connected: true });
+    });
+    api.addEventListener("reconnecting", () => {
+      this.#registered = false;
+      this.#set(nothing());
+    });
+    // A socket's first message is a status, and a restarted server has forgotten this page.
+    api.addEventListener("status", ({ detail }) => {
+      if (detail && !this.#registered) this.#tell();
+    });
+    this.#tell();
+  }
+
+  /** @param {(now: Status, before: Status) => void} listener */
+  onChange(listener) {
+    this.#listeners.push(listener);
+  }
+
+  /** @param {boolean} open */
+  setPanel(open) {
+    if (open === this.#panel) return;
+    this.#panel = open;
+    this.#tell();
+  }
+
+  /** @param {Status} status */
+  #set(status) {
+    const before = this.status;
+    this.status = status;
+    for (const listener of this.#listeners) listener(status, before);
+  }
+
+  #tell() {
+    if (!api.clientId || api.socket?.readyState !== WebSocket.OPEN) return;
+    this.#registered = true;
+    // One at a time, so that the last wish is the one that the server keeps.
+    this.#telling = this.#telling.then(async () => {
+      try {
+        await post("/warmstart/watch", { client_id: api.clientId, panel: this.#panel });
+      } catch {
+        this.#registered = false;
+      }
+    });
+  }
+}
+
+/**
+ * Throws the server's own reason if it refuses.
+ * @param {string} route
+ * @param {RequestInit} [options]
+ */
+export async function request(route, options) {
+  const response = await api.fetchApi(route, options);
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({}));
+  throw new Error(error?.message ?? error ?? `the server answered ${response.status}`);
+}
+
+/**
+ * @param {string} route
+ * @param {object} [body]
+ */
+export async function post(route, body = {}) {
+  const headers = { "Content-Type": "application/json" };
+  return (await request(route, { method: "POST", headers, body: JSON.stringify(body) })).json();
+}
+
+/**
+ * Makes a button's handler. It ignores clicks while it runs, and tells the user if it fails.
+ * @template {unknown[]} Arguments
+ * @param {string} failure
+ * @param {(...given: Arguments) => unknown} work
+ * @returns {(...given: Arguments) => Promise<void>}
+ */
+export function action(failure, work) {
+  const running = new Set();
+  return async (...given) => {
+    const key = JSON.stringify(given);
+    if (running.has(key)) return;
+    running.add(key);
+    try {
+      await work(...given);
+    } catch (error) {
+      toast("error", `${failure}: ${error instanceof Error ? error.message : error}.`);
+    } finally {
+      running.delete(key);
+    }
+  };
+}
