@@ -97,8 +97,19 @@ def lint(python: Path) -> None:
     # mypy has to see backend/ under the name that it is imported by.
     with tempfile.TemporaryDirectory() as name:
         shutil.copytree(ROOT / "backend", Path(name, "warmstart"))
-        modules = ["-p", "warmstart", "-p", "nodes", "-m", "dev"]
+        modules = ["-p", "warmstart", "-p", "nodes", "-m", "dev", "-m", "install"]
         run(python, "-m", "mypy", *modules, env={"MYPYPATH": name})
+    if (npm := shutil.which("npm")) is None:
+        sys.exit("npm was not found. Install Node.js, to check web/ against the frontend's types.")
+    quietly = [
+        "--no-package-lock",
+        "--no-audit",
+        "--no-fund",
+        "--ignore-scripts",
+        "--loglevel=error",
+    ]
+    run(npm, "install", *quietly, cwd=ROOT / "tests" / "types")
+    run(npm, "run", "--silent", "check", cwd=ROOT / "tests" / "types")
 
 
 def main(arguments: list[str]) -> None:

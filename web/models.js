@@ -56,7 +56,7 @@ function card({ id, title, file, device, detail, state, text, reasons }, status)
     file && h("p.ws-muted", {}, file),
     h("p.ws-state", { "data-state": state, role: "status" }, text),
     reasons.map((reason) => h("p.ws-reason", {}, reason)),
-    detail && h("p.ws-detail", {}, detail),
+    detail && !reasons.join().includes(detail) && h("p.ws-detail", {}, detail),
     (status.times?.[id] ?? []).map(times),
     history("Compiles", compiles),
   );
@@ -95,7 +95,7 @@ function duration(milliseconds, otherwise) {
 }
 
 /** @param {number} gain */
-export function verdict(gain) {
+function verdict(gain) {
   if (gain >= 1.05) return `${gain.toFixed(1)}× as fast`;
   if (gain > 0.95) return "About the same";
   return "Slower here. Bypass the node";
