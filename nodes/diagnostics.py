@@ -16,7 +16,7 @@ from .process import cards, overview, store_folder
 
 # Folders may have spaces in their names, so a path goes on for as long as a separator follows.
 _PATH = re.compile(
-    r"""(?:<path>|\b[A-Za-z]:[\\/]|\\\\|(?<![\w.:/])~?/)(?:[^\n"]*[\\/](?=\S))?[^\s"',)]*"""
+    r"""(?:<path>|\b[A-Za-z]:[\\/]|\\\\|(?<![\w.:/])~?/(?=\S))(?:[^\n"]*[\\/](?=\S))?[^\s"',)]*"""
 )
 _MODEL_FILE = re.compile(r"""[^\s"']+\.(?:safetensors|sft|ckpt|pt|pth|gguf|bin)\b""")
 
