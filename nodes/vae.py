@@ -13,7 +13,7 @@ import comfy.sd
 import torch
 from torch import Tensor, nn
 
-from warmstart.errors import Unsupported
+from warmstart.errors import Unsupported, recovering_from_memory
 from warmstart.options import Options
 from warmstart.status import ModelReport
 from warmstart.timing import size_text
@@ -143,7 +143,7 @@ class _Passing:
         self._decodes, self._measure = method.startswith("decode"), settings.measure
         self._speedup = settings.half(vae.first_stage_model, self._decodes)
         self._host = VaeHost(vae.patcher, vae.vae_dtype, progress)
-        self._coder = self._speedup.describe(self._host)[1]
+        self._coder = self._speedup.coder(self._host)
         #: ComfyUI then hands `decode` the tensor that the image belongs in.
         self.comfy_has_chunked_io = self._scales = method == "decode"
 
@@ -176,10 +176,11 @@ class _Passing:
             return vae.process_output(image.to(vae.vae_output_dtype()))
         if image.shape != output_buffer.shape:
             raise Unsupported("its image is not of the size that its settings state")
-        for source, target in zip(_pieces(image), _pieces(output_buffer), strict=True):
-            scaled = source.to(target.dtype, memory_format=torch.contiguous_format, copy=True)
-            vae.process_output(scaled)
-            target.copy_(scaled)
+        with recovering_from_memory():
+            for source, target in zip(_pieces(image), _pieces(output_buffer), strict=True):
+                scaled = source.to(target.dtype, memory_format=torch.contiguous_format, copy=True)
+                vae.process_output(scaled)
+                target.copy_(scaled)
         return output_buffer
 
     def decode_output_shape(self, latent: Sequence[int]) -> tuple[int, ...]:
@@ -196,9 +197,10 @@ class _Passing:
 
     def _upload(self, pixels: Tensor) -> Tensor:
         vae = self._original
-        out = torch.empty_like(pixels, device=vae.device, dtype=vae.vae_dtype)
-        for source, target in zip(_pieces(pixels), _pieces(out), strict=True):
-            target.copy_(vae.process_input(source.to(vae.device)))
+        with recovering_from_memory():
+            out = torch.empty_like(pixels, device=vae.device, dtype=vae.vae_dtype)
+            for source, target in zip(_pieces(pixels), _pieces(out), strict=True):
+                target.copy_(vae.process_input(source.to(vae.device)))
         return out
 
     def _memory_used(self, shape: Sequence[int], dtype: torch.dtype) -> float:

@@ -71,7 +71,7 @@ def add_with_moments(x: Tensor, skip: Tensor, bias: Tensor) -> tuple[Tensor, Ten
 def rms_norm(
     x: Tensor, weight: Tensor, shift: Tensor, *, silu: bool = False, out: Tensor | None = None
 ) -> Tensor:
-    """`x + shift`, scaled to a mean square of 1 over its channels. `out` must be contiguous."""
+    """`x + shift`, scaled to a mean square of 1 over its channels. `out` may have wider rows."""
     result = F.normalize(_wide(x) + shift, dim=-1) * (weight * x.shape[-1] ** 0.5)
     result = F.silu(result, inplace=True) if silu else result
     return result.to(x.dtype) if out is None else out.copy_(result)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .launch import Launcher
 
-_TILE = 2048  # elements
+_TILE = 1024  # elements of each part
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -17,22 +17,29 @@ def _rms_norm(
     weight: tl.tensor,
     shift: tl.tensor,
     rows: tl.tensor,
-    channels: tl.tensor,
+    pitch: tl.tensor,
     SILU: tl.constexpr,
     ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    channel = tl.arange(0, CHANNELS)[None, :]
-    used = channel < channels
-    mask, offsets = (row < rows) & used, row * channels + channel
-    value = tl.load(x + offsets, mask, other=0.0).to(tl.float32)
-    value += tl.load(shift + channel, used, other=0.0).to(tl.float32)
-    value *= tl.rsqrt(tl.maximum(tl.sum(value * value, 1), 1e-24) / channels)[:, None]
-    value *= tl.load(weight + channel, used, other=0.0).to(tl.float32)
-    if SILU:
-        value *= tl.sigmoid(value)
-    tl.store(out + offsets, value.to(out.dtype.element_ty), mask)
+    channel, used = tl.arange(0, WIDTH)[None, :], row < rows
+    x += row * (PARTS * WIDTH) + channel
+    out += row * pitch + channel
+    squares = tl.zeros((ROWS, WIDTH), tl.float32)
+    for part in tl.static_range(PARTS):
+        value = tl.load(x + part * WIDTH, used, other=0.0).to(tl.float32)
+        value += tl.load(shift + part * WIDTH + channel).to(tl.float32)
+        squares += value * value
+    scale = tl.rsqrt(tl.maximum(tl.sum(squares, 1), 1e-24) / (PARTS * WIDTH))[:, None]
+    for part in tl.static_range(PARTS):
+        value = tl.load(x + part * WIDTH, used, other=0.0).to(tl.float32)
+        value += tl.load(shift + part * WIDTH + channel).to(tl.float32)
+        value *= scale * tl.load(weight + part * WIDTH + channel).to(tl.float32)
+        if SILU:
+            value *= tl.sigmoid(value)
+        tl.store(out + part * WIDTH, value.to(out.dtype.element_ty), used)
 
 
 def rms_norm(
@@ -47,10 +54,12 @@ def rms_norm(
     x = x.contiguous()
     out = torch.empty_like(x) if out is None else out
     channels = x.shape[-1]
-    rows, width = x.numel() // channels, 1 << (channels - 1).bit_length()
-    tile_rows = max(_TILE // width, 1)
+    # 96 channels are three parts of 32. As one tile of 128, a quarter of the lanes would idle.
+    rows, width = x.numel() // channels, min(channels & -channels, _TILE)
+    tile_rows, pitch = _TILE // width, out.view(rows, channels).stride(0)
     launch(
         _rms_norm, (-(-rows // tile_rows), 1, 1), x, out, weight.contiguous(), shift.contiguous(),
-        rows, channels, SILU=silu, ROWS=tile_rows, CHANNELS=width,
+        rows, pitch if rows > 1 else channels,
+        SILU=silu, ROWS=tile_rows, WIDTH=width, PARTS=channels // width,
     )  # fmt: skip
     return out

@@ -1,7 +1,7 @@
 """An encoder or a decoder as a row of stages, and how it runs within a given amount of memory."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from ..errors import OutOfRoom
 from .features import Features, Shape
-from .operations import Operations, VideoOperations
+from .operations import Operations
 from .stages import Stage
 from .strips import Strips
+from .video import VideoOperations
 
 _GROUP_ELEMENTS = 2**29  # images share launches up to here; one of 1024x1024 keeps any GPU busy
 
@@ -40,6 +41,7 @@ class Coder:
     leave: Callable[[Tensor], Tensor] = _same
     #: Its convolutions pad with other rows of the image, which a strip would not have.
     wraps: bool = False
+    _elements: dict[tuple[int, ...], int] = field(default_factory=dict)
 
     @property
     def operations(self) -> type[Operations]:
@@ -47,9 +49,12 @@ class Coder:
 
     def elements(self, shape: Sequence[int]) -> int:
         """The most that one sample of such an input has in memory at once, without strips."""
-        _, channels, *sizes = self.enter(torch.empty(tuple(shape), device="meta")).shape
-        frames, rows, columns = sizes if self.video else (1, *sizes)
-        return self.operations.elements(self.stages, Shape(frames, rows, columns, channels))
+        if (key := (1, *shape[1:])) not in self._elements:
+            _, channels, *sizes = self.enter(torch.empty(key, device="meta")).shape
+            frames, rows, columns = sizes if self.video else (1, *sizes)
+            given = Shape(frames, rows, columns, channels)
+            self._elements[key] = self.operations.elements(self.stages, given)
+        return self._elements[key]
 
     def run(self, ops: Operations, x: Tensor, room: int) -> Outcome:
         """`room` is in elements. `x` is left as it is."""

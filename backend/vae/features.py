@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
+
+_NOTHING = torch.empty(0)
 
 
 class Shape(NamedTuple):
@@ -32,7 +35,7 @@ class Features:
 
     def take(self) -> Tensor:
         """Lets go of the tensor, so that no caller keeps it in memory."""
-        tensor, self.tensor = self.tensor, self.tensor.new_empty(0)
+        tensor, self.tensor = self.tensor, _NOTHING
         return tensor
 
     def settled(self) -> Tensor:

@@ -6,11 +6,12 @@ Both are asked of seeded noise. A flat image would not do, since its norms magni
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .. import checks
+from .. import checks, fingerprint
 from ..errors import Unsupported
 from ..store import Store
 from .coder import Coder
@@ -22,50 +23,63 @@ _TIMED_SIDES = {"cuda": (16, 32, 64), "cpu": (8,)}  # larger images behave like 
 _SLOWER = 1.1  # a tie goes to the path that needs less memory
 
 
-def check(coder: Coder, decodes: bool, like: Tensor, fast: Forward, eager: Forward) -> None:
-    """Raises `Unsupported` unless the results agree."""
-    probe = _noise(coder, decodes, like, _CHECKED_SIDE)
-    if not checks.compare(fast(probe), eager(probe)):
-        raise Unsupported(f"its values overflow in {like.dtype}, so its kernels cannot be checked")
+@dataclass(frozen=True)
+class Trial:
+    """For inputs that are `like` one. Both questions raise `Unsupported` if the answer is no."""
 
+    coder: Coder
+    decodes: bool
+    like: Tensor
+    fast: Forward
+    eager: Forward
 
-def timed_side(coder: Coder, decodes: bool, like: Tensor) -> int:
-    """The side of the probe that stands for this input, in latent pixels."""
-    area = like.shape[-2] * like.shape[-1] / (1 if decodes else coder.factor**2)
-    sides = _TIMED_SIDES[like.device.type]
-    return max((side for side in sides if side**2 <= area), default=sides[0])
+    @property
+    def kind(self) -> str:
+        return f"{self.like.dtype}, {'frames' if self._has_frames else 'still'}"
 
+    @property
+    def side(self) -> int:
+        """Of the timed probe that stands for this size, in latent pixels."""
+        area = self.like.shape[-2] * self.like.shape[-1] / self._unit**2
+        sides = _TIMED_SIDES[self.like.device.type]
+        return max((side for side in sides if side**2 <= area), default=sides[0])
 
-def race(
-    coder: Coder,
-    decodes: bool,
-    like: Tensor,
-    paths: tuple[Forward, Forward],
-    store: Store,
-    question: dict[str, str],
-) -> None:
-    """Raises `Unsupported` if the second path, eager, is the faster.
+    def check(self) -> None:
+        probe = self._noise(_CHECKED_SIDE)
+        if not checks.compare(self.fast(probe), self.eager(probe)):
+            raise Unsupported(f"it overflows in {probe.dtype}, so its kernels cannot be checked")
 
-    Only our wins are stored. A loss may be the fault of a busy machine, and must not last.
-    """
-    if store.choice(question) == "kernels":
-        return
-    probe = _noise(coder, decodes, like, timed_side(coder, decodes, like))
-    ours, eager = (min(_seconds(path, probe) for _ in range(3)) for path in paths)
-    if ours > _SLOWER * eager:
-        raise Unsupported(f"it is faster as it is ({eager * 1e3:.0f} ms against {ours * 1e3:.0f})")
-    with suppress(OSError):
-        store.save_choice(question, "kernels", {"kernels": ours * 1e6, "eager": eager * 1e6})
+    def race(self, store: Store, structure_key: str) -> None:
+        """Only our wins are stored. A loss may be due to a busy machine, and must not last."""
+        about = f"{structure_key[:16]}, {self.kind}, side {self.side}"
+        question = {**fingerprint.machine(self.like.device), "vae": about}
+        if store.choice(question) == "kernels":
+            return
+        probe = self._noise(self.side)
+        ours, eager = (
+            min(_seconds(path, probe) for _ in range(3)) for path in (self.fast, self.eager)
+        )
+        if ours > _SLOWER * eager:
+            times = f"{eager * 1e3:.0f} ms against {ours * 1e3:.0f}"
+            raise Unsupported(f"it is faster as it is ({times})")
+        with suppress(OSError):
+            store.save_choice(question, "kernels", {"kernels": ours * 1e6, "eager": eager * 1e6})
 
+    @property
+    def _has_frames(self) -> bool:
+        return self.coder.video and self.like.shape[2] > 1
 
-def _noise(coder: Coder, decodes: bool, like: Tensor, side: int) -> Tensor:
-    frames = []
-    if coder.video:  # enough for a frame to depend on those before it
-        frames = [1 if like.shape[2] == 1 else 3 if decodes else 9]
-    side *= 1 if decodes else coder.factor
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(1, coder.channels, *frames, side, side, generator=generator)
-    return (noise if decodes else noise.tanh()).to(like.device, like.dtype)
+    @property
+    def _unit(self) -> int:
+        return 1 if self.decodes else self.coder.factor
+
+    def _noise(self, side: int) -> Tensor:
+        # Enough frames for each to depend on those before it.
+        count = (3 if self.decodes else 9) if self._has_frames else 1
+        sizes = [count] * self.coder.video + [side * self._unit] * 2
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(1, self.coder.channels, *sizes, generator=generator)
+        return (noise if self.decodes else noise.tanh()).to(self.like.device, self.like.dtype)
 
 
 def _seconds(path: Forward, probe: Tensor) -> float:

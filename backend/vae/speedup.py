@@ -3,24 +3,40 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import fingerprint
 from ..engine import Engine
 from ..errors import OutOfRoom, Unsupported, is_out_of_memory, summary
 from ..host import Host
+from ..kernels import Kernels
 from ..override import Override
 from ..runtime import _rules_everything_out as rules_everything_out
 from ..structure import Classes, Structure
-from . import first_use
 from .coder import Coder, Outcome
+from .first_use import Trial
 
 _ATTEMPTS = 4  # each in half the room of the one before
 _WASTE = 1.25  # what an allocator reserves for each byte in use
 _WORKSPACE = 2**27  # bytes, for cuDNN and cuBLAS
+_EAGERS_MEMORY = 2  # times ours, about
+
+
+class _Reading(NamedTuple):
+    """The half as it was when it was last looked at."""
+
+    classes: Classes
+    structure: Structure
+    coder: Coder
+    weights: int  # elements, a video's repacked copies included
+
+    def overhead(self, dtype: torch.dtype) -> int:
+        return self.weights * dtype.itemsize + _WORKSPACE
+
+    def bytes_needed(self, shape: Sequence[int], dtype: torch.dtype) -> float:
+        return self.coder.elements(shape) * dtype.itemsize * _WASTE + self.overhead(dtype)
 
 
 class Speedup:
@@ -32,64 +48,65 @@ class Speedup:
         """`read` describes the half as it is now, or raises `Unsupported`."""
         self.model, self.strips = model, 0  # of the latest call
         self._engine, self._read, self._decodes = engine, read, decodes
-        self._known: tuple[Classes, Structure, Coder] | None = None
+        self._reading: _Reading | None = None
         self._verdicts: dict[Hashable, str | None] = {}
 
-    def describe(self, host: Host) -> tuple[Structure, Coder]:
-        if reason := rules_everything_out(host.device):
-            raise Unsupported(reason)
-        if self._known is None or self._known[0].changed() or self._known[1].changed():
-            classes = Classes(host)
-            other = getattr(self.model, "encoder" if self._decodes else "decoder", None)
-            structure = Structure(self.model, host, classes, [other] if other else [])
-            self._known = None
-            if structure.problem is not None:
-                raise Unsupported(structure.problem)
-            self._known = classes, structure, self._read()
-        return self._known[1:]
+    def coder(self, host: Host) -> Coder:
+        return self._current(host).coder
 
     def bytes_needed(self, host: Host, shape: Sequence[int], dtype: torch.dtype) -> float:
         """For one sample to run without strips."""
-        structure, coder = self.describe(host)
-        return coder.elements(shape) * dtype.itemsize * _WASTE + _overhead(structure, coder, dtype)
+        return self._current(host).bytes_needed(shape, dtype)
 
     @contextmanager
     def active(self, host: Host, *, measure: bool = True) -> Iterator[None]:
         """The model's own `decode` or `encode` is the fast one meanwhile."""
-        structure, coder = self.describe(host)
-        with Override(
-            coder.part, coder.method, partial(self._call, host, structure, coder, measure)
-        ):
+        reading = self._current(host)
+        handler = partial(self._call, host, reading, measure)
+        with Override(reading.coder.part, reading.coder.method, handler):
             yield
+
+    def _current(self, host: Host) -> _Reading:
+        if reason := rules_everything_out(host.device):
+            raise Unsupported(reason)
+        known, self._reading = self._reading, None
+        if known is None or known.classes.changed() or known.structure.changed():
+            classes = Classes(host)
+            other = getattr(self.model, "encoder" if self._decodes else "decoder", None)
+            structure = Structure(self.model, host, classes, [other] if other else [])
+            if structure.problem is not None:
+                raise Unsupported(structure.problem)
+            coder, weights = self._read(), sum(slot.stored().numel() for slot in structure.slots)
+            known = _Reading(classes, structure, coder, weights * (1 + coder.video))
+        self._reading = known
+        return known
 
     def _call(
         self,
         host: Host,
-        structure: Structure,
-        coder: Coder,
+        reading: _Reading,
         measure: bool,
         eager: Callable[[Tensor], Tensor],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Tensor:
-        x = args[0] if len(args) == 1 and not kwargs else None
+        coder, x = reading.coder, args[0] if len(args) == 1 and not kwargs else None
         usual = type(x) is Tensor and x.ndim == 4 + coder.video and x.shape[1] == coder.channels
         if not (isinstance(x, Tensor) and usual and x.numel()):
             raise Unsupported("its input is not of the usual kind")
-        run = partial(self._run, host, structure, coder)
-
-        def fast(given: Tensor) -> Tensor:
-            return run(given).result
-
-        kind = (structure.key, x.dtype, x.device, coder.video and x.shape[2] > 1)
-        self._once(kind, partial(first_use.check, coder, self._decodes, x, fast, eager))
-        side = first_use.timed_side(coder, self._decodes, x)
+        convolutions = self._engine.convolutions(host.device)
+        if isinstance(convolutions, str):
+            raise Unsupported(convolutions)
+        free = min(host.free_memory(), 2**60)
+        run = partial(
+            self._run, host, coder, convolutions.kernels, free - reading.overhead(x.dtype)
+        )
+        trial = Trial(coder, self._decodes, x, lambda given: run(given).result, eager)
+        kind = (reading.structure.key, x.device, trial.kind)
+        self._once(kind, trial.check)
         # If eager has no room, the question of speed does not arise.
-        if measure and 3 * self.bytes_needed(host, x.shape, x.dtype) < host.free_memory():
-            about = f"{structure.key[:16]}, {x.dtype}, side {side}{', frames' * kind[3]}"
-            question = {**fingerprint.machine(x.device), "vae": about}
-            arguments = coder, self._decodes, x, (fast, eager), self._engine.store, question
-            self._once((kind, side), partial(first_use.race, *arguments))
+        if measure and _EAGERS_MEMORY * reading.bytes_needed(x.shape, x.dtype) < free:
+            self._once((kind, trial.side), partial(trial.race, self._engine.store, kind[0]))
         result, self.strips = run(x)
         counts = {"vae_calls": 1, "vae_strips": self.strips, "kernel_calls": len(coder.stages)}
         self._engine.status.count(counts)
@@ -109,16 +126,12 @@ class Speedup:
         if reason := self._verdicts[question]:
             raise Unsupported(reason)
 
-    def _run(self, host: Host, structure: Structure, coder: Coder, x: Tensor) -> Outcome:
-        convolutions = self._engine.convolutions(host.device)
-        if isinstance(convolutions, str):
-            raise Unsupported(convolutions)
-        free = min(host.free_memory(), 2**60) - _overhead(structure, coder, x.dtype)
+    def _run(self, host: Host, coder: Coder, kernels: Kernels, free: float, x: Tensor) -> Outcome:
         room = max(int(free / _WASTE / x.element_size()), 1)
         for _ in range(_ATTEMPTS):
             try:
                 with _giving_way():
-                    return coder.run(coder.operations(convolutions.kernels, host, x.dtype), x, room)
+                    return coder.run(coder.operations(kernels, host, x.dtype), x, room)
             except OutOfRoom as error:
                 reason = str(error)
             self._engine.release_all(host.device)
@@ -138,9 +151,3 @@ def _giving_way() -> Iterator[None]:
         if is_out_of_memory(error):
             raise OutOfRoom("the faster way ran out of memory") from None
         raise Unsupported(f"the faster way failed ({summary(error)})") from None
-
-
-def _overhead(structure: Structure, coder: Coder, dtype: torch.dtype) -> int:
-    """The weights, a video's repacked copies of them, and the libraries' own needs."""
-    weights = sum(slot.stored().numel() for slot in structure.slots) * dtype.itemsize
-    return (1 + coder.video) * weights + _WORKSPACE

@@ -13,6 +13,7 @@ from .features import Features, Norm, Shape
 
 if TYPE_CHECKING:
     from .operations import Operations
+    from .video import VideoOperations
 
 
 class Stage:
@@ -47,10 +48,11 @@ class Stage:
         return given.size + self.shape(given).size
 
     def history(self, frame: Shape) -> int:
-        """The elements that a video's next frames need of those before."""
+        """The elements that it keeps of a video's frames, for those that follow."""
         return 0
 
-    def forward(self, ops: "Operations", x: Features) -> Features:
+    def forward(self, ops: Any, x: Features) -> Features:
+        """`ops` are `VideoOperations` for the stages that only videos have."""
         raise NotImplementedError
 
 
@@ -73,7 +75,7 @@ class Convolution(Stage):
         return int(self.layer.out_channels)
 
     def history(self, frame: Shape) -> int:
-        return 2 * frame.size
+        return 3 * frame.size
 
     def forward(self, ops: "Operations", x: Features) -> Features:
         return ops.convolve(self.layer, x, self.norm)
@@ -99,7 +101,7 @@ class Residual(Stage):
         return max(given.size, out) + 2 * out
 
     def history(self, frame: Shape) -> int:
-        return 2 * (frame.size + self.shape(frame).size)
+        return 3 * (frame.size + self.shape(frame).size)
 
     def forward(self, ops: "Operations", x: Features) -> Features:
         # The shortcut goes first, so that the norm can overwrite the wider input.
@@ -179,9 +181,9 @@ class SpreadFrames(Stage):
         return Fraction(2)
 
     def history(self, frame: Shape) -> int:
-        return 2 * frame.size
+        return 5 * frame.size
 
-    def forward(self, ops: "Operations", x: Features) -> Features:
+    def forward(self, ops: "VideoOperations", x: Features) -> Features:
         if ops.first_frame:
             return x
         halves = ops.convolve(self.layer, x).settled().unflatten(3, (2, -1))
@@ -199,12 +201,10 @@ class MergeFrames(Stage):
         return Fraction(1, 2)
 
     def history(self, frame: Shape) -> int:
-        return frame.size
+        return 3 * frame.size
 
-    def forward(self, ops: "Operations", x: Features) -> Features:
-        frames, before = x.settled(), ops.history.get(self.layer)
-        ops.history[self.layer] = frames[-1:].clone()
-        return x if before is None else ops.convolve_frames(self.layer, torch.cat([before, frames]))
+    def forward(self, ops: "VideoOperations", x: Features) -> Features:
+        return ops.convolve_every_second(self.layer, x)
 
 
 @dataclass(frozen=True)
@@ -237,12 +237,18 @@ class Bypassed(Stage):
 
     def history(self, frame: Shape) -> int:
         inner = zip(self.stages, shapes(self.stages, frame), strict=False)
-        return sum(stage.history(shape) for stage, shape in inner)
+        kept = sum(stage.history(shape) for stage, shape in inner)
+        return kept + frame.size + 3 * self.shape(frame).size  # a pair of frames comes or goes
 
-    def forward(self, ops: "Operations", x: Features) -> Features:
+    def forward(self, ops: "VideoOperations", x: Features) -> Features:
         given = x.settled()  # no stage of a video overwrites what is settled
         for stage in self.stages:
             x = stage.forward(ops, x)
+        if not len(x.tensor):
+            ops.waiting[self.bypass] = given
+            return x
+        if self.bypass in ops.waiting:
+            given = torch.cat([ops.waiting.pop(self.bypass), given])
         around = self.bypass(given[None].movedim(4, 1), ops.first_frame)[0].movedim(0, 3)
         return ops.add(x, Features(around.contiguous()))
 

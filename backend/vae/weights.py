@@ -51,6 +51,18 @@ def last_frame(weight: Tensor) -> Tensor:
     return weight[:, :, -1]
 
 
+def aligned(channels: int) -> int:
+    """cuDNN's fast kernels take channels in sixteens."""
+    return -(-channels // 16) * 16
+
+
+def side_by_side(weight: Tensor) -> Tensor:
+    """A 3D convolution as a 2D one, over its frames in a row along the channels."""
+    padding = aligned(weight.shape[1]) - weight.shape[1]
+    weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, padding)) if padding else weight
+    return weight.transpose(1, 2).flatten(1, 2)
+
+
 def transposed(weight: Tensor) -> Tensor:
     """Doubling pixels and a 3x3 convolution, as one transposed 4x4 one with 4/9 of the work."""
     wide = weight.to(torch.promote_types(weight.dtype, torch.float32))

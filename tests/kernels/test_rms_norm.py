@@ -29,10 +29,11 @@ def test_reference_is_torchs_rms_norm_of_the_shifted_input():
 )
 def test_kernel_matches_reference(device, launcher, dtype, rounding, rows, channels, silu):
     x, weight, shift = inputs(rows, channels, dtype, device)
-    buffer = x.new_full((rows + 2, channels), 7)
-    rms_norm(launcher, x, weight, shift, silu=silu, out=buffer[1:-1])
-    assert error(buffer[1:-1], reference.rms_norm(x.double(), weight, shift, silu=silu)) < rounding
-    assert (buffer[[0, -1]] == 7).all()
+    buffer = x.new_full((rows + 2, channels + 16), 7)
+    out = buffer[1:-1, 16:]
+    rms_norm(launcher, x, weight, shift, silu=silu, out=out)
+    assert error(out, reference.rms_norm(x.double(), weight, shift, silu=silu)) < rounding
+    assert (buffer[[0, -1]] == 7).all() and (buffer[:, :16] == 7).all()
 
 
 def test_zeros_stay_zeros_and_large_values_do_not_overflow(device, launcher):

@@ -38,7 +38,7 @@ def test_seamless_tiling_matches(server):
 
 def test_new_size_builds_no_kernel(server, store):
     binaries = []
-    for shape in [(1, 4, 32, 32), (3, 4, 17, 9), (1, 4, 1, 1), (2, 4, 65, 127)]:
+    for shape in [(1, 4, 32, 32), (3, 4, 17, 9), (1, 4, 1, 3), (2, 4, 65, 127)]:
         vaes.compare(server, 5e-2, "small_sd15", "VAEDecode", shape)
         binaries.append(frozenset(store.rglob("*.cubin")))
     assert len(set(binaries)) == 1

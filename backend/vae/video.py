@@ -1,0 +1,130 @@
+"""The operations for causal video autoencoders, which frames pass through one at a time.
+
+Each convolution keeps its latest frames in a ring, side by side along the channels. That makes it a
+2D convolution, for which cuDNN has much faster kernels, and no frame is ever copied.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..host import Host
+from ..kernels import Kernels
+from . import weights as forms
+from .features import Features, Norm, Shape
+from .operations import Operations, from_maps
+from .stages import Stage, shapes
+
+
+@dataclass
+class _Ring:
+    frames: Tensor  # (1, rows, columns, slots, channels); zeros stand for those before the first
+    count: int = 0
+
+
+class VideoOperations(Operations):
+    """For one call on videos, one video at a time."""
+
+    def __init__(self, kernels: Kernels, host: Host, dtype: torch.dtype) -> None:
+        super().__init__(kernels, host, dtype)
+        self.first_frame = True
+        self.waiting: dict[object, Tensor] = {}  # frames that a stage will pair with the next
+        self._rings: dict[object, _Ring] = {}
+        self._only_frame = True
+
+    @staticmethod
+    def elements(stages: Sequence[Stage], given: Shape) -> int:
+        *inputs, out = shapes(stages, given)
+        pairs = [(s, shape._replace(items=1)) for s, shape in zip(stages, inputs, strict=True)]
+        most = max(stage.footprint(frame) + frame.size for stage, frame in pairs)
+        if given.items == 1:
+            return most
+        return given.size + sum(stage.history(frame) for stage, frame in pairs) + most + out.size
+
+    def run(self, stages: Sequence[Stage], x: Features) -> Features:
+        self._only_frame, self.first_frame = len(x.tensor) == 1, True
+        if self._only_frame:
+            return super().run(stages, x)
+        out = x.tensor.new_empty(shapes(stages, x.shape)[-1])
+        targets = iter(out.split(1))
+        try:
+            for frame in x.tensor.split(1):
+                for result in self._stream(stages, Features(frame, x.bias)):
+                    torch.add(result.tensor, self._shift(result), out=next(targets))
+                self.first_frame = False
+        finally:
+            self._rings, self.waiting = {}, {}
+        x.take()
+        return Features(out)
+
+    def _stream(self, stages: Sequence[Stage], x: Features) -> Iterator[Features]:
+        """A stage may make no frame of one, or two."""
+        for index, stage in enumerate(stages, 1):
+            self._host.check_cancelled()
+            x = stage.forward(self, x)
+            if (count := len(x.tensor)) != 1:
+                for number in range(count):
+                    frame = Features(x.tensor[number : number + 1], x.bias)
+                    yield from self._stream(stages[index:], frame)
+                return
+        yield x
+
+    def normalise(
+        self, norm: Norm, x: Features, *, silu: bool = False, in_place: bool = False
+    ) -> Tensor:
+        return self.kernels.rms_norm(
+            x.tensor, *self.weights.of_norm(norm), self._shift(x), silu=silu
+        )
+
+    def convolve(
+        self, layer: Any, x: Features, norm: Norm | None = None, *, keep: bool = False
+    ) -> Features:
+        """The frame sees those that were given to this layer before it."""
+        if layer.kernel_size == (1, 1, 1) and norm is None:
+            return self.project(layer, x)
+        if self._only_frame:
+            given = self.normalise(norm, x, silu=True) if norm else x.settled()
+            weight, bias = self.weights.of_convolution(layer, forms.last_frame)
+        else:
+            ring = self._push(layer, x, norm)
+            given = ring.frames.flatten(3)
+            weight, bias = self.weights.of_convolution(layer, forms.side_by_side)
+            if (
+                turn := ring.count % layer.kernel_size[0]
+            ):  # the weights turn, so the frames need not
+                weight = weight.movedim(1, 3).roll(turn * ring.frames.shape[4], 3).movedim(3, 1)
+        if not keep:
+            x.take()
+        return from_maps(F.conv2d(given.movedim(3, 1), weight, padding=layer.padding[1:]), bias)
+
+    def convolve_every_second(self, layer: Any, x: Features) -> Features:
+        """The first frame stays as it is. Then each pair makes one frame."""
+        if self._only_frame:
+            return x
+        if self.first_frame or self._rings[layer].count % 2:
+            self._push(layer, x, None)
+            return x if self.first_frame else Features(x.tensor[:0])
+        return self.convolve(layer, x)
+
+    def add(self, x: Features, skip: Features) -> Features:
+        parts = x.tensor.flatten(1, 2), skip.tensor.flatten(1, 2), self._both_shifts(x, skip)
+        return Features(self.kernels.residual_add(*parts).view(x.tensor.shape))
+
+    def _push(self, layer: Any, x: Features, norm: Norm | None) -> _Ring:
+        *sizes, channels = x.tensor.shape
+        slots = layer.kernel_size[0]
+        if layer not in self._rings:
+            self._rings[layer] = _Ring(x.tensor.new_zeros(*sizes, slots, forms.aligned(channels)))
+        ring = self._rings[layer]
+        slot = ring.frames[:, :, :, ring.count % slots, :channels]
+        ring.count += 1
+        if norm is None:
+            torch.add(x.tensor, self._shift(x), out=slot)
+        else:
+            weights = self.weights.of_norm(norm)
+            self.kernels.rms_norm(x.tensor, *weights, self._shift(x), silu=True, out=slot)
+        return ring
