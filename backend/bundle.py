@@ -14,14 +14,23 @@ from typing import BinaryIO
 from . import manifest, upkeep
 from .checksum import digest
 from .errors import Damaged
-from .store import CHOICE_NAME, ENTRY_NAME, Store, draft_for, write
+from .store import (
+    CHOICE_NAME,
+    ENTRY_NAME,
+    KERNEL_NAME,
+    Store,
+    draft_for,
+    is_whole_kernel_file,
+    write,
+)
 
 FORMAT = 1
 MAX_BYTES, MAX_FILES = 2 * 2**30 - 2**24, 10_000  # so that it never needs zip64
 MAX_CODE_BYTES = 256 * 2**20
 _INDEX = "warmstart-bundle.json"
 _MEMBER = re.compile(
-    rf"v1/(?:regions/{ENTRY_NAME.pattern}\.(?:json|bin)|choices/{CHOICE_NAME.pattern}\.json)"
+    rf"v1/(?:regions/{ENTRY_NAME.pattern}\.(?:json|bin)|choices/{CHOICE_NAME.pattern}\.json"
+    rf"|kernels/{KERNEL_NAME.pattern})"
 )
 _END = struct.Struct("<4s4H2LH")  # a zip file's last record
 
@@ -31,7 +40,7 @@ class BadBundle(ValueError):
 
 
 def export(store: Store, target: Path, ids: Collection[str]) -> None:
-    """The entries, which must be whole, and all tuning choices."""
+    """The entries, which must be whole, all tuning choices, and our own kernels' binaries."""
     draft, total = draft_for(target), 0
     checksums: dict[str, str] = {}
     try:
@@ -42,7 +51,10 @@ def export(store: Store, target: Path, ids: Collection[str]) -> None:
                     raise ValueError("that is too much for one bundle. Name fewer entries")
                 archive.writestr(name, data)
                 checksums[name] = digest(data)
-            archive.writestr(_INDEX, json.dumps({"format": FORMAT, "files": checksums}, indent=1))
+            # Listed apart, so that a release that does not know them takes the rest.
+            kernels = {name: checksums.pop(name) for name in list(checksums) if "/kernels/" in name}
+            index = {"format": FORMAT, "files": checksums, "kernels": kernels}
+            archive.writestr(_INDEX, json.dumps(index, indent=1))
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
@@ -56,6 +68,9 @@ def _contents(store: Store, ids: Collection[str]) -> Iterator[tuple[Path, bytes]
     for path in sorted(store.choices.glob("*.json")):
         if CHOICE_NAME.fullmatch(path.stem):
             yield path, path.read_bytes()
+    for path in sorted(store.kernel_folder.glob("*-*")):
+        if path.is_file() and is_whole_kernel_file(path.name, data := path.read_bytes()):
+            yield path, data
 
 
 def import_trusted(store: Store, source: Path, limit: int) -> list[str]:
@@ -65,14 +80,19 @@ def import_trusted(store: Store, source: Path, limit: int) -> list[str]:
             reader = _Reader(file, limit)
             for name in reader.entries:
                 reader.entry(name)
-            choices = {name: reader.read(name) for name in reader.checksums if "/choices/" in name}
+            extras = [name for name in reader.checksums if "/regions/" not in name]
+            for name in extras:
+                reader.read(name)
         for name in reader.entries:
             with _reading():
                 raw, code = reader.entry(name)
             store.put(name, raw, code)
-    for name, data in choices.items():
-        if not (store.root / name).exists():  # this machine's own choice fixes its pictures' bits
-            write(store.root / name, data)
+        for name in sorted(extras, reverse=True):  # kernels before the notes that they are built
+            with _reading():
+                data = reader.read(name)
+            # This machine's own choice fixes its pictures' bits.
+            if "/kernels/" in name or not (store.root / name).exists():
+                write(store.root / name, data)
     upkeep.evict(store, limit, spare=reader.entries)
     return reader.entries
 
@@ -112,9 +132,10 @@ class _Reader:
         version = index.get("format") if isinstance(index, dict) else None
         if version != FORMAT:
             raise BadBundle(f"it has format {version!r:.20}, and this Warmstart reads {FORMAT}")
-        files = index.get("files")
-        if not isinstance(files, dict):
+        files, kernels = index.get("files"), index.get("kernels", {})
+        if not isinstance(files, dict) or not isinstance(kernels, dict):
             raise BadBundle("its index lists no files")
+        files |= kernels
         for name in files:
             if not _MEMBER.fullmatch(name):
                 raise BadBundle(f"it lists {name!r:.80}, which does not belong in a store")
@@ -137,7 +158,9 @@ class _Reader:
 
     def _unpack(self, name: str) -> bytes:
         member = self._members[name]
-        most = MAX_CODE_BYTES if name.endswith(".bin") else manifest.MAX_BYTES
+        most = (
+            MAX_CODE_BYTES if name.endswith(".bin") or "/kernels/" in name else manifest.MAX_BYTES
+        )
         most = 2**16 if "/choices/" in name else most
         if member.file_size > most:
             raise BadBundle(f"{name} has {member.file_size:,} bytes, and the limit is {most:,}")

@@ -116,7 +116,8 @@ def _misfit(built: Mapping[str, str]) -> str | None:
 def _row(item: Item) -> str:
     used = time.strftime("%Y-%m-%d", time.localtime(item.last_used))
     remark = f"damaged: {item.damage}" if item.damage else item.unusable
-    parts = (item.id, f"{_size(item.bytes):>9}", used, item.name, remark and f"({remark})")
+    name = item.name if item.name.startswith(item.block) else f"{item.name}: {item.block}"
+    parts = (item.id, f"{_size(item.bytes):>9}", used, name, remark and f"({remark})")
     return "  ".join(filter(None, parts))
 
 

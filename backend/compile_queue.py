@@ -1,24 +1,21 @@
-"""Runs compiles in a separate process, where a crash or a cancel harms nothing."""
+"""Runs compiles in separate processes, where a crash, a hang or a cancel harms nothing."""
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from .errors import Unsupported, summary
+import torch
 
-_TIME_LIMIT = 900.0
+from .errors import Unsupported, summary
+from .host import Host
+from .worker_process import Worker, cores, machine_bears
+
 _POLL = 0.05
+_CORES_TO_START_EARLY = 4  # with fewer, a worker's imports would slow the sampler
 
 
 class CompileFailed(Unsupported):
@@ -35,124 +32,194 @@ class Cancelled(CompileFailed):
 
 @dataclass(eq=False)
 class Job:
-    graph: dict[str, Any]
+    host: Host
+    #: Makes the worker's task, by tracing. None once it has. See `CompileQueue.prepare`.
+    prepare: Callable[[], dict[str, Any]] | None
     #: Called on the queue's thread with the code, its guards and the seconds it took.
     finish: Callable[[bytes, str, float], Any]
-    result: Future[Any] = field(default_factory=Future)
+    task: dict[str, Any] | None = None
+    urgent: bool = False  # a sampler waits for it
+    may_crash: bool = True  # and still be tried again
     cancelled: bool = False
+    started: float = 0.0
+    result: Future[Any] = field(default_factory=Future)
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self.result.exception() if self.result.done() else None
 
 
 class CompileQueue:
-    """The process starts with the first job, and ends `linger` seconds after `rest()`."""
+    """Workers start as jobs need them, and end `linger` seconds after their last one."""
 
-    def __init__(self, linger: float = 0.0) -> None:
-        self._linger = linger
+    def __init__(self, linger: float = 0.0, time_limit: float = 900.0) -> None:
+        self._linger, self._time_limit = linger, time_limit
         self._lock = threading.Lock()
-        self._jobs: deque[Job] = deque()
-        self._serving = False
+        self._jobs: list[Job] = []
+        self._workers: dict[Worker, Job | None] = {}  # only the queue's thread changes it
+        self._allowed: dict[torch.device, int] = {}
+        self._serving = self._expecting = False
+        self._last_busy = 0.0
         self.cancels = 0  # a run that sees this rise starts no more compiles
-        self._stop_at: float | None = None
-        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def jobs(self) -> list[Job]:
+        return self._jobs.copy()
 
     @property
     def pending(self) -> int:
         return len(self._jobs)
 
     @property
+    def worker_pids(self) -> list[int]:
+        return [worker.process.pid for worker in self._workers.copy()]
+
+    @property
     def worker_pid(self) -> int | None:
-        process = self._process
-        return process.pid if process else None
+        return next(iter(self.worker_pids), None)
 
     def submit(self, job: Job) -> None:
         with self._lock:
             self._jobs.append(job)
-            self._stop_at = None
             if not self._serving:
                 self._serving = True
                 threading.Thread(target=self._serve, name="warmstart-compile", daemon=True).start()
+
+    def prepare(self, job: Job) -> None:
+        """Tracing alters torch for all threads, so call this while no other one runs a model."""
+        with self._lock:
+            prepare = job.prepare
+        if prepare is not None and not job.cancelled:
+            try:
+                job.task = prepare()
+            except Exception as error:
+                self._end(job, error)
+            job.prepare = None
+
+    def hurry(self, job: Job) -> None:
+        """A sampler waits for it, and may bring more jobs until `rest`."""
+        job.urgent = self._expecting = True
+        self.prepare(job)
+
+    def rest(self) -> None:
+        """No more jobs are expected soon. Those in the queue still finish."""
+        self._expecting = False
 
     def cancel(self) -> int:
         """Cancels all compiles, from any thread, and returns their number. Later runs try again."""
         with self._lock:
             self.cancels += 1
-            jobs = list(self._jobs)
+            jobs = self.jobs
         for job in jobs:
             job.cancelled = True
         return len(jobs)
 
-    def rest(self) -> None:
-        """No more jobs are expected soon. Those in the queue still finish."""
-        with self._lock:
-            if self._stop_at is None:
-                self._stop_at = time.monotonic() + self._linger
+    def running_on(self, device: torch.device) -> int:
+        """How many workers are on jobs for that device that nobody waits for."""
+        jobs = self._workers.copy().values()
+        return sum(job is not None and not job.urgent and job.host.device == device for job in jobs)
+
+    def allow(self, device: torch.device, workers: int) -> None:
+        """Limits `running_on` a GPU. Those beyond it are ended first, and their jobs wait."""
+        self._allowed[device], deadline = workers, time.monotonic() + 5
+        while self.running_on(device) > workers and time.monotonic() < deadline:
+            time.sleep(_POLL / 5)
 
     def _serve(self) -> None:
         while True:
+            for worker, job in self._workers.copy().items():
+                if job is not None:
+                    self._attend(worker, job)
+                elif worker.process.poll() is not None and worker.used:
+                    self._dismiss(worker)
+            for job in sorted(self.jobs, key=lambda job: not job.urgent):
+                if job not in self._workers.values():
+                    self._place(job)
+            self._keep_idle_workers()
             with self._lock:
-                job = self._jobs[0] if self._jobs else None
-                if job is None and self._stop_at is not None and time.monotonic() >= self._stop_at:
-                    self._stop_worker()
+                if not self._jobs and not self._workers:
                     self._serving = False
                     return
-            if job is None:
-                time.sleep(_POLL)
-                continue
-            try:
-                result = self._compile(job)
-            except Exception as error:
-                self._jobs.popleft()
-                known = isinstance(error, CompileFailed)
-                job.result.set_exception(error if known else CompileFailed(summary(error)))
-            else:
-                self._jobs.popleft()
-                job.result.set_result(result)
+            time.sleep(_POLL)
 
-    def _compile(self, job: Job) -> Any:
+    def _room_for(self, job: Job, more: int) -> bool:
+        device = job.host.device
+        free = job.urgent or device.type != "cuda"
+        return free or self.running_on(device) + more <= self._allowed.get(device, 0)
+
+    def _place(self, job: Job) -> None:
+        if job.cancelled:
+            self._end(job, Cancelled())
+        elif (task := job.task) is not None and self._room_for(job, 1):
+            try:
+                worker = next(iter(self._idle()), None) or self._hire(yielding=not job.urgent)
+                if worker is not None:
+                    worker.give(task)
+                    self._workers[worker], job.started = job, time.monotonic()
+            except Exception as error:  # such as a full temporary folder
+                self._end(job, CompileFailed(summary(error), passing=True))
+
+    def _attend(self, worker: Worker, job: Job) -> None:
+        self._last_busy = time.monotonic()
+        try:
+            if (found := worker.take()) is None:
+                self._check_on(worker, job)
+                return
+            report, code = found
+            if "error" in report:
+                raise CompileFailed(report["error"], passing=report["out_of_memory"])
+            result = job.finish(code, report["guards"], time.monotonic() - job.started)
+        except Exception as error:
+            self._dismiss(worker)  # its CUDA context may be spoilt
+            self._end(
+                job, error if isinstance(error, Unsupported) else CompileFailed(summary(error))
+            )
+        else:
+            self._workers[worker] = None
+            self._end(job, result)
+
+    def _check_on(self, worker: Worker, job: Job) -> None:
         if job.cancelled:
             raise Cancelled
-        started = time.monotonic()
-        with tempfile.TemporaryDirectory(prefix="ws", ignore_cleanup_errors=True) as name:
-            folder = Path(name)
-            (folder / "job.json").write_text(json.dumps(job.graph), encoding="utf-8")
-            process = self._send(folder)
-            while not (folder / "result.json").exists():
-                failure: CompileFailed | None = None
-                if job.cancelled:
-                    failure = Cancelled()
-                elif process.poll() is not None:
-                    failure = CompileFailed(f"the compiler ended with status {process.returncode}")
-                elif time.monotonic() - started > _TIME_LIMIT:
-                    failure = CompileFailed(f"no result after {_TIME_LIMIT:.0f} s")
-                if failure is not None:
-                    self._stop_worker()
-                    raise failure
-                time.sleep(_POLL)
-            result = json.loads((folder / "result.json").read_bytes())
-            if "error" in result:
-                self._stop_worker()  # its CUDA context may be spoilt
-                raise CompileFailed(result["error"], passing=result["out_of_memory"])
-            code = (folder / "region.bin").read_bytes()
-        return job.finish(code, result["guards"], time.monotonic() - started)
+        if (status := worker.process.poll()) is not None:
+            raise CompileFailed(f"the compiler ended with status {status}", passing=job.may_crash)
+        if time.monotonic() - job.started > self._time_limit:
+            raise CompileFailed(f"no result after {self._time_limit:.0f} s")
+        if not self._room_for(job, 0):
+            self._dismiss(worker)
 
-    def _send(self, folder: Path) -> subprocess.Popen[bytes]:
-        if self._process is None or self._process.poll() is not None:
-            self._stop_worker()
-            path = json.dumps([str(entry) for entry in sys.path])
-            self._process = subprocess.Popen(
-                [sys.executable, "-X", "utf8", str(Path(__file__).parent / "compiler/worker.py")],
-                env={**os.environ, "WARMSTART_WORKER_PATH": path},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=None if os.environ.get("TORCH_LOGS") else subprocess.DEVNULL,
-                bufsize=0,
-            )
-        if self._process.stdin is not None:
-            with suppress(BrokenPipeError):  # the caller sees that the process has ended
-                self._process.stdin.write(json.dumps(str(folder)).encode() + b"\n")
-        return self._process
+    def _keep_idle_workers(self) -> None:
+        """One for each job that is yet to be traced, so that its imports are over by then."""
+        wanted = sum(job.task is None for job in self.jobs)
+        lingering = self._expecting or time.monotonic() < self._last_busy + self._linger
+        for place, worker in enumerate(self._idle()):
+            if not lingering and (worker.used or place >= wanted):
+                self._dismiss(worker)
+        if len(self._idle()) < wanted and cores() >= _CORES_TO_START_EARLY:
+            with suppress(OSError):
+                self._hire(yielding=not self._expecting)
 
-    def _stop_worker(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            with process:
-                process.kill()
+    def _idle(self) -> list[Worker]:
+        return [worker for worker, job in self._workers.items() if job is None]
+
+    def _hire(self, *, yielding: bool) -> Worker | None:
+        if not machine_bears(len(self._workers) + 1):
+            return None
+        worker = Worker(yielding=yielding)
+        self._workers[worker] = None
+        return worker
+
+    def _dismiss(self, worker: Worker) -> None:
+        worker.stop()
+        self._workers.pop(worker, None)
+
+    def _end(self, job: Job, outcome: Any) -> None:
+        with self._lock:
+            if job not in self._jobs:
+                return
+            job.prepare = job.task = None
+            if isinstance(outcome, Exception):
+                job.result.set_exception(outcome.with_traceback(None))
+            else:
+                job.result.set_result(outcome)
+            self._jobs.remove(job)

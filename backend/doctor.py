@@ -2,19 +2,17 @@
 
 import importlib.metadata
 import os
-import re
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from . import upkeep
+from . import triton_release, upkeep
 from .errors import summary
 
-# Windows refuses paths of 260 characters. Triton's take up to this many below the store.
-_DEEPEST = 165
-_TRITON = "triton-windows" if sys.platform == "win32" else "triton"
+# Windows refuses paths of 260 characters. Ours take up to this many below the store.
+_DEEPEST = 60
 
 
 @dataclass
@@ -63,18 +61,20 @@ def _check(name: str, problem: str | None, otherwise: str) -> Check:
 def _triton_mismatch() -> str | None:
     try:
         requirements = importlib.metadata.requires("torch") or []
-        return triton_mismatch(requirements, importlib.metadata.version(_TRITON))
+        installed = importlib.metadata.version(triton_release.PACKAGE)
+        return triton_mismatch(requirements, installed, importlib.metadata.version("torch"))
     except importlib.metadata.PackageNotFoundError:
         return None
 
 
-def triton_mismatch(torch_requires: list[str], installed: str) -> str | None:
+def triton_mismatch(
+    torch_requires: list[str], installed: str, torch_version: str = ""
+) -> str | None:
     """Each torch is built for one minor release of Triton."""
-    for requirement in torch_requires:
-        wanted = re.match(r"triton\s*[=~]=\s*(\d+\.\d+)", requirement)
-        if wanted and installed.split(".")[:2] != wanted[1].split("."):
-            command = f'pip install "{_TRITON}=={wanted[1]}.*"'
-            return f"this torch needs Triton {wanted[1]}, not {installed}. Run: {command}"
+    wanted = triton_release.wanted(torch_version, torch_requires)
+    if wanted and installed.split(".")[:2] != wanted.split("."):
+        command = f'pip install "{triton_release.PACKAGE}=={wanted}.*"'
+        return f"this torch needs Triton {wanted}, not {installed}. Run: {command}"
     return None
 
 

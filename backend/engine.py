@@ -12,12 +12,15 @@ from torch import nn
 
 from . import __version__, fingerprint, kernels, upkeep
 from .attention import AttentionTuner
+from .backlog import Backlog
 from .block_graphs import BlockGraphs
+from .caches import Caches
 from .channels_last import ChannelsLast
 from .compile_queue import CompileQueue
 from .cuda_graphs import Capturer, StepGraphs
 from .derived import DerivedWeights
 from .errors import Unsupported
+from .kernel_builds import KernelBuilds, Norms
 from .pristine import PristineWeights
 from .regions import Regions
 from .status import ModelReport, Status
@@ -32,6 +35,8 @@ class Kept:
         self.report, self.derived = report, DerivedWeights()
         self.graphs, self.block_graphs = StepGraphs(status, capturer), BlockGraphs(status, capturer)
         self.pristine, self.tally = PristineWeights(), Tally()
+        self.norms: Norms | None = None
+        self.turn = threading.RLock()  # a step alters the model, so threads take turns
         #: The plan and the epoch of the weights that the copies hold and the graphs read.
         self.filled_for: Hashable = None
 
@@ -60,6 +65,9 @@ class Engine:
         self.status = Status()
         self.queue = queue or CompileQueue()
         self.regions = Regions(self.store, self.queue, self.status)
+        self.kernel_builds = KernelBuilds(self.store, self.queue)
+        self.backlog = Backlog(self.queue, self.status)
+        self.caches = Caches(self.store, self.regions.loader)
         self.attention = AttentionTuner(self.store)
         self.verdicts: dict[object, str | None] = {}
         self._lock = threading.Lock()

@@ -8,6 +8,22 @@ class Unsupported(Exception):
     """A fast path does not apply. The message is a reason that a user can read."""
 
 
+class NoCode(Unsupported):
+    """There is no compiled code, though nothing is wrong with the block itself."""
+
+    def __init__(self, reason: str, *, for_now: bool = False) -> None:
+        super().__init__(reason)
+        self.for_now = for_now
+
+
+class CacheMiss(RuntimeError):
+    """The one failure that stops a job, because the user asked for that."""
+
+    def __init__(self, reason: str) -> None:
+        advice = "Run it once through Compile Model, or import a bundle that fits"
+        super().__init__(f"Warmstart: {reason}. {advice}.")
+
+
 class Damaged(Unsupported):
     """A stored entry is not what was written, and never will be again."""
 

@@ -15,6 +15,7 @@ from .compiler import precision
 # These decide what a stored graph means, or which guards it was given.
 _ENGINE_FILES = (
     "attention.py",
+    "blueprint.py",
     "callouts.py",
     "provenance.py",
     "signature.py",

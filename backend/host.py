@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .callouts import Exchange
+
+if TYPE_CHECKING:
+    from .backlog import Backlog
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -30,6 +33,8 @@ class Host:
     packages: frozenset[str] = frozenset()
     #: Changes when the host's stand-ins or decompositions do. It is part of every key.
     version = ""
+    #: What users call this kind of model. It names entries in the store, and is no part of a key.
+    family = ""
 
     def __init__(self, device: torch.device, compute_dtype: torch.dtype | None = None) -> None:
         """`compute_dtype` is what the model's layers cast fp8 weights to, if they do."""
@@ -119,9 +124,17 @@ class Host:
     def reclaim(self, size: float) -> None:
         """Free this many bytes of what other models left in VRAM, if there are that many."""
 
+    def evictable_memory(self) -> float:
+        """Bytes of weights that leave VRAM by themselves when an allocation needs the room."""
+        return 0.0
+
     def step_memory(self) -> float:
         """An estimate of the bytes that the current step needs besides weights."""
         return 0.0
+
+    def attend(self, backlog: "Backlog") -> bool:
+        """True if the host will have it catch up between jobs. Else the run itself traces."""
+        return False
 
     def check_cancelled(self) -> None:
         """Raise the host's own exception if the user has cancelled."""

@@ -1,6 +1,7 @@
 """Reads an entry's manifest, and puts it in words. docs/store.md lists its fields."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from .checksum import digest
@@ -45,8 +46,13 @@ def parse(name: str, raw: bytes) -> dict[str, Any]:
 
 
 def title(manifest: dict[str, Any]) -> str:
-    """The block, its precision and the device that it was built for."""
-    environment, weights = manifest["environment"], manifest["weights"]
-    precision = str(weights[0]).partition(" ")[0].removeprefix("torch.") if weights else None
+    """Entries from before families were recorded go by their block."""
+    family, weights = manifest.get("family"), manifest["weights"]
+    family = family if isinstance(family, str) else manifest["block"]
+    return cache_name(family, str(weights[0]) if weights else "", manifest["environment"])
+
+
+def cache_name(family: str, dtype: str, environment: Mapping[str, str]) -> str:
+    precision = dtype.partition(" ")[0].removeprefix("torch.")
     device = environment.get("GPU", "CPU").partition(" (")[0]
-    return ", ".join(filter(None, (manifest["block"], precision, device)))
+    return ", ".join(filter(None, (family, precision, device)))

@@ -9,7 +9,7 @@ from .host import Host
 _GIB = 2**30
 RESERVE = 1 * _GIB  # the host's allocator starts to evict weights below about half of this
 _IDLE_RESERVE = 4 * _GIB  # what follows a sampler is usually a VAE decode
-_COMPILER = 2 * _GIB  # its CUDA context, and the tensors that it tunes kernels on
+_COMPILER = 1.5 * _GIB  # its CUDA context, and the tensors that it tunes kernels on
 
 
 def find_room(host: Host, size: float) -> bool:
@@ -41,10 +41,20 @@ def may_keep_between_runs(host: Host) -> bool:
     return spare_between_runs(host) > 0
 
 
+def compilers_that_fit(host: Host, running: int, *, idle: bool) -> int:
+    """A worker starts only in VRAM that is free, and goes on unless a step could not fit."""
+    free = torch.cuda.mem_get_info(host.device)[0]
+    needed = 0 if idle else host.step_memory() + RESERVE
+    if not idle and host.free_memory() + host.evictable_memory() < needed:
+        return 0
+    spare = free if idle else free - max(needed, _IDLE_RESERVE)
+    return max(running, int(spare // _COMPILER))
+
+
 def make_room_for_compiler(host: Host) -> None:
     """A host that fills VRAM with weights evicts some for an allocation, but not for a process."""
     if host.device.type == "cuda" and torch.cuda.mem_get_info(host.device)[0] < _COMPILER:
         with suppress(torch.OutOfMemoryError):
-            torch.empty(_COMPILER, dtype=torch.uint8, device=host.device)
+            torch.empty(2 * _GIB, dtype=torch.uint8, device=host.device)
         torch.cuda.synchronize(host.device)
         torch.cuda.empty_cache()

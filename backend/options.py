@@ -3,7 +3,9 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+OnMiss = Literal["compile", "eager", "stop"]
 WHEN = ("auto", "before_sampling", "background")
 PARTS = ("regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts", "switch")
 
@@ -12,6 +14,7 @@ PARTS = ("regions", "kernels", "attention", "graphs", "copies", "reuse", "prompt
 class Options:
     background: bool = False
     disabled: frozenset[str] = frozenset()
+    on_miss: OnMiss = "compile"  # what a block does if the store has no code for it
 
     @classmethod
     def resolve(cls, when: str = "auto") -> "Options":
@@ -24,7 +27,7 @@ class Options:
         disabled = os.environ.get("WARMSTART_DISABLE", "").lower().replace(",", " ").split()
         for part in disabled:
             _require("WARMSTART_DISABLE", part, PARTS)
-        return cls(background=when == "background", disabled=frozenset(disabled))
+        return cls(background=when != "before_sampling", disabled=frozenset(disabled))
 
     def uses(self, part: str) -> bool:
         return part not in self.disabled

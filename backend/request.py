@@ -13,11 +13,14 @@ from .checksum import digest
 from .compiler.precision import Flags
 from .errors import Unsupported, recovering_from_memory
 from .host import Arguments, Host
+from .options import OnMiss
 from .signature import Call, Layout, densify
-from .structure import Structure
+from .structure import Classes, Structure
 from .tally import Tally
 from .values import describe
 from .variant import Variant
+
+FIRST_USE = "first use"
 
 
 @dataclass(eq=False)
@@ -27,6 +30,12 @@ class RunScope:
     background: bool
     tally: Tally
     cancels: int  # the queue's count when the run began
+    on_miss: OnMiss = "compile"
+    model: int | None = None  # the id of its report
+    #: It began without these, and so goes on without them.
+    skipped: set[Variant] = field(default_factory=set)
+    misses: dict[Hashable, str] = field(default_factory=dict)  # by signature and sizes
+    eager_calls: dict[Hashable, str] = field(default_factory=dict)  # by block and arguments
     traces: Counter[Hashable] = field(default_factory=Counter)
     diverged: dict[Hashable, str] = field(default_factory=dict)  # by signature
 
@@ -55,6 +64,7 @@ class Request:
         weights: Weights,
         *,
         host: Host,
+        classes: Classes,
         flags: Flags,
         run: RunScope,
         callouts: tuple[str, ...] = (),
@@ -63,8 +73,9 @@ class Request:
         """With `may_stop`, a call that ends halfway leaves its inputs as they were."""
         self._may_stop = may_stop
         self.structure, self.host, self.run = structure, host, run
+        self.classes, self.flags = classes, flags
         self.weights, self._weights = weights.tensors, weights
-        self.cause = "first use"  # of a compile, should one be needed
+        self.cause = FIRST_USE  # of a compile, should one be needed
         self._take(Call(arguments, symbolic_ints=True))
         self.sizes = self.call.sizes()
         self.kind = (structure.key, weights.signature, self._input_layouts, callouts)

@@ -1,5 +1,7 @@
 """Runs the denoising steps of one model for one sampling run."""
 
+import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -16,13 +18,17 @@ from .engine import Engine
 from .errors import Unsupported, is_out_of_memory, summary
 from .families import Family
 from .host import Arguments, Host
+from .kernel_builds import norms_of
 from .options import Options
 from .override import Override
 from .pacing import Pacer
 from .plan import Plan
 from .request import RunScope
 from .signature import Call
+from .status import IN_BACKGROUND
 from .step import Step
+
+_LONG_RUN = 40.0  # seconds; by then a few more for tracing are not noticed
 
 
 class Run:
@@ -42,7 +48,11 @@ class Run:
         self._kept = engine.kept_for(model, name, family.name, host.device)
         self.report, self.tally = self._kept.report, self._kept.tally
         self.tally.begin_run()
-        self._scope = RunScope(options.background, self.tally, engine.queue.cancels)
+        self._scope = RunScope(
+            options.background, self.tally, engine.queue.cancels, options.on_miss, self.report.id
+        )
+        self._started = time.monotonic()
+        self._no_kernels: dict[torch.dtype, str | None] = {}  # decided once, for the whole run
         self._pacer = Pacer(host.device)
         self._plan: Plan | None = None
         self._bound: Hashable = None  # the plan and the epoch of the weights that the units have
@@ -53,9 +63,22 @@ class Run:
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """`forward(*args, **kwargs)`, by the fastest way that gives its result."""
-        if reason := _rules_everything_out(self._host.device):
+        if reason := rules_everything_out(self._host.device):
             self.skip(reason)
             return forward(*args, **kwargs)
+        with self._kept.turn:
+            backlog, host = self._engine.backlog, self._host
+            if backlog.pending and not self._frugal:
+                backlog.share_vram(host)
+            result = self._planned_step(forward, args, kwargs)
+            is_long = time.monotonic() - self._started > _LONG_RUN
+            if backlog.pending and (not host.attend(backlog) or is_long):
+                backlog.trace()
+            return result
+
+    def _planned_step(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if self._plan is None or self._plan.changed():
             try:
                 self._plan = Plan(self._model, self._family, self._host)
@@ -94,6 +117,8 @@ class Run:
         self._engine.queue.rest()
         if not memory.may_keep_between_runs(self._host):
             self._kept.release()
+        if (backlog := self._engine.backlog).pending and not self._host.attend(backlog):
+            backlog.catch_up(idle=True)
         return plan
 
     def _pure_call(self, plan: Plan, arguments: Arguments) -> Call | str:
@@ -153,8 +178,10 @@ class Run:
 
     def _new_step(self, plan: Plan, arguments: Arguments) -> Step:
         convolutions: Any = "WARMSTART_DISABLE turns kernels off"
+        obstacle = None
         if self._family.rewrites and self._options.uses("kernels"):
-            convolutions = self._engine.convolutions(self._host.device)
+            obstacle = self._kernel_obstacle()
+            convolutions = obstacle or self._engine.convolutions(self._host.device)
         self._pacer.begin_step()
         return Step(
             host=self._host,
@@ -167,7 +194,17 @@ class Run:
             verdicts=self._engine.verdicts,
             usual_layout=plan.patched is not None or self._host.shows_activations(arguments),
             economise=self._economise,
+            unsettled=obstacle,
         )
+
+    def _kernel_obstacle(self) -> str | None:
+        host, kept = self._host, self._kept
+        dtype = host.compute_dtype or next(self._model.parameters()).dtype
+        if dtype not in self._no_kernels:
+            kept.norms = norms_of(self._model) if kept.norms is None else kept.norms
+            builds = self._engine.kernel_builds
+            self._no_kernels[dtype] = builds.obstacle(host, dtype, kept.norms, self._scope)
+        return self._no_kernels[dtype]
 
     def _launch(
         self, plan: Plan, forward: Callable[..., Any], step: Step, arguments: Arguments
@@ -184,6 +221,7 @@ class Run:
     def _economise(self) -> None:
         self._engine.status.say_once("VRAM ran out, so the run goes on without graphs and copies.")
         self._frugal = True
+        self._engine.backlog.give_way(self._host.device)
         self._engine.release_all(self._host.device)
 
     def _give_way(self, plan: Plan) -> None:
@@ -234,10 +272,12 @@ class Run:
             message = (
                 f"{count} of {report.blocks} blocks of {report.name} run uncompiled: {reason}."
             )
-            self._engine.status.say_once(message)
+            self._engine.status.say_once(
+                message, logging.INFO if reason == IN_BACKGROUND else logging.WARNING
+            )
 
 
-def _rules_everything_out(device: torch.device) -> str | None:
+def rules_everything_out(device: torch.device) -> str | None:
     if torch.is_grad_enabled():
         return "gradients are being recorded"
     if device.type not in ("cpu", "cuda"):

@@ -21,6 +21,7 @@ from .manifest import FORMAT, NAME_DIGITS
 # Files of any other name are somebody else's, and are left alone.
 ENTRY_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 CHOICE_NAME = re.compile(r"[0-9a-f]{16}")
+KERNEL_NAME = re.compile(rf"{ENTRY_NAME.pattern}\.[a-z0-9]{{1,12}}")
 DRAFT_NAME = re.compile(r"[0-9a-f]{12}\.tmp")
 
 
@@ -63,7 +64,7 @@ class Store:
         self.root = root
         self.folder = root / f"v{FORMAT}"
         self.regions, self.choices = self.folder / "regions", self.folder / "choices"
-        self.kernel_folder = self.folder / "triton"
+        self.kernel_folder = self.folder / "kernels"
 
     def entries(self, key: str) -> Iterator[Entry]:
         """The intact entries for one structure and signature, whatever they were built with."""
@@ -108,6 +109,26 @@ class Store:
     def _choice_path(self, question: dict[str, str]) -> Path:
         name = digest(json.dumps(question, sort_keys=True))[:NAME_DIGITS]
         return self.choices / f"{name}.json"
+
+
+def find_kernel_file(folder: Path, name: str) -> Path | None:
+    """`name` is Triton's, of any length. A damaged file is passed over, and built again."""
+    with suppress(OSError):
+        for path in sorted(folder.glob(f"{digest(name)[:NAME_DIGITS]}-*")):
+            with suppress(OSError):
+                if is_whole_kernel_file(path.name, path.read_bytes()):
+                    return path
+    return None
+
+
+def save_kernel_file(folder: Path, name: str, data: bytes) -> Path:
+    path = folder / (manifests.entry_name(digest(name), data) + os.path.splitext(name)[1])
+    write(path, data)
+    return path
+
+
+def is_whole_kernel_file(name: str, data: bytes) -> bool:
+    return bool(KERNEL_NAME.fullmatch(name)) and name.startswith(manifests.entry_name(name, data))
 
 
 def write(path: Path, data: bytes) -> None:

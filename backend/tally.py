@@ -29,6 +29,7 @@ class Tally:
         jobs = self._jobs
         return {
             "compiles_finished": sum(job.result.done() for job in jobs),
+            "compiles_failed": sum(job.failure is not None for job in jobs),
             "compiles_total": len(jobs),
             "from_store": self.from_store,
         }

@@ -1,7 +1,6 @@
 """Traces a block as a pure function of its inputs and its weights, with symbolic sizes."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +8,12 @@ import torch
 from torch import Tensor
 
 from . import attention, callouts
+from .blueprint import Blueprint
 from .compiler import graph_format
 from .compiler.symbols import Symbols, meaning, version
 from .errors import Unsupported
-from .host import Host
-from .provenance import Recorder
-from .signature import Call, Layout
-from .structure import Structure, watch_state
+from .signature import Call
+from .structure import watch_state
 from .watch import Watch, containers_in
 
 
@@ -28,21 +26,15 @@ class Trace:
     output: Any  # the template of the result
 
 
-def trace(
-    structure: Structure,
-    call: Call,
-    weights: Sequence[Tensor],
-    layouts: Sequence[Layout],
-    host: Host,
-    recorder: Recorder,
-) -> Trace:
-    """`layouts` describes the call's tensors and then the weights. No real data is touched."""
+def trace(blueprint: Blueprint) -> Trace:
+    call, layouts = blueprint.call, blueprint.layouts  # of the call's tensors, then the weights
+    host, recorder = blueprint.host, blueprint.recorder
     first_weight = len(call.tensors)
     found: dict[str, Any] = {}
 
     def pure(*inputs: Any) -> list[Tensor]:
         ints, tensors = inputs[: len(call.ints)], inputs[len(call.ints) :]
-        twin = structure.twin(tensors[first_weight:], recorder.refusals)
+        twin = blueprint.twin(tensors[first_weight:])
         args, kwargs = call.rebuild_sealed(tensors, ints, recorder.refusals)
         state, arguments = watch_state(twin), Watch(containers_in((args, kwargs)))
         before = [version(tensor) for tensor in tensors]
@@ -61,7 +53,7 @@ def trace(
         symbols = Symbols()
         ints = [symbols.size(value) for value in call.ints]
         shapes = [[symbols.size(s) if s > 1 else s for s in t.shape] for t in call.tensors]
-        shapes += [list(weight.shape) for weight in weights]
+        shapes += blueprint.weight_shapes
         fakes = [
             symbols.tensor(shape, layout.order, layout.dtype, layout.device)
             for shape, layout in zip(shapes, layouts, strict=True)

@@ -1,6 +1,6 @@
 """The parts of a model that run on borrowed weights, each with its own way back to eager."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -11,10 +11,16 @@ from torch import Tensor, nn
 from . import attention, checks
 from .callouts import Diverged, Exchange
 from .channels_last import ChannelsLast
-from .errors import OutOfRoom, Unsupported, is_out_of_memory, recovering_from_memory, summary
+from .errors import (
+    NoCode,
+    OutOfRoom,
+    Unsupported,
+    is_out_of_memory,
+    recovering_from_memory,
+    summary,
+)
 from .families import Rewrite
 from .host import Arguments
-from .regions import NoCode
 from .request import Request, Weights
 from .signature import Call
 from .step import Step
@@ -132,11 +138,16 @@ class Region(Unit):
             step.unsettled = f"{split[0]} runs inside a block"
             if step.capturing:
                 raise Unsupported(step.unsettled)
+        # Before the loan, which would fetch streamed weights that eager then fetches again.
+        if (known := step.scope.eager_calls) and (reason := known.get(self._key(call))):
+            raise NoCode(reason, for_now=True)
         with self._borrowed(step, private=bool(split)) as bound:
             try:
                 return self._compiled(step, call, bound)
             except (NoCode, Diverged) as error:
                 passing = isinstance(error, NoCode) and error.for_now
+                if passing:
+                    known[self._key(call)] = str(error)
                 if self.held is None or self.structure.unguarded or passing:
                     raise
                 self._note_slow(step, str(error))
@@ -144,13 +155,18 @@ class Region(Unit):
             with nullcontext() if split else attention.redirected():
                 return call.finish(bound.twin.forward)
 
+    def _key(self, call: _BlockCall) -> Hashable:
+        flat = Call(call.prepared)
+        return id(self), flat.template, tuple((t.shape, t.dtype) for t in flat.tensors)
+
     def _compiled(self, step: Step, call: _BlockCall, bound: Bound) -> Any:
         if not step.options.uses("regions"):
             raise NoCode("WARMSTART_DISABLE turns regions off")
         split = tuple(call.exchange.callouts)
         request = Request(
-            self.structure, call.prepared, bound.weights, host=step.host, flags=step.flags,
-            run=step.scope, callouts=split, may_stop=bool(split) or self.held is None,
+            self.structure, call.prepared, bound.weights, host=step.host, classes=self._classes,
+            flags=step.flags, run=step.scope, callouts=split,
+            may_stop=bool(split) or self.held is None,
         )  # fmt: skip
         replay = None
         if step.block_graphs and bound is self.held and not self.structure.callouts:
@@ -213,7 +229,12 @@ class Rewritten(Layer):
     def _fast(self, step: Step, ops: ChannelsLast, bound: Bound, arguments: Arguments) -> Tensor:
         step.counts["kernel_calls"] += 1
         step.outcomes.setdefault(id(self.module), None)
-        result: Tensor = self._rewrite.forward(ops, bound.twin, *arguments[0], **arguments[1])
+        forward = partial(self._rewrite.forward, ops, bound.twin)
+        result: Tensor
+        if step.block_graphs and bound is self.held and self._rewrite.worth_a_graph:
+            result = step.block_graphs.rewrites.run(step, forward, arguments, bound.weights)
+        else:
+            result = forward(*arguments[0], **arguments[1])
         return result.contiguous() if step.usual_layout else result
 
     def _verdict(

@@ -27,6 +27,7 @@ class Item:
     bytes: int
     last_used: float
     name: str = ""
+    block: str = ""
     damage: str | None = None
     unusable: str | None = None  # it is whole, or may be, but of no use here
 
@@ -53,10 +54,10 @@ def limit() -> int:
 def listing(store: Store, misfit: Misfit | None = None, *, verify: bool = False) -> list[Item]:
     """Most recently used first. Only with `verify` is the code read too."""
     items = []
-    for item in _entries(store):
+    for item in entries(store):
         try:
             entry = store.entry(item.id)
-            item.name = manifest.title(entry.manifest)
+            item.name, item.block = manifest.title(entry.manifest), entry.manifest["block"]
             item.unusable = misfit(entry.manifest["environment"]) if misfit else None
             if verify:
                 entry.read_code()
@@ -80,7 +81,7 @@ def overview(store: Store, items: list[Item]) -> dict[str, Any]:
 def evict(store: Store, size: int, spare: Collection[str] = ()) -> list[Item]:
     """Removes the least recently used entries, apart from `spare`, until `size` bytes are left."""
     removed = []
-    for item in over_limit(_entries(store), size, spare):
+    for item in over_limit(entries(store), size, spare):
         if remove(store, item):
             removed.append(item)
     remove_leftovers(store)
@@ -103,7 +104,7 @@ def remove(store: Store, item: Item) -> bool:
 
 def remove_leftovers(store: Store) -> None:
     """What a killed process left: drafts, and code that never got its manifest."""
-    for folder in (store.regions, store.choices):
+    for folder in (store.regions, store.choices, store.kernel_folder):
         files = _files(folder)
         for name, facts in files.items():
             stem, suffix = os.path.splitext(name)
@@ -113,7 +114,8 @@ def remove_leftovers(store: Store) -> None:
                     (folder / name).unlink()
 
 
-def _entries(store: Store) -> list[Item]:
+def entries(store: Store) -> list[Item]:
+    """Most recently used first, and without reading any."""
     files, items = _files(store.regions), []
     for name, facts in files.items():
         if name.endswith(".json") and ENTRY_NAME.fullmatch(stem := name.removesuffix(".json")):

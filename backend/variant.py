@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .compile_queue import Job
+from .compile_queue import CompileFailed, Job
 from .provenance import Provenance
 from .signature import fill
 from .store import Entry
@@ -17,7 +17,7 @@ class Variant:
     """At any time it has a `job` under way, loaded `code`, or a `problem`."""
 
     provenance: Provenance
-    manifest: dict[str, Any] | None = None  # None if the trace failed
+    manifest: dict[str, Any] | None = None  # None before the trace, and if that failed
     failed_for: tuple[int, ...] | None = None  # the sizes, if others might trace
     job: Job | None = None
     code: Callable[..., Sequence[Tensor]] | None = None
@@ -27,13 +27,20 @@ class Variant:
     entry: Entry | None = None
     from_store: bool = False
     checked: bool = False
-    skipped_in: object = None  # the run that began without it, and so goes on without it
     _covered: dict[tuple[int, ...], bool] = field(default_factory=dict)
 
     @property
     def mutated(self) -> list[int]:
         """The positions of the input tensors that the code writes to."""
         return list(self.manifest["mutated"]) if self.manifest else []
+
+    @property
+    def is_worth_retrying(self) -> bool:
+        failure = self.job and self.job.failure
+        return self.retry or (isinstance(failure, CompileFailed) and failure.passing)
+
+    def fail(self, reason: str, *, retry: bool = False) -> None:
+        self.code, self.problem, self.retry = None, reason, retry
 
     def covers(self, sizes: tuple[int, ...]) -> bool:
         if self.manifest is None:

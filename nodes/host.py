@@ -10,6 +10,7 @@ import comfy.model_management
 import torch
 from torch import Tensor, nn
 
+from warmstart.backlog import Backlog
 from warmstart.callouts import Exchange
 from warmstart.fingerprint import source_digest
 from warmstart.host import Arguments, Host, Slot
@@ -29,12 +30,18 @@ _PLUMBING_MODULES = (
 _PLUMBING_FUNCTIONS = ("cast_bias_weight", "uncast_bias_weight")
 
 
+def family_name(patcher: Any) -> str:
+    """ComfyUI's own name for the architecture, such as SD15, SDXL, Flux or ControlNet."""
+    return type(getattr(patcher.model, "model_config", patcher.model)).__name__
+
+
 class ComfyHost(Host):
     packages = frozenset({"comfy", "comfy_extras"})
     version = source_digest(*(Path(m.__file__ or "") for m in (stand_ins, patches, split_patches)))
 
     def __init__(self, patcher: Any, dtype: torch.dtype | None, progress: Progress) -> None:
         super().__init__(patcher.load_device, dtype)
+        self.family = family_name(patcher)
         self.estimate = 0.0  # of the current step's memory
         self.refill: Refill | None = None  # of a switch that is left for the first step
         self._arriving: Refill | None = None
@@ -111,8 +118,21 @@ class ComfyHost(Host):
     def reclaim(self, size: float) -> None:
         weights.evict_idle(self.device, size)
 
+    def evictable_memory(self) -> float:
+        loaded = filter(None, comfy.model_management.loaded_models())
+        dynamic = [p for p in loaded if p.is_dynamic() and p.load_device == self.device]
+        return float(sum(patcher.loaded_size() for patcher in dynamic))
+
     def step_memory(self) -> float:
         return float(self.estimate)
+
+    def attend(self, backlog: Backlog) -> bool:
+        try:
+            from .between_jobs import attend
+
+            return attend(backlog)
+        except (ImportError, AttributeError):  # a ComfyUI without that hook
+            return False
 
     def check_cancelled(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()

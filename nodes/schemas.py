@@ -27,7 +27,8 @@ def when_input() -> Any:
         optional=True,
         advanced=True,
         tooltip=(
-            "before_sampling waits for a compile. background samples uncompiled until "
-            "it is ready. auto follows WARMSTART_WHEN, and otherwise waits."
+            "background samples uncompiled until the code is ready. before_sampling waits, so "
+            "that the first image has the same bits as later ones. auto is background, unless "
+            "WARMSTART_WHEN says otherwise."
         ),
     )

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch._inductor
+import torch._inductor.compile_fx  # loading needs it too, and it takes seconds
 from torch._inductor import config
-from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codecache import PyCodeCache, torch_key
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from .. import callouts
@@ -23,11 +24,21 @@ _SETTINGS = {
     "alignment_asserts": False,
     "shape_padding": False,  # it times example sizes, which says nothing about the others
     "dynamic_scale_rblock": False,  # it adds a candidate at each load, which is then tuned again
+    "triton.descriptive_names": False,  # they become file names, too long for Windows
     "fx_graph_cache": True,
     "force_disable_caches": False,
 }
 # A patch may keep a tensor that it is given, or return one that it keeps.
 _NO_REUSE = {"allow_buffer_reuse": False, "inplace_buffers": False}
+
+
+def hash_libraries() -> None:
+    """Torch and Triton read all of themselves, once, before they trust any cached code."""
+    torch_key()
+    if torch.cuda.is_initialized():
+        from triton.runtime.cache import triton_key
+
+        triton_key()
 
 
 def record_tuning() -> dict[str, str]:
@@ -47,6 +58,22 @@ def record_tuning() -> dict[str, str]:
     return winners
 
 
+def keep_comments_ascii() -> None:
+    """For the compile process only.
+
+    Inductor notes each kernel's path in UTF-8, and whoever loads it reads that in their locale.
+    """
+    define = PythonWrapperCodegen.define_kernel
+
+    def define_in_ascii(
+        wrapper: Any, name: str, body: str, metadata: str | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        comment = metadata and metadata.encode("ascii", "replace").decode()
+        define(wrapper, name, body, comment, *args, **kwargs)
+
+    PythonWrapperCodegen.define_kernel = define_in_ascii  # type: ignore[method-assign, assignment]
+
+
 def _settings(launcher: Any) -> str:
     found = launcher.config
     return f"{sorted(found.kwargs.items())} warps {found.num_warps} stages {found.num_stages}"
@@ -56,8 +83,6 @@ def build(job: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
     """Compile `job` into the file `target`. Returns the guards on the job's symbols."""
     torch.use_deterministic_algorithms(job["deterministic"])
     device = torch.device(job["device"])
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     graph_format.import_operators(job["nodes"])
     symbols = Symbols()
     by_name = {name: symbols.size(example) for name, example in job["symbols"]}
@@ -100,7 +125,9 @@ def load(code: bytes) -> tuple[Callable[..., Sequence[torch.Tensor]], list[dict[
     """The code, and the globals of the wrappers that launch its kernels."""
     header, _, code = code.partition(b"\n")
     winners, known = json.loads(header), len(PyCodeCache.modules)
-    with tempfile.TemporaryDirectory(prefix="ws") as folder, config.patch(_SETTINGS):
+    # For these headers, torch reads the temporary folder's name in the locale's encoding.
+    settings = _SETTINGS | {"cpp_cache_precompile_headers": tempfile.gettempdir().isascii()}
+    with tempfile.TemporaryDirectory(prefix="ws") as folder, config.patch(settings):
         path = Path(folder, "region.bin")
         path.write_bytes(code)
         with torch._functorch.config.patch(enable_autograd_cache=True):

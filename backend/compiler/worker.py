@@ -1,33 +1,38 @@
 """The compile process. It is given graphs, never weights, and ends when its input closes.
 
 Run as a script, so that it finds `warmstart` beside itself whatever the checkout is called.
-Each line on standard input names a folder with `job.json`; `region.bin` and then `result.json`
-appear there.
+Its argument is a folder. For each `task.json` there, `region.bin` and then `result.json` appear.
 """
 
 import importlib.util
 import json
 import os
-import queue
+import signal
 import sys
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 
 def main() -> None:
-    folders: queue.SimpleQueue[Path] = queue.SimpleQueue()
-    threading.Thread(target=_read_jobs, args=(folders,), daemon=True).start()
+    folder = Path(sys.argv[1])
+    _end_with_parent()
     _import_engine()
     from warmstart.compiler import inductor
     from warmstart.errors import is_out_of_memory, summary
 
+    inductor.keep_comments_ascii()
     winners = inductor.record_tuning()
     while True:
-        folder = folders.get()
+        while not (folder / "task.json").exists():
+            time.sleep(0.02)
+        task = json.loads((folder / "task.json").read_bytes())
+        (folder / "task.json").unlink()
         result: dict[str, object]
         try:
-            job = json.loads((folder / "job.json").read_bytes())
-            result = {"guards": inductor.build(job, folder / "region.bin", winners)}
+            result = {"guards": _do(task, folder / "region.bin", winners)}
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
             result = {"error": summary(cause), "out_of_memory": is_out_of_memory(cause)}
@@ -35,13 +40,44 @@ def main() -> None:
         (folder / "result.tmp").replace(folder / "result.json")
 
 
-def _read_jobs(folders: "queue.SimpleQueue[Path]") -> None:
+def _do(task: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
+    import torch
+
+    from warmstart import kernel_builds
+    from warmstart.compiler import inductor
+
+    device, kernel_folder = torch.device(task["device"]), Path(task["kernel_folder"])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    kernel_builds.start_triton(device, kernel_folder)
+    if "norms" in task:
+        kernel_builds.build(device, kernel_folder, getattr(torch, task["dtype"]), task["norms"])
+        return ""
+    return str(inductor.build(task, target, winners))
+
+
+def _end_with_parent() -> None:
+    """Nothing is ever written to standard input. It closes however the parent ends."""
     # A private descriptor: on Windows a pending read of standard input stalls imports of DLLs.
-    with open(os.dup(0), "rb") as lines:
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        for line in lines:
-            folders.put(Path(json.loads(line)))
-    os._exit(0)
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if sys.platform != "win32":
+        os.setpgid(0, 0)  # the compilers that it starts join its group
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):  # the kernel then ends the group, even if Python is stuck
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def wait() -> None:
+        os.read(lifeline, 1)
+        if sys.platform != "win32":
+            os.killpg(0, signal.SIGKILL)
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _import_engine() -> None:

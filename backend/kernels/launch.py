@@ -1,13 +1,12 @@
 """Launches our Triton kernels cheaply, and in a way that a CUDA graph can capture."""
 
-import os
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-import triton
 from torch import Tensor
+
+from .binaries import kept_in
 
 
 class Launcher:
@@ -40,18 +39,8 @@ class Launcher:
         key = (kernel.fn, args[0].device, warps, *traits, *constants.values())
         compiled = self._compiled.get(key)
         if compiled is None:
-            with self._cache_folder():
+            with kept_in(self._cache):
                 compiled = kernel.warmup(*args, grid=grid, num_warps=warps, **constants)
                 compiled[grid]  # loads the binary and builds its launcher
             self._compiled[key] = compiled
         compiled[grid](*values, *constants.values())
-
-    @contextmanager
-    def _cache_folder(self) -> Iterator[None]:
-        with triton.knobs.cache.scope():
-            if self._cache is not None:
-                with suppress(OSError):
-                    self._cache.mkdir(parents=True, exist_ok=True)
-                if os.access(self._cache, os.W_OK):
-                    triton.knobs.cache.dir = str(self._cache)
-            yield

@@ -13,7 +13,7 @@ from ..errors import OutOfRoom, Unsupported, is_out_of_memory, summary
 from ..host import Host
 from ..kernels import Kernels
 from ..override import Override
-from ..runtime import _rules_everything_out as rules_everything_out
+from ..runtime import rules_everything_out
 from ..structure import Classes, Structure
 from .coder import Coder, Outcome
 from .first_use import Trial

@@ -1,7 +1,6 @@
 """Whatever goes wrong on the way to compiled code, the step gives its result."""
 
 import gc
-import time
 import weakref
 
 import psutil
@@ -10,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from support import toys
+from support.processes import wait_until
 from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.compile_queue import CompileQueue
 from warmstart.engine import Engine
@@ -21,13 +21,6 @@ CPU = torch.device("cpu")
 
 class Cancelled(BaseException):
     pass
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 600
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def assert_falls_back(step, reason):
@@ -42,6 +35,12 @@ def test_missing_cpp_compiler_is_named(engine, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with Session(engine, Stack()) as step:
         assert_falls_back(step, "no C++ compiler was found (no-such-compiler)")
+
+
+def test_temporary_folder_that_torch_cannot_build_in_is_named(engine, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "my files"))
+    with Session(engine, Stack()) as step:
+        assert_falls_back(step, "Set TORCHINDUCTOR_CACHE_DIR to a path with no space")
 
 
 def test_broken_compiler_costs_only_the_speed(tmp_path, monkeypatch):

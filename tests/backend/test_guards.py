@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from support import toys
 from support.toys import Session, Stack, tokens
-from warmstart import checks, regions
+from warmstart import builder, checks
 
 
 def assert_compiled(step, *args, compiles=0):
@@ -139,7 +139,7 @@ def test_python_scalar_is_in_the_signature(engine):
 
 
 def test_sliding_value_stops_compiling(warm_engine, monkeypatch):
-    monkeypatch.setattr(regions, "MAX_VARIANTS", 1)
+    monkeypatch.setattr(builder, "MAX_VARIANTS", 1)
     with Session(warm_engine, Stack()) as step:
         assert_compiled(step, tokens(), 0.5, compiles=1)
         assert_eager(step, "keeps changing", tokens(), 0.6)

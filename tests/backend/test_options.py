@@ -5,10 +5,11 @@ from warmstart.options import Options
 
 def test_auto_follows_the_environment(monkeypatch):
     monkeypatch.delenv("WARMSTART_WHEN", raising=False)
-    assert not Options.resolve().background
-    monkeypatch.setenv("WARMSTART_WHEN", " Background ")
     assert Options.resolve().background
     assert not Options.resolve("before_sampling").background
+    monkeypatch.setenv("WARMSTART_WHEN", " Before_Sampling ")
+    assert not Options.resolve().background
+    assert Options.resolve("background").background
 
 
 def test_parts_can_be_switched_off(monkeypatch):

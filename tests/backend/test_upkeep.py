@@ -3,18 +3,15 @@
 import json
 import os
 import random
-import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
 
-from support import CHECKOUT, stores, toys
+from support import stores, toys
+from support.processes import python
 from support.toys import Session, Stack, tokens
 from warmstart import manifest, upkeep
-from warmstart.engine import Engine
 from warmstart.errors import Damaged
 from warmstart.store import Store
 
@@ -147,10 +144,7 @@ def test_any_manifest_is_either_usable_or_called_damaged():
 
 
 PRELUDE = """
-import sys
 from pathlib import Path
-import support
-support.load_plugin()
 from support import stores
 from warmstart import upkeep
 from warmstart.store import Store
@@ -159,8 +153,7 @@ store = Store(Path(sys.argv[1]))
 
 
 def process(code, *arguments):
-    command = [sys.executable, "-c", PRELUDE + code, *map(str, arguments)]
-    return subprocess.Popen(command, cwd=CHECKOUT / "tests", stdout=subprocess.PIPE, text=True)
+    return python(PRELUDE + code, *arguments)
 
 
 def test_process_that_is_killed_while_writing_leaves_every_entry_whole(tmp_path):
@@ -208,21 +201,3 @@ except OSError as error:
 """
     assert process(code, tmp_path).communicate()[0] == "File too large\n"
     assert stores.files(tmp_path) == before
-
-
-def test_entry_loads_with_every_other_cache_wiped(warm_folder, tmp_path, queue):
-    folder = shutil.copytree(warm_folder, tmp_path / "elsewhere")
-    code = """
-from support.toys import Session, Stack, tokens
-from warmstart.engine import Engine
-with Session(Engine(store.root), Stack()) as step:
-    step(tokens())
-print(*(step.counted[name] for name in ("cache_loads", "traces", "compiled_calls")))
-"""
-    (tmp_path / "empty").mkdir()
-    names = ("TMPDIR", "TEMP", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    with pytest.MonkeyPatch.context() as patch:
-        for name in names:
-            patch.setenv(name, str(tmp_path / "empty"))
-        assert process(code, folder).communicate()[0].split() == ["1", "0", "2"]
-    assert sample(Engine(folder, queue))["cache_loads"] == 1

@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from support.processes import is_gone, wait_until
 from support.server import JobFailed, Server
 from support.workflows import COMPILE, error, text_to_image
 
@@ -47,7 +48,8 @@ def test_unknown_choice_is_refused_by_name(cpu_server):
 def test_restart_traces_and_compiles_nothing(compare, store, model_folder, tmp_path):
     before = {model: compare(model).latent for model in ("small_sd15", "small_flux")}
     # Another folder name, and a locale that is not UTF-8.
-    env = {"WARMSTART_CACHE_DIR": store, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0"}
+    env = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    env |= {"WARMSTART_CACHE_DIR": store, "WARMSTART_WHEN": ""}
     with Server(tmp_path, model_folder, "--cpu", env=env, folder_name="warmstart") as server:
         assert server.status()["models"] == []
         assert not any(server.status()["counters"].values())
@@ -95,9 +97,9 @@ async def cancel_once_it_compiles(server, workflow):
 def test_first_use_shows_progress_can_be_cancelled_and_can_go_on_in_the_background(
     model_folder, tmp_path
 ):
-    with Server(tmp_path, model_folder, "--cpu") as server:
+    with Server(tmp_path, model_folder, "--cpu", env={"WARMSTART_WHEN": ""}) as server:
         plain = server.run(text_to_image("small_flux")).latent
-        workflow = text_to_image("small_flux", [COMPILE])
+        workflow = text_to_image("small_flux", [(COMPILE[0], {"when": "before_sampling"})])
         job, texts = asyncio.run(cancel_once_it_compiles(server, workflow))
         assert "execution_interrupted" in server.history(job)[1]
         assert {node for node, _ in texts} == {workflow.find(COMPILE[0])}
@@ -108,14 +110,22 @@ def test_first_use_shows_progress_can_be_cancelled_and_can_go_on_in_the_backgrou
         assert server.status()["counters"]["compiles"] == 0
         assert torch.equal(server.run(text_to_image("small_flux")).latent, plain)
 
-        background = [(COMPILE[0], {"when": "background"})]
-        first = server.run(text_to_image("small_flux", background))
-        assert torch.equal(first.latent, plain)
+        # With the default, and with no pause between the jobs.
+        jobs = [server.queue(text_to_image("small_flux", [COMPILE])) for _ in range(2)]
+        first = server.run(text_to_image("small_flux", [COMPILE]))
+        assert all("execution_success" in server.history(job)[1] for job in jobs)
+        assert torch.equal(first.latent, plain) and first.counted["traces"] == 2
         server.wait_until(lambda: server.status()["compiling"] == 0, "the compiles")
-        second = server.run(text_to_image("small_flux", background))
+        server.wait_until(lambda: not children(), "the compile process to end", 60)
+        second = server.run(text_to_image("small_flux", [COMPILE]))
         assert (second.counted["compiled_calls"], second.counted["eager_calls"]) == (8, 0)
         assert error(second.latent, plain) < 1e-4
         assert len(list((tmp_path / "user" / "__warmstart").rglob("*.bin"))) == 2
+
+        unet = server.run(text_to_image(nodes=[COMPILE]))
+        assert torch.equal(unet.latent, server.run(text_to_image()).latent)
+        workers = server.wait_until(children, "a compile process")
+    wait_until(lambda: all(is_gone(worker.pid) for worker in workers), 10)  # after a SIGKILL
 
 
 def test_without_a_cpp_compiler_the_job_finishes_with_one_message(model_folder, tmp_path):

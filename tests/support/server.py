@@ -48,6 +48,7 @@ class Server:
         extra_paths=None,
         packs=(),
         comfyui=None,
+        port=None,
     ):
         self.base = Path(base)
         (self.base / "custom_nodes").mkdir(parents=True, exist_ok=True)
@@ -60,7 +61,7 @@ class Server:
         (self.base / "paths.yaml").write_text(text, encoding="utf-8")
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+            self.port = port or probe.getsockname()[1]
         command = [
             sys.executable, str((comfyui or comfyui_path()) / "main.py"), "--listen", "127.0.0.1",
             "--port", str(self.port), "--disable-api-nodes", "--base-directory", str(self.base),

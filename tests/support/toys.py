@@ -222,10 +222,10 @@ def tokens(*sizes, device="cpu", seed=0):
 class Session:
     """One sampling run. Calling it is one step; `counted` is what that step added."""
 
-    def __init__(self, engine, model, *, host=None, family=None, disabled=(), background=False):
+    def __init__(self, engine, model, *, host=None, family=None, disabled=(), **options):
         self.engine, self.model = engine, model
         host = host or ToyHost(next(model.parameters()).device)
-        options = Options(background, frozenset(disabled))
+        options = Options(disabled=frozenset(disabled), **options)
         self.run = Run(engine, model, family or Family(), host, options, "Toy")
         self.report = self.run.report
 

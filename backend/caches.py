@@ -1,0 +1,57 @@
+"""Offers the store's entries by name, and loads those of one name ahead of sampling."""
+
+from contextlib import suppress
+
+import torch
+
+from . import fingerprint, manifest, upkeep
+from .errors import Unsupported
+from .loader import Loader
+from .store import Store
+
+_MOST_LOADED = 12  # entries; any other is loaded when a block needs it
+
+
+class Caches:
+    """A cache is all entries of one family, precision and GPU."""
+
+    def __init__(self, store: Store, loader: Loader) -> None:
+        self._store, self._loader = store, loader
+        self._names: dict[str, str] = {}  # by id, which fixes an entry's content
+
+    def names(self) -> list[str]:
+        return sorted(set(self._by_id().values()))
+
+    def _by_id(self) -> dict[str, str]:
+        found = {}
+        with suppress(OSError):
+            for item in upkeep.entries(self._store):
+                with suppress(OSError, Unsupported):
+                    name = self._names.get(item.id)
+                    found[item.id] = name or manifest.title(self._store.entry(item.id).manifest)
+        self._names = found
+        return found
+
+    def load(self, name: str, device: torch.device, host_version: str) -> str | None:
+        """Why none of its entries could be loaded, if so. The name is only ever compared."""
+        by_id = self._by_id()
+        ids = [entry_id for entry_id, title in by_id.items() if title == name]
+        if not ids:
+            others = "; ".join(sorted(set(by_id.values()))[:8]) or "none"
+            return f'the store has no cache "{name[:200]}" (it has: {others})'
+        environment, reasons, loaded = fingerprint.environment(device, host_version), [], 0
+        for entry_id in ids:
+            try:
+                entry = self._store.entry(entry_id)
+                difference = fingerprint.first_difference(
+                    entry.manifest["environment"], environment
+                )
+                if difference:
+                    raise Unsupported(difference)
+                self._loader.load(entry, device)
+            except (OSError, Unsupported) as error:
+                reasons.append(str(error))
+            else:
+                if (loaded := loaded + 1) == _MOST_LOADED:
+                    break
+        return None if loaded else f'the cache "{name}" does not fit ({reasons[0]})'

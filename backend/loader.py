@@ -1,0 +1,110 @@
+"""Loads compiled code from the store, or says exactly why no entry will do."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from . import fingerprint, kernel_builds, upkeep
+from .errors import Damaged, Unsupported, is_out_of_memory, summary
+from .provenance import Provenance
+from .request import Request
+from .status import Status
+from .store import Entry, Store
+from .variant import Variant
+
+# The parts of a key, in the order in which a difference is worth telling.
+_KEY_PARTS = {
+    "structure": "the layers", "weights": "the weights", "inputs": "the inputs",
+    "arguments": "the arguments",
+}  # fmt: skip
+_CONTEXT = 60  # characters shown on each side of a difference
+
+
+class Loader:
+    def __init__(self, store: Store, status: Status) -> None:
+        self._store, self._status = store, status
+        #: By checksum. Inductor would hand out the same code again, but not its wrappers.
+        self._loaded: dict[str, Variant] = {}
+
+    def find(self, request: Request) -> Variant | None:
+        """Otherwise `request.cause` has the reason, if the store has any entry of this key."""
+        environment = request.environment()
+        reasons: list[str] = []
+        for entry in self._store.entries(request.key()):
+            if difference := fingerprint.first_difference(
+                entry.manifest["environment"], environment
+            ):
+                reasons.insert(0, difference)  # an entry that comes closer says more
+                continue
+            try:
+                return self.load(entry, request.host.device, request.sizes)
+            except Unsupported as error:
+                reasons.append(str(error))
+        request.cause = reasons[-1] if reasons else request.cause
+        return None
+
+    def load(
+        self, entry: Entry, device: torch.device, sizes: tuple[int, ...] | None = None
+    ) -> Variant:
+        """The environment must fit. Without `sizes` it is loaded ahead, and checked when found."""
+        manifest = entry.manifest
+        variant = self._loaded.get(manifest["code_sha256"])
+        if variant is None or variant.code is None or variant.manifest != manifest:
+            provenance = Provenance(manifest["sources"], manifest["globals"])
+            variant = Variant(provenance, manifest, entry=entry, from_store=True)
+        if change := variant.provenance.changed_source():
+            raise Unsupported(change)
+        if sizes is not None and (change := variant.provenance.changed_global()):
+            raise Unsupported(change)
+        if sizes is not None and not variant.covers(sizes):
+            raise Unsupported("the stored code is not valid for these sizes")
+        if variant.code is None:
+            self._read(variant, entry, device)
+        return variant
+
+    def _read(self, variant: Variant, entry: Entry, device: torch.device) -> None:
+        try:
+            code = entry.read_code()
+        except Damaged:
+            entry.remove()
+            raise
+        try:
+            kernel_builds.start_triton(device, self._store.kernel_folder)
+            variant.load(entry.manifest, code)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise Unsupported(f"the stored code did not load ({summary(error)})") from error
+            variant.problem, variant.retry = "loading its code ran out of memory", True
+            return
+        self._loaded[entry.manifest["code_sha256"]] = variant
+        entry.note_use()
+        self._status.count({"cache_loads": 1})
+
+    def nearest_difference(self, request: Request) -> str:
+        """For a key that the store lacks: how the most similar entry differs."""
+        wanted, found = request.description(), []
+        with suppress(OSError):
+            for item in upkeep.listing(self._store):
+                if item.block == wanted["block"]:
+                    found.append(_differences(self._store.entry(item.id).manifest, wanted))
+        nearest = min(filter(None, found), key=len, default=None)
+        return nearest[0] if nearest else f"it has no {wanted['block']} at all"
+
+
+def _differences(built: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    texts = []
+    for part, name in _KEY_PARTS.items():
+        old, new = (_lines(manifest.get(part)) for manifest in (built, wanted))
+        if len(old) != len(new):
+            texts.append(f"{name} differ: built with {len(old)} of them, this has {len(new)}")
+        for before, now in zip(old, new, strict=False):
+            if before != now:
+                same = next((i for i, c in enumerate(before) if now[i : i + 1] != c), len(before))
+                shown = slice(max(same - _CONTEXT, 0), same + _CONTEXT)
+                texts.append(f"{name} differ: built with {before[shown]}, this is {now[shown]}")
+    return texts
+
+
+def _lines(part: object) -> list[str]:
+    return list(map(str, part)) if isinstance(part, list) else [str(part)]

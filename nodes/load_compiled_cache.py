@@ -1,0 +1,95 @@
+"""The Load Compiled Cache node."""
+
+from dataclasses import replace
+from typing import Any
+
+from comfy_api.latest import io
+
+from warmstart import toolchain
+from warmstart.errors import CacheMiss
+from warmstart.options import Options
+
+from . import compatibility, schemas
+from .jobs import server
+from .process import engine
+
+AUTO = "auto"
+_ON_MISS = ("run uncompiled", "stop")
+
+
+class LoadCompiledCache(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schemas.tolerant(
+            io.Schema,
+            node_id="WarmstartLoadCompiledCache",
+            display_name="Load Compiled Cache",
+            category=schemas.CATEGORY,
+            description=(
+                "Makes sampling faster with code that was compiled before, on this machine or on "
+                "another. It takes the place of Compile Model, and never compiles."
+            ),
+            search_aliases=["warmstart", "load compiled", "load engine", "load graph"],
+            inputs=[
+                io.Model.Input("model", tooltip="The model to speed up. It is left unchanged."),
+                io.Combo.Input(
+                    "cache",
+                    options=[AUTO, *_names()],
+                    default=AUTO,
+                    tooltip="What to load ahead of sampling. auto finds what suits the model.",
+                ),
+                io.Combo.Input(
+                    "on_miss",
+                    options=list(_ON_MISS),
+                    default=_ON_MISS[0],
+                    optional=True,
+                    tooltip="What to do if the stored code does not fit. Both say what differs.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="An ordinary MODEL that samples faster.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def validate_inputs(cls, cache: object = AUTO) -> bool:
+        """A workflow from another machine may name a cache that this one lacks."""
+        return True
+
+    @classmethod
+    def execute(cls, model: Any, cache: str = AUTO, on_miss: str = _ON_MISS[0]) -> io.NodeOutput:
+        stop = on_miss == "stop"
+        options = Options.resolve("background")
+        options = replace(options, on_miss="stop" if stop else "eager")
+        if not compatibility.can_attach("the model runs uncompiled"):
+            if stop:
+                raise CacheMiss(str(toolchain.torch_problem() or compatibility.problem()))
+            return io.NodeOutput(model)
+        from .attachment import attach
+
+        if options.uses("regions") and (miss := _load(model, str(cache))):
+            if stop:
+                raise CacheMiss(miss)
+            engine().status.say_once(f"{miss}. Any other stored code that fits is used.")
+        return io.NodeOutput(attach(model, options, getattr(cls.hidden, "unique_id", None)))
+
+
+def _load(patcher: Any, name: str) -> str | None:
+    """For `auto`, only sampling shows what is missing: another family's code may fit too."""
+    from warmstart import fingerprint, manifest
+
+    from .host import ComfyHost, family_name
+
+    device, caches = patcher.load_device, engine().caches
+    if name != AUTO:
+        return caches.load(name, device, ComfyHost.version)
+    dtype = getattr(patcher.model, "get_dtype_inference", str)()
+    name = manifest.cache_name(family_name(patcher), str(dtype), fingerprint.machine(device))
+    caches.load(name, device, ComfyHost.version)
+    return None
+
+
+def _names() -> list[str]:
+    """ComfyUI also asks while it starts, when nobody sees the answer and the disk can wait."""
+    if not hasattr(server(), "port") or toolchain.torch_problem():
+        return []
+    return engine().caches.names()

@@ -1,0 +1,150 @@
+"""The store on a full or read-only disk, for another user, and with awkward paths and locales."""
+
+import os
+import shutil
+import stat
+import subprocess
+import sys
+
+import pytest
+from torch.testing import assert_close
+
+from support import stores
+from support.processes import mounted, python
+from support.toys import Session, Stack, tokens
+from warmstart import bundle, upkeep
+from warmstart.engine import Engine
+from warmstart.store import Store
+
+SAMPLE = """
+from pathlib import Path
+import torch
+from support.toys import Session, Stack, tokens
+from warmstart.engine import Engine
+model, x = Stack().to(sys.argv[2]), tokens(device=sys.argv[2])
+with Session(Engine(Path(sys.argv[1])), model) as step:
+    torch.testing.assert_close(step(x), model(x))
+print(*(step.counted[name] for name in ("compiles", "cache_loads", "compiled_calls")))
+"""
+# Builds one of our kernels for an H100, which needs no card.
+BUILD = """
+from pathlib import Path
+import triton
+from triton.backends.compiler import GPUTarget
+from warmstart.kernels.binaries import kept_in
+from warmstart.kernels.residual_add import _residual_add
+types = dict(zip(_residual_add.arg_names, [*["*fp16"] * 4, "i32", "i32", *["constexpr"] * 2]))
+source = triton.compiler.ASTSource(_residual_add, types, {"ROWS": 32, "CHANNELS": 64})
+triton.knobs.compilation.listener = lambda cache_hit, **_: print("found" if cache_hit else "built")
+for folder in sys.argv[1:]:
+    with kept_in(Path(folder)):
+        assert triton.compile(source, GPUTarget("cuda", 90, 32)).kernel.startswith(b"\\x7fELF")
+"""
+NOTE_PATHS = """
+import os, sys
+log = open(os.environ["PATHS_LOG"], "ab", buffering=0)
+def note(event, args):
+    if event in ("open", "os.mkdir", "os.rename"):
+        log.write(b"".join(os.fsencode(a) + b"\\n" for a in args[:2] if isinstance(a, str)))
+sys.addaudithook(note)
+"""
+# As long as Windows' own folders for a user with a long name.
+TEMP_LENGTH, STORE_LENGTH = 60, 120
+
+
+def sample(engine, scale=1.0):
+    with Session(engine, Stack()) as step:
+        assert_close(step(tokens(), scale), step.model(tokens(), scale))
+    assert step.counted["compiled_calls"] == 2
+    return step.counted
+
+
+def caches_in(folder):
+    folder.mkdir(exist_ok=True)
+    return {
+        "TMPDIR": folder, "TEMP": folder, "TRITON_CACHE_DIR": folder / "triton",
+        "TORCHINDUCTOR_CACHE_DIR": folder / "torchinductor_a_user_with_a_long_name",
+    }  # fmt: skip
+
+
+def test_full_disk_fails_no_job_and_loses_no_entry(warm_folder, tmp_path, queue):
+    with mounted(tmp_path, "-t", "tmpfs", "-o", "size=4m", "small") as disk:
+        folder = shutil.copytree(warm_folder, disk / "store")
+        before = stores.files(folder)
+        with pytest.raises(OSError, match="No space left"):
+            (disk / "filler").write_bytes(bytes(2**22))
+        os.truncate(disk / "filler", (disk / "filler").stat().st_size - 4096)  # a write can begin
+        engine = Engine(folder, queue)
+        assert sample(engine, 0.5)["compiles"] == 1
+        assert "(No space left on device)" in engine.snapshot()["messages"][0]
+        with pytest.raises(OSError, match="No space left"):
+            bundle.export(
+                engine.store, disk / "b.zip", [i.id for i in upkeep.listing(engine.store)]
+            )
+        assert stores.files(folder) == before
+        assert sorted(path.name for path in disk.iterdir()) == ["filler", "store"]
+        with Session(Engine(folder, queue), Stack()) as step:
+            step(tokens())
+        assert step.counted["cache_loads"] == 1
+
+
+def as_nobody(home, read_only):
+    """A command that starts another, or none unless this is root on Linux."""
+    if not shutil.which("setpriv") or os.geteuid() or subprocess.call(["unshare", "-m", "true"]):
+        return []
+    os.chown(home, 65534, 65534)
+    script = 'mount -o bind,ro "$1" "$1" && shift && exec "$@"'
+    return [
+        "unshare", "-m", "sh", "-c", script, "sh", read_only,
+        "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups",
+        # Python itself may be in root's home.
+        "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search",
+    ]  # fmt: skip
+
+
+def test_entry_serves_another_user_from_a_read_only_copy_with_no_other_cache(warm_folder, tmp_path):
+    assert all(path.stat().st_mode & stat.S_IROTH for path in warm_folder.rglob("*"))
+    folder = shutil.copytree(warm_folder, tmp_path / "elsewhere")
+    env = caches_in(tmp_path / "temp") | {"HOME": tmp_path / "temp"}
+    user = python(SAMPLE, folder, "cpu", env=env, through=as_nobody(tmp_path / "temp", folder))
+    assert user.communicate()[0].split() == ["0", "1", "2"]
+    assert stores.files(folder) == stores.files(warm_folder)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_awkward_paths_in_an_ascii_locale_compile_then_load_and_stay_short(tmp_path, device):
+    temp = tmp_path / ("Jürgen" if device == "cpu" else "Jürgen's files")  # see `toolchain`
+    store = tmp_path / "模型 (copy) ü"
+    (tmp_path / "sitecustomize.py").write_text(NOTE_PATHS)
+    env = caches_in(temp) | {
+        "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PATHS_LOG": tmp_path / "log",
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]),
+    }  # fmt: skip
+    code = f"import locale\nassert 'utf' not in locale.getpreferredencoding().lower()\n{SAMPLE}"
+    for expected in (["1", "0", "2"], ["0", "1", "2"]):
+        assert python(code, store, device, env=env).communicate()[0].split() == expected
+    paths = os.fsdecode((tmp_path / "log").read_bytes()).splitlines()
+    for root, length in ((str(temp), TEMP_LENGTH), (str(store), STORE_LENGTH)):
+        longest = max((path for path in paths if path.startswith(root)), key=len)
+        assert len(longest) - len(root) + length < 260, longest
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Triton's compiler")
+def test_own_kernels_travel_in_a_bundle_and_survive_damage_and_a_store_that_is_shut(tmp_path):
+    def build(*folders):
+        env = caches_in(tmp_path / "temp") | {"TRITON_INTERPRET": "0"}
+        return python(BUILD, *folders, env=env).communicate()[0].split()
+
+    source, target, damaged = (Store(tmp_path / name) for name in ("a", "b ü", "c"))
+    assert build(source.kernel_folder) == ["built"]
+    assert not (tmp_path / "temp" / "triton").exists()
+    assert max(map(len, stores.files(source.root))) < 60
+    bundle.export(source, tmp_path / "b.zip", [stores.add(source, 0)])
+    for store in (target, damaged):
+        bundle.import_trusted(store, tmp_path / "b.zip", 2**30)
+    shutil.rmtree(source.root)
+    (binary,) = damaged.kernel_folder.glob("*.cubin")
+    binary.write_bytes(binary.read_bytes()[:100])
+    shut = tmp_path / "b.zip" / "kernels"
+    folders = (target.kernel_folder, *[damaged.kernel_folder] * 2, shut, shut)
+    assert build(*folders) == ["found", "built", "found", "built", "found"]

@@ -1,0 +1,54 @@
+"""From an empty store to a bundle on a fresh machine, with ComfyUI's default flags."""
+
+import psutil
+import pytest
+
+from support import card
+from support.server import Server
+from support.workflows import COMPILE, error, text_to_image
+from warmstart import bundle, upkeep
+from warmstart.store import Store
+
+pytestmark = pytest.mark.gpu
+
+
+def sample(server, *nodes):
+    return server.run(text_to_image(nodes=nodes, width=256, height=256, steps=5))
+
+
+def start(base, models, **env):
+    caches = {"TRITON_CACHE_DIR": base / "triton", "TORCHINDUCTOR_CACHE_DIR": base / "inductor"}
+    env |= {"WARMSTART_WHEN": "", "WARMSTART_CACHE_DIR": base / "store", **caches}
+    return Server(base, models, env=env)
+
+
+def test_background_waits_for_vram_and_its_bundle_needs_no_build(model_folder, tmp_path):
+    with start(tmp_path / "a", model_folder) as server:
+        plain = sample(server).latent
+        with card.all_held_but(768 * card.MIB):
+            first = sample(server, COMPILE)
+            assert error(first.latent, plain) < 1e-2
+            assert first.counted["compiled_calls"] == first.counted["kernel_calls"] == 0
+            waits = "compiling waits until VRAM is spare."
+            server.wait_until(lambda: waits in server.status()["messages"], "the message", 40)
+        server.wait_until(lambda: not server.status()["compiling"], "the compiles", 180)
+        server.wait_until(lambda: not psutil.Process(server.process.pid).children(), "exits", 10)
+        source = Store(tmp_path / "a" / "store")
+        built = sorted(source.kernel_folder.iterdir())
+        second = sample(server, COMPILE)
+        assert error(second.latent, plain) < 1e-2
+        assert second.counted["replays"] > 0 == second.counted["eager_calls"], server.status()
+        assert (
+            second.counted["kernel_calls"] > 0 and sorted(source.kernel_folder.iterdir()) == built
+        )
+
+    target = Store(tmp_path / "b" / "store")
+    bundle.export(source, tmp_path / "b.zip", [item.id for item in upkeep.listing(source)])
+    bundle.import_trusted(target, tmp_path / "b.zip", 2**30)
+    with start(tmp_path / "b", model_folder, CC="false") as server:  # any build would fail
+        result = sample(
+            server, ("WarmstartLoadCompiledCache", {"cache": "auto", "on_miss": "stop"})
+        )
+        assert result.counted["kernel_calls"] > 0 == result.counted["eager_calls"], server.status()
+        assert len(list(target.kernel_folder.iterdir())) == len(built)
+        assert error(result.latent, plain) < 1e-2
