@@ -49,7 +49,11 @@ class Builder:
 
         variant = Variant(Provenance({}, {}))
         classes, flags = request.classes, request.flags
-        blueprint = Blueprint(request)
+        try:
+            blueprint = Blueprint(request)
+        except Exception as error:  # its attributes can be any Python at all
+            variant.fail(f"tracing failed ({summary(error)})")
+            return variant
         manifest = {**request.description(), "environment": request.environment()}
         if request.host.family:
             manifest["family"] = request.host.family
@@ -64,10 +68,16 @@ class Builder:
         finish = partial(self._finish, variant, request.key(), kind, note)
         job = variant.job = Job(request.host, prepare, finish)
         job.may_crash = self._attempts[kind] < _MAX_CRASHES
+        job.result.add_done_callback(partial(self._tell, job, request.label))
         self._queue.submit(job)
         if run.background and kind in self._only_in_step:
             self._queue.prepare(job)
         return variant
+
+    def _tell(self, job: Job, label: str, _: object) -> None:
+        """A run that waits reports a failure itself. Otherwise nothing would until the next one."""
+        if type(job.failure) is CompileFailed and not job.urgent:
+            self._status.say_once(f"{label} has no compiled code: {job.failure}.")
 
     def _trace(
         self, blueprint: Blueprint, variant: Variant, manifest: dict[str, Any]

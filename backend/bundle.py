@@ -154,6 +154,8 @@ class _Reader:
             raise BadBundle(f"it lacks {name}")
         if digest(data := self._unpack(name)) != self.checksums[name]:
             raise BadBundle(f"{name} does not match its checksum")
+        if "/kernels/" in name and not is_whole_kernel_file(Path(name).name, data):
+            raise BadBundle(f"{name} does not match the checksum in its name")
         return data
 
     def _unpack(self, name: str) -> bytes:

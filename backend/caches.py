@@ -7,7 +7,7 @@ import torch
 from . import fingerprint, manifest, upkeep
 from .errors import Unsupported
 from .loader import Loader
-from .store import Store
+from .store import Entry, Store
 
 _MOST_LOADED = 12  # entries; any other is loaded when a block needs it
 
@@ -42,16 +42,19 @@ class Caches:
         environment, reasons, loaded = fingerprint.environment(device, host_version), [], 0
         for entry_id in ids:
             try:
-                entry = self._store.entry(entry_id)
-                difference = fingerprint.first_difference(
-                    entry.manifest["environment"], environment
-                )
-                if difference:
-                    raise Unsupported(difference)
-                self._loader.load(entry, device)
+                self._load_entry(self._store.entry(entry_id), device, environment)
             except (OSError, Unsupported) as error:
                 reasons.append(str(error))
             else:
                 if (loaded := loaded + 1) == _MOST_LOADED:
                     break
         return None if loaded else f'the cache "{name}" does not fit ({reasons[0]})'
+
+    def _load_entry(self, entry: Entry, device: torch.device, environment: dict[str, str]) -> None:
+        if difference := fingerprint.first_difference(entry.manifest["environment"], environment):
+            raise Unsupported(difference)
+        # Each line starts with a dtype and a device. Loading would put a context on that one.
+        places = {word for line in entry.manifest["weights"] for word in str(line).split()[1:2]}
+        if places := places - {str(device)}:
+            raise Unsupported(f"built for {min(places)}, this is {device}")
+        self._loader.load(entry, device)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from . import fingerprint, kernel_builds, upkeep
+from .checksum import digest
 from .errors import Damaged, Unsupported, is_out_of_memory, summary
 from .provenance import Provenance
 from .request import Request
@@ -25,16 +26,15 @@ class Loader:
     def __init__(self, store: Store, status: Status) -> None:
         self._store, self._status = store, status
         #: By checksum. Inductor would hand out the same code again, but not its wrappers.
-        self._loaded: dict[str, Variant] = {}
+        self._loaded: dict[str, tuple[Any, list[dict[str, Any]]]] = {}
 
     def find(self, request: Request) -> Variant | None:
         """Otherwise `request.cause` has the reason, if the store has any entry of this key."""
         environment = request.environment()
         reasons: list[str] = []
         for entry in self._store.entries(request.key()):
-            if difference := fingerprint.first_difference(
-                entry.manifest["environment"], environment
-            ):
+            built = entry.manifest["environment"]
+            if difference := fingerprint.first_difference(built, environment):
                 reasons.insert(0, difference)  # an entry that comes closer says more
                 continue
             try:
@@ -49,17 +49,17 @@ class Loader:
     ) -> Variant:
         """The environment must fit. Without `sizes` it is loaded ahead, and checked when found."""
         manifest = entry.manifest
-        variant = self._loaded.get(manifest["code_sha256"])
-        if variant is None or variant.code is None or variant.manifest != manifest:
-            provenance = Provenance(manifest["sources"], manifest["globals"])
-            variant = Variant(provenance, manifest, entry=entry, from_store=True)
-        if change := variant.provenance.changed_source():
+        provenance = Provenance(manifest["sources"], manifest["globals"])
+        variant = Variant(provenance, manifest, entry=entry, from_store=True)
+        if change := provenance.changed_source():
             raise Unsupported(change)
-        if sizes is not None and (change := variant.provenance.changed_global()):
+        if sizes is not None and (change := provenance.changed_global()):
             raise Unsupported(change)
         if sizes is not None and not variant.covers(sizes):
             raise Unsupported("the stored code is not valid for these sizes")
-        if variant.code is None:
+        if loaded := self._loaded.get(manifest["code_sha256"]):
+            variant.code, variant.scopes = loaded
+        else:
             self._read(variant, entry, device)
         return variant
 
@@ -70,21 +70,28 @@ class Loader:
             entry.remove()
             raise
         try:
-            kernel_builds.start_triton(device, self._store.kernel_folder)
-            variant.load(entry.manifest, code)
+            self.install(variant, code, device)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise Unsupported(f"the stored code did not load ({summary(error)})") from error
-            variant.problem, variant.retry = "loading its code ran out of memory", True
+            variant.fail("loading its code ran out of memory", retry=True)
             return
-        self._loaded[entry.manifest["code_sha256"]] = variant
         entry.note_use()
         self._status.count({"cache_loads": 1})
+
+    def install(self, variant: Variant, code: bytes, device: torch.device) -> None:
+        if (checksum := digest(code)) not in self._loaded:
+            from . import attention, callouts  # noqa: F401  (they register the code's operators)
+            from .compiler import inductor
+
+            kernel_builds.start_triton(device, self._store.kernel_folder)
+            self._loaded[checksum] = inductor.load(code)
+        variant.code, variant.scopes = self._loaded[checksum]
 
     def nearest_difference(self, request: Request) -> str:
         """For a key that the store lacks: how the most similar entry differs."""
         wanted, found = request.description(), []
-        with suppress(OSError):
+        with suppress(OSError, Damaged):  # another process may be pruning
             for item in upkeep.listing(self._store):
                 if item.block == wanted["block"]:
                     found.append(_differences(self._store.entry(item.id).manifest, wanted))

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import callouts, checks, kernel_builds, memory
+from . import callouts, checks, memory
 from .builder import Builder
 from .compile_queue import CompileFailed, CompileQueue, Job
 from .errors import CacheMiss, NoCode, Unsupported, is_out_of_memory, summary
@@ -25,7 +25,7 @@ class Regions:
     """All compiled code of a process. It holds no weights and no modules."""
 
     def __init__(self, store: Store, queue: CompileQueue, status: Status) -> None:
-        self._store, self._queue = store, queue
+        self._queue = queue
         self.loader, self._builder = Loader(store, status), Builder(store, queue, status)
         self._variants: dict[Hashable, list[Variant]] = {}
         self._lock = threading.RLock()  # threads that need the same code get it once
@@ -95,7 +95,9 @@ class Regions:
         late = variant in run.skipped or not job.result.done()
         if run.background and late and job.failure is None:
             run.skipped.add(variant)
-            raise _miss(request, IN_BACKGROUND)
+            if run.on_miss == "stop":
+                raise CacheMiss(f"{request.label} is still being compiled")
+            raise NoCode(IN_BACKGROUND, for_now=True)
         try:
             self._wait_for(job, request)
         except BaseException:
@@ -107,10 +109,10 @@ class Regions:
             passing = isinstance(failure, CompileFailed) and failure.passing
             variant.fail(summary(failure), retry=variant.retry or passing)
             return
+        manifest, code, entry = job.result.result()
+        variant.complete(manifest, entry)
         try:
-            manifest, code, variant.entry = job.result.result()
-            kernel_builds.start_triton(request.host.device, self._store.kernel_folder)
-            variant.load(manifest, code)
+            self.loader.install(variant, code, request.host.device)
         except Exception as error:
             variant.fail(f"its code did not load ({summary(error)})", retry=is_out_of_memory(error))
 
@@ -130,9 +132,7 @@ class Regions:
 
 
 def _miss(request: Request, reason: str) -> Exception:
-    if request.run.on_miss == "stop":
-        return CacheMiss(f"{request.label} is not ready" if reason == IN_BACKGROUND else reason)
-    return NoCode(reason, for_now=True)
+    return CacheMiss(reason) if request.run.on_miss == "stop" else NoCode(reason, for_now=True)
 
 
 def _check(variant: Variant, request: Request) -> None:

@@ -54,12 +54,9 @@ class Variant:
             )
         return self._covered[sizes]
 
-    def load(self, manifest: dict[str, Any], code: bytes) -> None:
-        from . import attention, callouts  # noqa: F401  (they register operators that the code calls)
-        from .compiler import inductor
-
-        self.manifest, self._covered = manifest, {}
-        self.code, self.scopes = inductor.load(code)
+    def complete(self, manifest: dict[str, Any], entry: Entry | None) -> None:
+        """The compiler has added guards of its own."""
+        self.manifest, self.entry, self._covered = manifest, entry, {}
 
     def execute(self, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> Any:
         outputs = self.launch(sizes, tensors)

@@ -77,6 +77,26 @@ def test_first_run_traces_nothing_and_leaves_no_weight_or_activation_behind(engi
             assert_eager(step, x)
 
 
+def test_trace_that_the_host_interrupts_is_done_again(engine):
+    class Interrupting(Attending):
+        interrupts = 1
+
+        def is_adapter(self, module_name):  # it is asked from inside the block
+            self.interrupts -= 1
+            if self.interrupts == 0:
+                raise KeyboardInterrupt
+            return False
+
+    with Session(engine, Stack(), host=Interrupting(CPU), background=True) as step:
+        step(tokens())
+    with pytest.raises(KeyboardInterrupt):
+        finish(engine)
+    finish(engine)
+    with run(engine, Stack()) as step:
+        assert_close(step(tokens()), step.model(tokens()))
+    assert step.counted["compiled_calls"] == 2
+
+
 def test_block_that_cannot_be_traced_says_so_in_the_next_run(engine):
     model = Stack(toys.Noisy)
     for reason in (IN_BACKGROUND, "it draws random numbers"):
@@ -149,7 +169,7 @@ def test_worker_that_crashes_or_hangs_costs_only_the_speed(tmp_path, harm, cause
         wait_until(lambda: engine.queue.running_on(CPU))
         os.kill(pid := engine.queue.worker_pid, getattr(signal, harm))
         wait_until(lambda: not engine.queue.pending)
-        assert is_gone(pid)
+        assert is_gone(pid) and any(cause in text for text in engine.snapshot()["messages"])
     with run(engine, model) as step:
         assert_close(step(tokens()), model(tokens()))
     assert cause in next(iter(step.report.uncompiled)) and not engine.queue.pending

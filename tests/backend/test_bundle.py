@@ -72,6 +72,8 @@ def test_files_that_the_index_does_not_list_are_not_written(target, tmp_path):
         (CONTENTS | {CODE: b"other code"}, None, "not the code that its manifest describes"),
         ({n: d for n, d in CONTENTS.items() if n != CODE}, None, f"lacks {CODE}"),
         (CONTENTS, {"format": 1, "files": dict.fromkeys(CONTENTS, "0")}, "match its checksum"),
+        (CONTENTS | {f"v1/kernels/{'0' * 16}-{'0' * 16}.so": b""}, None, "checksum in its name"),
+        (CONTENTS, {"format": 1, "files": {}, "kernels": {"../x.so": ""}}, "does not belong"),
         (CONTENTS, {"format": 2}, "has format 2"),
         (CONTENTS, {"format": 1, "files": []}, "lists no files"),
     ],

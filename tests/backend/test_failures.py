@@ -140,6 +140,14 @@ def test_model_that_cannot_be_read_runs_as_it_is(engine):
     assert "could not be read (TypeError: not today)" in engine.snapshot()["messages"][0]
 
 
+def test_block_that_cannot_be_copied_runs_as_it_is(engine):
+    model = Stack()
+    for block in model.blocks:
+        block.libraries = [torch]
+    with Session(engine, model) as step:
+        assert_falls_back(step, "tracing failed (TypeError")
+
+
 def test_pure_step_that_runs_out_of_memory_is_repeated_with_nothing_held(warm_engine):
     class Tight(ToyHost):
         held = False

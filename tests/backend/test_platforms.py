@@ -52,9 +52,9 @@ sys.addaudithook(note)
 TEMP_LENGTH, STORE_LENGTH = 60, 120
 
 
-def sample(engine, scale=1.0):
+def sample(engine, *scale):
     with Session(engine, Stack()) as step:
-        assert_close(step(tokens(), scale), step.model(tokens(), scale))
+        assert_close(step(tokens(), *scale), step.model(tokens(), *scale))
     assert step.counted["compiled_calls"] == 2
     return step.counted
 
@@ -83,9 +83,48 @@ def test_full_disk_fails_no_job_and_loses_no_entry(warm_folder, tmp_path, queue)
             )
         assert stores.files(folder) == before
         assert sorted(path.name for path in disk.iterdir()) == ["filler", "store"]
-        with Session(Engine(folder, queue), Stack()) as step:
-            step(tokens())
-        assert step.counted["cache_loads"] == 1
+        assert sample(Engine(folder, queue))["cache_loads"] == 1
+
+
+def test_rename_that_is_refused_fails_no_job_and_loses_no_entry(warm_engine, monkeypatch):
+    def held_open(draft, target, replace=os.replace):  # as Windows does it
+        if str(target).startswith(str(warm_engine.store.regions)) and target.suffix == ".json":
+            raise PermissionError(13, "Access is denied")
+        replace(draft, target)
+
+    before = upkeep.listing(warm_engine.store, verify=True)
+    monkeypatch.setattr(os, "replace", held_open)
+    assert sample(warm_engine, 0.5)["compiles"] == 1
+    assert upkeep.listing(warm_engine.store, verify=True) == before
+
+
+def test_four_processes_sample_from_one_store_while_each_writes_to_it(warm_engine):
+    code = """
+import time
+from pathlib import Path
+import torch
+from support import stores
+from support.toys import Session, Stack, tokens
+from warmstart import upkeep
+from warmstart.engine import Engine
+for number in range(1000):
+    engine = Engine(Path(sys.argv[1]))
+    stores.add(engine.store, number % 20, 50_000)
+    upkeep.evict(engine.store, 2**30)
+    with Session(engine, Stack(), background=True, on_miss="eager") as step:
+        torch.testing.assert_close(step(tokens(), 0.5), step.model(tokens(), 0.5))
+    if number == 0:
+        print("started", flush=True)
+    if step.counted["compiled_calls"] == 2:
+        sys.exit(print("compiled"))
+    time.sleep(0.3)
+"""
+    others = [python(code, warm_engine.store.root) for _ in range(3)]
+    assert [other.stdout.readline() for other in others] == ["started\n"] * 3
+    assert sample(warm_engine, 0.5)["compiles"] == 1
+    assert [other.communicate()[0] for other in others] == ["compiled\n"] * 3
+    assert not any(item.damage for item in upkeep.listing(warm_engine.store, verify=True))
+    assert sample(Engine(warm_engine.store.root))["cache_loads"] == 1
 
 
 def as_nobody(home, read_only):

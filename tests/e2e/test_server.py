@@ -53,10 +53,17 @@ def test_restart_traces_and_compiles_nothing(compare, store, model_folder, tmp_p
     with Server(tmp_path, model_folder, "--cpu", env=env, folder_name="warmstart") as server:
         assert server.status()["models"] == []
         assert not any(server.status()["counters"].values())
+        load = ("WarmstartLoadCompiledCache", {"cache": "auto"})
+        with pytest.raises(JobFailed, match="Other"):  # so no sampler runs
+            stop = (load[0], {"cache": "Other", "on_miss": "stop"})
+            server.run(text_to_image("small_flux", [load, stop]))
+        assert server.status()["counters"]["cache_loads"] >= 2
         for model, latent in before.items():
-            result = server.run(text_to_image(model, [COMPILE]))
+            ahead = model == "small_flux"
+            result = server.run(text_to_image(model, [load if ahead else COMPILE]))
             assert torch.equal(result.latent, latent)
-            assert result.counted["cache_loads"] > 0 == result.counted["eager_calls"]
+            assert result.counted["compiled_calls"] > 0 == result.counted["eager_calls"]
+            assert (result.counted["cache_loads"] == 0) == ahead
             assert result.counted["traces"] == result.counted["compiles"] == 0
 
 
