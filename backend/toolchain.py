@@ -5,7 +5,6 @@ import os
 import shutil
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
 import torch
@@ -39,13 +38,6 @@ def missing_compiler(device: torch.device) -> str | None:
         compiler = os.environ.get("CXX", default)
         if shutil.which(compiler) is None:
             return f"no C++ compiler was found ({compiler}). Install one to compile for the CPU"
-        for name, folder in (
-            ("TMPDIR", tempfile.gettempdir()),
-            ("TORCHINDUCTOR_CACHE_DIR", os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")),
-        ):
-            if set(folder) & set(" '\""):  # torch puts it on a command line unquoted
-                remedy = f"Set {name} to a path with no space or quote"
-                return f"torch cannot build C++ in {folder}. {remedy}"
     elif sys.platform != "win32":  # triton-windows brings its own C compiler
         compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
         if not any(map(shutil.which, compilers)):

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from . import scratch
 from .store import write
 
 _MOST_WORKERS = 4
@@ -27,10 +28,11 @@ class Worker:
         self._folder = Path(tempfile.mkdtemp(prefix="ws"))
         self.used = False
         script = Path(__file__).parent / "compiler" / "worker.py"
+        path = json.dumps(list(map(str, sys.path)))
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-X", "utf8", str(script), str(self._folder)],
-                env={**os.environ, "WARMSTART_WORKER_PATH": json.dumps(list(map(str, sys.path)))},
+                env={**os.environ, **scratch.overrides(), "WARMSTART_WORKER_PATH": path},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=None if os.environ.get("TORCH_LOGS") else subprocess.DEVNULL,

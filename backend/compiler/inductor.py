@@ -11,10 +11,9 @@ import torch
 import torch._inductor.compile_fx  # loading needs it too, and it takes seconds
 from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache, torch_key
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from .. import callouts
+from .. import callouts, scratch
 from . import graph_format
 from .symbols import Symbols
 
@@ -25,6 +24,7 @@ _SETTINGS = {
     "shape_padding": False,  # it times example sizes, which says nothing about the others
     "dynamic_scale_rblock": False,  # it adds a candidate at each load, which is then tuned again
     "triton.descriptive_names": False,  # they become file names, too long for Windows
+    "autotune_local_cache": False,  # a load would look for it in the folder of whoever compiled
     "fx_graph_cache": True,
     "force_disable_caches": False,
 }
@@ -56,22 +56,6 @@ def record_tuning() -> dict[str, str]:
 
     CachingAutotuner.autotune_to_one_config = tune_and_note  # type: ignore[method-assign, assignment]
     return winners
-
-
-def keep_comments_ascii() -> None:
-    """For the compile process only.
-
-    Inductor notes each kernel's path in UTF-8, and whoever loads it reads that in their locale.
-    """
-    define = PythonWrapperCodegen.define_kernel
-
-    def define_in_ascii(
-        wrapper: Any, name: str, body: str, metadata: str | None = None, *args: Any, **kwargs: Any
-    ) -> None:
-        comment = metadata and metadata.encode("ascii", "replace").decode()
-        define(wrapper, name, body, comment, *args, **kwargs)
-
-    PythonWrapperCodegen.define_kernel = define_in_ascii  # type: ignore[method-assign, assignment]
 
 
 def _settings(launcher: Any) -> str:
@@ -125,9 +109,12 @@ def load(code: bytes) -> tuple[Callable[..., Sequence[torch.Tensor]], list[dict[
     """The code, and the globals of the wrappers that launch its kernels."""
     header, _, code = code.partition(b"\n")
     winners, known = json.loads(header), len(PyCodeCache.modules)
-    # For these headers, torch reads the temporary folder's name in the locale's encoding.
-    settings = _SETTINGS | {"cpp_cache_precompile_headers": tempfile.gettempdir().isascii()}
-    with tempfile.TemporaryDirectory(prefix="ws") as folder, config.patch(settings):
+    with (
+        tempfile.TemporaryDirectory(prefix="ws") as folder,
+        scratch.overridden() as moved,
+        # Their folder is fixed when torch is imported.
+        config.patch(_SETTINGS | ({"cpp_cache_precompile_headers": False} if moved else {})),
+    ):
         path = Path(folder, "region.bin")
         path.write_bytes(code)
         with torch._functorch.config.patch(enable_autograd_cache=True):

@@ -23,7 +23,6 @@ def main() -> None:
     from warmstart.compiler import inductor
     from warmstart.errors import is_out_of_memory, summary
 
-    inductor.keep_comments_ascii()
     winners = inductor.record_tuning()
     while True:
         while not (folder / "task.json").exists():

@@ -37,12 +37,6 @@ def test_missing_cpp_compiler_is_named(engine, monkeypatch):
         assert_falls_back(step, "no C++ compiler was found (no-such-compiler)")
 
 
-def test_temporary_folder_that_torch_cannot_build_in_is_named(engine, monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "my files"))
-    with Session(engine, Stack()) as step:
-        assert_falls_back(step, "Set TORCHINDUCTOR_CACHE_DIR to a path with no space")
-
-
 def test_broken_compiler_costs_only_the_speed(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "false")
     with Session(Engine(tmp_path), Stack()) as step:

@@ -1,6 +1,7 @@
 """The store on a full or read-only disk, for another user, and with awkward paths and locales."""
 
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -24,7 +25,8 @@ from warmstart.engine import Engine
 model, x = Stack().to(sys.argv[2]), tokens(device=sys.argv[2])
 with Session(Engine(Path(sys.argv[1])), model) as step:
     torch.testing.assert_close(step(x), model(x))
-print(*(step.counted[name] for name in ("compiles", "cache_loads", "compiled_calls")))
+print(*(step.counted[name] for name in ("compiles", "cache_loads", "compiled_calls")), end=" ")
+print(ascii(step.engine.snapshot()["messages"]))
 """
 # Builds one of our kernels for an H100, which needs no card.
 BUILD = """
@@ -50,6 +52,7 @@ sys.addaudithook(note)
 """
 # As long as Windows' own folders for a user with a long name.
 TEMP_LENGTH, STORE_LENGTH = 60, 120
+INDUCTOR = "torchinductor_a_user_with_a_long_name"
 
 
 def sample(engine, *scale):
@@ -63,7 +66,7 @@ def caches_in(folder):
     folder.mkdir(exist_ok=True)
     return {
         "TMPDIR": folder, "TEMP": folder, "TRITON_CACHE_DIR": folder / "triton",
-        "TORCHINDUCTOR_CACHE_DIR": folder / "torchinductor_a_user_with_a_long_name",
+        "TORCHINDUCTOR_CACHE_DIR": folder / INDUCTOR,
     }  # fmt: skip
 
 
@@ -146,24 +149,26 @@ def test_entry_serves_another_user_from_a_read_only_copy_with_no_other_cache(war
     folder = shutil.copytree(warm_folder, tmp_path / "elsewhere")
     env = caches_in(tmp_path / "temp") | {"HOME": tmp_path / "temp"}
     user = python(SAMPLE, folder, "cpu", env=env, through=as_nobody(tmp_path / "temp", folder))
-    assert user.communicate()[0].split() == ["0", "1", "2"]
+    assert user.communicate()[0] == "0 1 2 []\n"
     assert stores.files(folder) == stores.files(warm_folder)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_awkward_paths_in_an_ascii_locale_compile_then_load_and_stay_short(tmp_path, device):
-    temp = tmp_path / ("Jürgen" if device == "cpu" else "Jürgen's files")  # see `toolchain`
-    store = tmp_path / "模型 (copy) ü"
+    temp, store = tmp_path / "Jürgen's files", tmp_path / "模型 (copy) ü"
     (tmp_path / "sitecustomize.py").write_text(NOTE_PATHS)
     env = caches_in(temp) | {
         "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PATHS_LOG": tmp_path / "log",
         "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]),
     }  # fmt: skip
     code = f"import locale\nassert 'utf' not in locale.getpreferredencoding().lower()\n{SAMPLE}"
-    for expected in (["1", "0", "2"], ["0", "1", "2"]):
-        assert python(code, store, device, env=env).communicate()[0].split() == expected
+    for expected in ("1 0 2 []\n", "0 1 2 []\n"):
+        assert python(code, store, device, env=env).communicate()[0] == expected
     paths = os.fsdecode((tmp_path / "log").read_bytes()).splitlines()
-    for root, length in ((str(temp), TEMP_LENGTH), (str(store), STORE_LENGTH)):
+    # Inductor was moved to a plain folder. Its usual one has a longer name, and holds Triton's.
+    moved = next(path for path in paths if re.search(r"ws\w{8}.inductor$", path))
+    usual = TEMP_LENGTH + len(f"/{INDUCTOR}/0")
+    for root, length in ((os.path.dirname(moved), usual), (str(store), STORE_LENGTH)):
         longest = max((path for path in paths if path.startswith(root)), key=len)
         assert len(longest) - len(root) + length < 260, longest
 
