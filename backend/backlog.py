@@ -23,20 +23,20 @@ class Backlog:
     def pending(self) -> bool:
         return bool(self._queue.pending)
 
+    @property
+    def needs_vram(self) -> bool:
+        return any(job.task is not None and not job.urgent for job in self._queue.jobs)
+
     def catch_up(self, *, idle: bool) -> None:
-        """Between two jobs. `idle` means that the next one has not been asked for yet."""
+        """Traces what runs have put off. `idle` means that no job runs or has been asked for."""
         jobs = self._queue.jobs
         for host in {job.host.device: job.host for job in jobs}.values():
             self.share_vram(host, idle=idle)
-        if self.trace() and idle:
-            import_compiler()
-
-    def trace(self) -> bool:
-        """Traces the blocks that runs have put off. False if there were none."""
-        jobs = [job for job in self._queue.jobs if job.prepare is not None]
-        for job in jobs:
+        untraced = [job for job in jobs if job.prepare is not None]
+        for job in untraced:
             self._queue.prepare(job)
-        return bool(jobs)
+        if untraced and idle:
+            import_compiler()
 
     def share_vram(self, host: Host, *, idle: bool = False) -> None:
         """Lets as many workers use the GPU as it has VRAM to spare for."""
@@ -48,7 +48,7 @@ class Backlog:
         self._made_room = idle  # once for each pause, since it costs the host some weights
         count = memory.compilers_that_fit(host, running, idle=idle)
         self._queue.allow(host.device, count)
-        if not count and any(job.task and not job.urgent for job in self._queue.jobs):
+        if not count and self.needs_vram:
             self._status.say_once("compiling waits until VRAM is spare.", logging.INFO)
 
     def give_way(self, device: torch.device) -> None:

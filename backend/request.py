@@ -154,6 +154,12 @@ class Request:
         return fingerprint.environment(self.host.device, self.host.version)
 
 
+def form_of(arguments: Arguments) -> Hashable:
+    """Equal for two calls that differ only in the values of their tensors."""
+    call = Call(arguments)
+    return call.template, tuple((tensor.shape, tensor.dtype) for tensor in call.tensors)
+
+
 def _text(layout: Layout) -> str:
     return f"{layout.dtype} {layout.device} order {list(layout.order)}"
 

@@ -23,7 +23,7 @@ from .options import Options
 from .override import Override
 from .pacing import Pacer
 from .plan import Plan
-from .request import RunScope
+from .request import RunScope, form_of
 from .signature import Call
 from .status import IN_BACKGROUND
 from .step import Step
@@ -53,6 +53,9 @@ class Run:
         )
         self._started = time.monotonic()
         self._no_kernels: dict[torch.dtype, str | None] = {}  # decided once, for the whole run
+        #: The counts of steps for which nothing was ready, by the form of their arguments.
+        self._all_eager: dict[Hashable, Counter[str]] = {}
+        self._last_counts: Counter[str] | None = Counter()  # None if something was
         self._pacer = Pacer(host.device)
         self._plan: Plan | None = None
         self._bound: Hashable = None  # the plan and the epoch of the weights that the units have
@@ -68,13 +71,33 @@ class Run:
             return forward(*args, **kwargs)
         with self._kept.turn:
             backlog, host = self._engine.backlog, self._host
-            if backlog.pending and not self._frugal:
+            if backlog.needs_vram and not self._frugal:
                 backlog.share_vram(host)
-            result = self._planned_step(forward, args, kwargs)
+            if self._scope.background and (self._all_eager or self._last_counts is not None):
+                result = self._step_aside_or_in(forward, args, kwargs)
+            else:
+                result = self._planned_step(forward, args, kwargs)
             is_long = time.monotonic() - self._started > _LONG_RUN
-            if backlog.pending and (not host.attend(backlog) or is_long):
-                backlog.trace()
+            if backlog.pending and (not host.attend(backlog) or is_long) and not self._frugal:
+                backlog.catch_up(idle=False)
             return result
+
+    def _step_aside_or_in(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Where nothing is ready, the units note what is needed. After that they only cost time."""
+        try:
+            form = form_of((args, kwargs))
+        except RecursionError:  # other nodes can put anything there
+            return self._planned_step(forward, args, kwargs)
+        if form in self._all_eager:
+            self._engine.status.count(self._all_eager[form])
+            return forward(*args, **kwargs)
+        self._last_counts = None
+        result = self._planned_step(forward, args, kwargs)
+        if self._last_counts is not None:
+            self._all_eager[form] = self._last_counts
+        return result
 
     def _planned_step(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -264,6 +287,8 @@ class Run:
             return
         report = self.report
         reasons = Counter(reason for reason in step.outcomes.values() if reason is not None)
+        awaited = {*self._scope.eager_calls.values(), *filter(None, self._no_kernels.values())}
+        self._last_counts = step.counts if set(step.outcomes.values()) <= awaited else None
         report.blocks, report.uncompiled = len(step.outcomes), dict(reasons)
         report.compiled_blocks = report.blocks - reasons.total()
         some = "partly compiled" if report.compiled_blocks else "uncompiled"

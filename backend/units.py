@@ -21,7 +21,7 @@ from .errors import (
 )
 from .families import Rewrite
 from .host import Arguments
-from .request import Request, Weights
+from .request import Request, Weights, form_of
 from .signature import Call
 from .step import Step
 from .structure import Classes, Structure
@@ -156,8 +156,7 @@ class Region(Unit):
                 return call.finish(bound.twin.forward)
 
     def _key(self, call: _BlockCall) -> Hashable:
-        flat = Call(call.prepared)
-        return id(self), flat.template, tuple((t.shape, t.dtype) for t in flat.tensors)
+        return id(self), form_of(call.prepared)
 
     def _compiled(self, step: Step, call: _BlockCall, bound: Bound) -> Any:
         if not step.options.uses("regions"):

@@ -77,6 +77,23 @@ def test_first_run_traces_nothing_and_leaves_no_weight_or_activation_behind(engi
             assert_eager(step, x)
 
 
+def test_run_with_nothing_ready_stands_aside_but_notes_each_new_kind_of_step(tmp_path):
+    class Counting(Attending):
+        loans = 0
+
+        def hold_weights(self):
+            self.loans += 1
+            return super().hold_weights()
+
+    engine, host = Engine(tmp_path), Counting(CPU)
+    with Session(engine, Stack(), host=host, background=True) as step:
+        for x in (tokens(), tokens(1, 6)) * 3:
+            assert_eager(step, x)
+            assert step.counted["eager_calls"] == 2
+    assert host.loans == engine.queue.pending == 2
+    stop(engine)
+
+
 def test_trace_that_the_host_interrupts_is_done_again(engine):
     class Interrupting(Attending):
         interrupts = 1

@@ -7,8 +7,10 @@ docs/background.md has the method.
 """
 
 import argparse
+import itertools
 import json
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -135,6 +137,19 @@ class Bench:
         figures["_start"] = float(re.search(r"([\d.]+) seconds: .*warmstart\s", server.log())[1])
         self.note(model, **{name + key: value for key, value in figures.items()}, **remarks)
 
+    def pairs(self, model):
+        """More first images of eager and of an empty store, which are close, and noisy."""
+        count = range(self.args.repeats - 1)
+        servers = [[self.start(model, f"{name}{n}") for name in ("eager", "empty")] for n in count]
+        for server in itertools.chain(*servers):
+            server.__enter__()
+        eager, empty = ([self.results[model][name]] for name in ("eager", "empty"))
+        for plain, ours in servers:
+            empty.append(round(self.first(ours, model, COMPILE), 2))
+            eager.append(round(self.first(plain, model), 2))
+            ratio = statistics.median(empty) / statistics.median(eager)
+            self.note(model, eager_each=eager, empty_each=empty, median_empty_over_eager=ratio)
+
     def busy(self, model):
         with self.start(model, "busy") as server:
             began, times = time.monotonic(), []
@@ -166,6 +181,8 @@ class Bench:
         for server, model, name in later:
             with self.going_on(model):
                 self.from_store(server, model, name)
+        for model in models * ours:
+            self.pairs(model)
         if "listing" in stages:
             script = Path(__file__).with_name("listing.py")
             text = subprocess.check_output([sys.executable, script], text=True)
@@ -195,6 +212,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=FILES, default=list(FILES))
     parser.add_argument("--folder", type=Path, default=Path(".dev/full-size"), help="for models")
     parser.add_argument("--stock-limit", type=float, default=900, help="seconds from the start")
+    parser.add_argument("--repeats", type=int, default=1, help="of eager and the empty store")
     parser.add_argument("--small", action="store_true", help="tiny models on the CPU")
     parser.add_argument("--out", type=Path, default=Path(".dev/first_image.json"))
     args = parser.parse_args()
