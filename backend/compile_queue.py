@@ -171,9 +171,8 @@ class CompileQueue:
             result = job.finish(code, report["guards"], time.monotonic() - job.started)
         except Exception as error:
             self._dismiss(worker)  # its CUDA context may be spoilt
-            self._end(
-                job, error if isinstance(error, Unsupported) else CompileFailed(summary(error))
-            )
+            known = isinstance(error, CompileFailed)
+            self._end(job, error if known else CompileFailed(summary(error)))
         else:
             self._workers[worker] = None
             self._end(job, result)

@@ -39,13 +39,13 @@ class KernelBuilds:
             del self._jobs[key]
         if key not in self._jobs or (job is not None and not run.background):
             name = str(dtype).removeprefix("torch.")
-            question = fingerprint.machine(host.device) | {
-                "kernels": f"{_version()} {name} {norms}"
-            }
+            forms = f"{_version()} {name} {norms}"
+            question = fingerprint.machine(host.device) | {"kernels": forms}
             if self._store.choice(question) or toolchain.missing(host.device):
                 self._jobs[key] = None
             elif not run.background:
-                self._jobs[key] = self._note(question)
+                self._note(question)  # this run builds them as it goes
+                self._jobs[key] = None
             elif run.on_miss != "compile":
                 return "the store has no convolution kernels for this model"
             else:
@@ -61,7 +61,7 @@ class KernelBuilds:
         self._queue.submit(job)
         return job
 
-    def _note(self, question: dict[str, str]) -> Any:
+    def _note(self, question: dict[str, str]) -> None:
         with suppress(OSError):
             self._store.save_choice(question, "built", {})
 

@@ -131,7 +131,7 @@ for number in range(1000):
 
 
 def as_nobody(home, read_only):
-    """A command that starts another, or none unless this is root on Linux."""
+    """What to start a command through. Only root on Linux can do this; others get nothing."""
     if not shutil.which("setpriv") or os.geteuid() or subprocess.call(["unshare", "-m", "true"]):
         return []
     os.chown(home, 65534, 65534)

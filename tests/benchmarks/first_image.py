@@ -157,7 +157,7 @@ class Bench:
                 times.append(round((result := self.sample(server, model, COMPILE)).seconds, 1))
                 if _at_full_speed(result):
                     break
-            self.note(model, busy_full_speed_after=waited, busy_jobs=times, **_remarks(server))
+            self.note(model, busy_full_speed_after=waited, busy_jobs=times[:12], **_remarks(server))
 
     def run(self, stages):
         models, ours = self.models, "ours" in stages
