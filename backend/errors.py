@@ -1,5 +1,6 @@
 """The one way in which a part of the engine says "run this the slower way"."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -40,6 +41,7 @@ def recovering_from_memory() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Unsupported) or not is_out_of_memory(error):
             raise
+        traceback.clear_frames(error.__traceback__)  # they hold the tensors of the failed attempt
         raise OutOfRoom("the faster way ran out of memory") from error
 
 

@@ -8,13 +8,14 @@ from .host import Host
 
 _GIB = 2**30
 RESERVE = 1 * _GIB  # the host's allocator starts to evict weights below about half of this
+_SLACK = 128 * 2**20  # so that what was just made is not under pressure at the next step
 _IDLE_RESERVE = 4 * _GIB  # what follows a sampler is usually a VAE decode
 _COMPILER = 1.5 * _GIB  # its CUDA context, and the tensors that it tunes kernels on
 
 
 def find_room(host: Host, size: float) -> bool:
     """For what speeds up every step, and so is worth more than an idle model's weights."""
-    needed = size + host.step_memory() + RESERVE
+    needed = size + host.step_memory() + RESERVE + _SLACK
     if (missing := needed - host.free_memory()) <= 0:
         return True
     host.reclaim(missing)
