@@ -96,10 +96,12 @@ def test_global_that_differs_after_a_restart_is_a_miss(warm_engine, monkeypatch)
     assert sample(warm_engine)["cache_loads"] == 0
 
 
+@pytest.mark.parametrize("cut_off", [False, True])
 @pytest.mark.parametrize("pattern", ["*.bin", "*.json"])
-def test_damaged_entry_is_rebuilt_and_never_loaded(warm_engine, pattern):
+def test_damaged_entry_is_rebuilt_and_never_loaded(warm_engine, pattern, cut_off):
     path = only(warm_engine, pattern)
-    path.write_bytes(path.read_bytes().replace(b"torch", b"Torch", 1))
+    data = path.read_bytes()
+    path.write_bytes(data[:-10] if cut_off else data.replace(b"torch", b"Torch", 1))
     counted = sample(warm_engine)
     assert (counted["cache_loads"], counted["compiles"]) == (0, 1)
     assert sample(restarted(warm_engine))["cache_loads"] == 1
