@@ -5,16 +5,20 @@ from typing import Any, Literal, NamedTuple
 
 from .status import IN_BACKGROUND
 
+State = Literal[
+    "starting", "compiling", "compiled", "stopped", "cached", "ready", "partial", "uncompiled"
+]
+
 
 class Standing(NamedTuple):
-    state: Literal["starting", "compiling", "compiled", "cached", "ready", "partial", "uncompiled"]
+    state: State
     text: str
     reasons: tuple[str, ...] = ()
 
     @property
     def settled(self) -> bool:
         """Whether the next run will go as the last one did, so that its times still hold."""
-        return self.state not in ("starting", "compiling", "compiled")
+        return self.state not in ("starting", "compiling", "compiled", "stopped")
 
 
 def standing(model: Mapping[str, Any]) -> Standing:
@@ -22,12 +26,13 @@ def standing(model: Mapping[str, Any]) -> Standing:
     finished, total = model["compiles_finished"], model["compiles_total"]
     if finished < total:
         return Standing("compiling", f"Compiling {finished + 1} of {total}")
-    if model["state"] == "waiting":
+    waited = IN_BACKGROUND in model["uncompiled"]
+    if model["state"] == "waiting" or (waited and not total):  # a run's first step is under way
         return Standing("starting", "Starting")
-    if IN_BACKGROUND in model["uncompiled"]:
-        if failed := model.get("compiles_failed"):
+    if waited:
+        if failed := model["compiles_failed"]:
             reason = f"{failed} of {total} compiles were cancelled or failed"
-            return Standing("uncompiled", "Compiling stopped", (reason,))
+            return Standing("stopped", "Compiling stopped", (reason,))
         return Standing("compiled", "Compiled. The next run uses it")
     if model["state"] == "compiled":
         if model["from_store"]:

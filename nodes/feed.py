@@ -20,6 +20,7 @@ class Feed:
         self._pages: dict[str, bool] = {}  # by client id: whether its panel is open
         self._sent: dict[str, Parts] = {}
         self._woken = False
+        self._error: str | None = None
         self._task: asyncio.Task[None] | None = None
 
     def serves(self, client: object) -> bool:
@@ -48,15 +49,23 @@ class Feed:
             if not self._pages:
                 return
             panel = any(self._pages.values())
-            try:
-                brief, full = await asyncio.to_thread(self._read, panel)
-            except Exception:
-                logging.exception("Warmstart: the panel could not be updated.")
-                return
+            brief, full = await asyncio.to_thread(self._try_to_read, panel)
             for client, is_open in self._pages.items():
                 parts, sent = brief | full if is_open else brief, self._sent[client]
                 if news := {k: part for k, part in parts.items() if sent.get(k, ...) != part}:
                     sent.update(news)
                     server().send_sync("warmstart", news, client)
-            self._woken |= panel or bool(brief["compiling"])
+            self._woken |= panel or bool(brief.get("compiling"))
             await asyncio.sleep(_TICK)
+
+    def _try_to_read(self, panel: bool) -> tuple[Parts, Parts]:
+        """A panel must not go on showing old figures as if they were live."""
+        try:
+            brief, full = self._read(panel)
+        except Exception as error:
+            if self._error != repr(error):
+                logging.exception("Warmstart: the panel could not be updated.")
+            brief, full, self._error = {}, {}, repr(error)
+        else:
+            self._error = None
+        return brief, full | {"error": self._error}

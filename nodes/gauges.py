@@ -24,7 +24,7 @@ class Reading(NamedTuple):
 
     total: int
     free: int | None
-    own: int | None  # of ComfyUI and our compile process
+    own: int | None  # of ComfyUI and our compile processes
     note: str = ""
 
 
@@ -57,11 +57,11 @@ class Gauges:
         self._peaks: dict[torch.device, int] = {}
         self._last = 0.0
 
-    def read(self, kept: Mapping[str, int], worker: int | None) -> list[dict[str, Any]]:
-        """`kept` is our optional memory by device, and `worker` the compile process."""
+    def read(self, kept: Mapping[str, int], workers: list[int]) -> list[dict[str, Any]]:
+        """`kept` is our optional memory by device, and `workers` the compile processes."""
         if time.monotonic() - self._last > _STALE:  # no panel was open
             self._history.clear()
-        self._last, pids = time.monotonic(), {os.getpid(), worker or os.getpid()}
+        self._last, pids = time.monotonic(), {os.getpid(), *workers}
         if not self._cards:
             return [self._describe(torch.device("cpu"), "RAM", _ram(pids), kept)]
         readings = [_from_driver(card, pids) for card in self._cards]

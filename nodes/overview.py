@@ -63,7 +63,7 @@ class Overview:
             "checks": self.checks(),
             "store": self.store(),
             "memory": self._gauges.read(
-                kept_bytes(now), engine().queue.worker_pid if usable else None
+                kept_bytes(now), engine().queue.worker_pids if usable else []
             ),
         }
 
@@ -71,21 +71,19 @@ class Overview:
         """None until there has been a moment to look at the GPU."""
         if self._checks is None:
             errands().ask(self._examine)
-        if self._checks is None:
-            return None
-        checks = [asdict(check) for check in self._checks]
-        if not toolchain.torch_problem():
-            problem = compatibility.problem()
-            state, detail = ("failed", problem) if problem else ("ok", "compatible")
-            checks.insert(0, {"name": "ComfyUI", "state": state, "detail": detail})
-        return checks
+        return None if self._checks is None else [asdict(check) for check in self._checks]
 
     def _examine(self) -> None:
+        checks = doctor.examine(store_folder())
         if not toolchain.torch_problem():
             from warmstart import fingerprint
 
             fingerprint.local_machines()  # it is remembered, so listing the store calls no CUDA
-        self._checks = doctor.examine(store_folder())
+            problem = compatibility.problem()
+            checks.insert(
+                0, doctor.Check("ComfyUI", "failed" if problem else "ok", problem or "compatible")
+            )
+        self._checks = checks
 
     def store(self) -> dict[str, Any] | None:
         """Read again only if its folder has changed. None until the machine is known."""

@@ -5,11 +5,11 @@ import { api, toast } from "./host.js";
 /** @typedef {import("./types").Status} Status */
 
 /** @returns {Status} */
-const nothing = () => ({ connected: false, lines: {}, models: [], compiling: 0 });
+const nothing = () => ({ lines: {}, models: [], compiling: 0 });
 
 export class Client {
   status = nothing();
-  /** @type {((now: Status, before: Status) => void)[]} */
+  /** @type {((status: Status) => void)[]} */
   #listeners = [];
   #panel = false;
   #registered = false;
@@ -18,7 +18,7 @@ export class Client {
   start() {
     // The published types know only ComfyUI's own events.
     /** @type {EventTarget} */ (api).addEventListener("warmstart", (event) => {
-      this.#set({ ...this.status, .../** @type {CustomEvent} */ (event).detail, connected: true });
+      this.#set({ ...this.status, .../** @type {CustomEvent} */ (event).detail });
     });
     api.addEventListener("reconnecting", () => {
       this.#registered = false;
@@ -31,7 +31,7 @@ export class Client {
     this.#tell();
   }
 
-  /** @param {(now: Status, before: Status) => void} listener */
+  /** @param {(status: Status) => void} listener */
   onChange(listener) {
     this.#listeners.push(listener);
   }
@@ -45,9 +45,8 @@ export class Client {
 
   /** @param {Status} status */
   #set(status) {
-    const before = this.status;
     this.status = status;
-    for (const listener of this.#listeners) listener(status, before);
+    for (const listener of this.#listeners) listener(status);
   }
 
   #tell() {

@@ -9,18 +9,29 @@ import { api, app } from "./host.js";
 const HEIGHT = 40;
 /** @type {Record<number, string>} */
 const MODES = { 2: "Muted", 4: "Bypassed" };
+/** @type {Texts[string]} */
+const SKIPPED = { state: "starting", text: "Unchanged since an earlier run" };
+
+/** @param {string | number} path Of a node in the open workflow. */
+const key = (path) => `${app.rootGraph.id}/${path}`;
 
 export class Lines {
   /** @type {WeakMap<GraphNode, Element>} */
   #elements = new WeakMap();
   /** @type {Texts} */
   #texts = {};
+  /** The nodes that ComfyUI skipped in the last job, and which so reported nothing. */
+  #skipped = new Set();
 
   /** @param {import("./client.js").Client} client */
   start(client) {
     client.onChange(({ lines }) => {
       if (lines === this.#texts) return;
       this.#texts = lines;
+      this.draw();
+    });
+    api.addEventListener("execution_cached", ({ detail }) => {
+      this.#skipped = new Set(detail.nodes.map(key));
       this.draw();
     });
     api.addEventListener("graphChanged", () => this.draw());
@@ -33,13 +44,15 @@ export class Lines {
     const options = { serialize: false, margin: 4, getMinHeight: height, getMaxHeight: height };
     const owner = /** @type {GraphNode & import("./types").HasDomWidgets} */ (node);
     owner.addDOMWidget("warmstart_status", "warmstart", element, options).serialize = false;
+    node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
     this.#elements.set(node, element);
     this.#show(node, undefined);
   }
 
   draw() {
     for (const [path, node] of paths(app.rootGraph, "")) {
-      this.#show(node, this.#texts[`${app.rootGraph.id}/${path}`]);
+      const skipped = this.#skipped.has(key(path)) ? SKIPPED : undefined;
+      this.#show(node, this.#texts[key(path)] ?? skipped);
     }
   }
 

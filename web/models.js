@@ -55,8 +55,8 @@ function card({ id, title, file, device, detail, state, text, reasons }, status)
     h("div.ws-row", {}, h("h4", {}, title), h("span.ws-muted", {}, device)),
     file && h("p.ws-muted", {}, file),
     h("p.ws-state", { "data-state": state, role: "status" }, text),
-    reasons.map((reason) => h("p.ws-reason", {}, reason)),
-    detail && !reasons.join().includes(detail) && h("p.ws-detail", {}, detail),
+    reasons.map((reason) => h("p", {}, reason)),
+    detail && !reasons.join().includes(detail) && h("p", {}, detail),
     (status.times?.[id] ?? []).map(times),
     history("Compiles", compiles),
   );
@@ -113,15 +113,16 @@ function history(title, compiles) {
   return items.length > 0 && h("details", {}, summary, h("ul", {}, items.reverse()));
 }
 
-/**
- * @param {Status} now
- * @param {Status} before
- */
-export function announceCompiles(now, before) {
-  for (const { id, title, state, text } of now.models) {
-    const old = before.models.find((model) => model.id === id);
-    if (old?.state !== "compiling" || !old.background) continue;
-    if (state === "uncompiled") toast("warn", `${title}: ${text}.`);
-    else if (state !== "compiling") toast("success", `${title} is compiled. New runs use it.`);
+/** The models whose background compile has been seen, and not yet its end. */
+const awaited = new Set();
+
+/** @param {Status} status */
+export function announceCompiles({ models }) {
+  for (const id of awaited) if (!models.some((model) => model.id === id)) awaited.delete(id);
+  for (const { id, title, state, text, background } of models) {
+    if (state === "compiling" && background) awaited.add(id);
+    if (state === "compiling" || state === "starting" || !awaited.delete(id)) continue;
+    if (state === "stopped" || state === "uncompiled") toast("warn", `${title}: ${text}.`);
+    else toast("success", `${title} is compiled. New runs use it.`);
   }
 }

@@ -50,6 +50,7 @@ export class Panel {
 function view(status) {
   const failed = status.checks?.filter(({ state }) => state === "failed") ?? [];
   const sections = [modelsSection, memorySection, storeSection, checksSection];
+  const why = status.error ? `The server could not look: ${status.error}` : "Waiting for the server…";
   return h(
     "div.ws-panel",
     {},
@@ -60,8 +61,8 @@ function view(status) {
       button("Speed up this workflow", speedUp, { "data-primary": "" }),
       failed.map(({ detail }) => h("p.ws-state", { "data-state": "failed" }, `${detail}.`)),
     ),
-    status.connected && status.memory
+    status.memory && !status.error
       ? sections.map((draw) => draw(status))
-      : h("p.ws-waiting", { role: "status" }, "Waiting for the server…"),
+      : h("p.ws-waiting", { role: "status" }, why),
   );
 }

@@ -24,16 +24,19 @@ const NODES = {
 };
 const GAP = 50;
 
-export const speedUp = action("The workflow was not changed in full", () => {
+export const speedUp = action("The workflow was not changed in full", async () => {
   const added = [];
   app.canvas.emitBeforeChange(); // all up to `emitAfterChange` is one step of the undo history
   try {
     for (const graph of graphs(app.rootGraph)) {
       for (const node of [...graph.nodes]) added.push(...speedUpLoader(graph, node));
+      graph.updateExecutionOrder(); // else the next run would, in a step of its own
     }
+    app.canvas.setDirty(true, true);
+    // A node may change its size when it is first drawn, which would be a step of its own.
+    await new Promise((resolve) => setTimeout(resolve, 250));
   } finally {
     app.canvas.emitAfterChange();
-    app.canvas.setDirty(true, true);
   }
   if (added.length) toast("success", `Added ${added.join(", ")}. Undo takes it back.`);
   else toast("info", "Nothing to add: no model, VAE or ControlNet here lacks a speed-up node.");

@@ -31,7 +31,7 @@ export function storeSection({ store }) {
     h("code", {}, store.store),
     store.entries.length
       ? [
-          h("ul", {}, store.entries.map(entry)),
+          h("ul.ws-entries", {}, store.entries.map(entry)),
           h("div.ws-buttons", {}, button("Export", exportAll), button("Clear", clear)),
         ]
       : h("p.ws-muted", {}, "It is empty. Compiled code is kept here for the next start."),
@@ -64,7 +64,7 @@ function quoted(path) {
 }
 
 /** @param {import("./types").Entry} entry */
-function entry({ id, name, bytes: size, last_used, damage, unusable }) {
+function entry({ id, name, block, bytes: size, last_used, damage, unusable }) {
   const used = new Date(last_used * 1000).toLocaleDateString();
   const problem = damage ? `Damaged: ${damage}` : unusable && `Does not fit: ${unusable}`;
   return h(
@@ -77,6 +77,6 @@ function entry({ id, name, bytes: size, last_used, damage, unusable }) {
       button("Delete", () => remove(id), { "aria-label": `Delete ${name || id}` }),
     ),
     h("p.ws-state", { "data-state": problem ? "warning" : "ok" }, problem || "Fits this machine"),
-    h("p.ws-muted", {}, `${bytes(size)}, last used ${used}`),
+    h("p.ws-muted", {}, [block, bytes(size), `last used ${used}`].filter(Boolean).join(", ")),
   );
 }

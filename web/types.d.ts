@@ -20,6 +20,7 @@ export type State =
   | "starting"
   | "compiling"
   | "compiled"
+  | "stopped"
   | "cached"
   | "ready"
   | "partial"
@@ -67,6 +68,7 @@ export interface Device {
 export interface Entry {
   id: string;
   name: string;
+  block: string;
   bytes: number;
   last_used: number;
   damage: string | null;
@@ -87,11 +89,11 @@ export interface Check {
 }
 
 export interface Status {
-  connected: boolean;
   lines: Record<string, { state: State; text: string }>;
   models: Model[];
   compiling: number;
   // The rest comes only while the panel is open. Null waits for the running job.
+  error?: string | null;
   times?: Record<number, Time[]>;
   compiles?: Compile[];
   messages?: string[];

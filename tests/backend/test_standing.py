@@ -17,10 +17,11 @@ OVER = {"compiles_finished": 9, "compiles_total": 9}
         ({}, ("ready", "Ready", ())),
         ({"from_store": True}, ("cached", "Loaded from cache", ())),
         (WAITED | OVER | {"compiles_finished": 2}, ("compiling", "Compiling 3 of 9", ())),
+        (WAITED, ("starting", "Starting", ())),
         (WAITED | OVER, ("compiled", "Compiled. The next run uses it", ())),
         (
             WAITED | OVER | {"compiles_failed": 2},
-            ("uncompiled", "Compiling stopped", ("2 of 9 compiles were cancelled or failed",)),
+            ("stopped", "Compiling stopped", ("2 of 9 compiles were cancelled or failed",)),
         ),
         (
             {"state": "partly compiled", "compiled_blocks": 67, "uncompiled": {"a hook": 3}},
