@@ -2,7 +2,7 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import head_start, routes
+from . import head_start, onediff, routes
 from .compile_controlnet import CompileControlNet
 from .compile_model import CompileModel
 from .load_compiled_cache import LoadCompiledCache
@@ -14,4 +14,11 @@ class WarmstartExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         routes.register()  # here, since an old ComfyUI never calls `on_load`
         head_start.register()
-        return [CompileModel, LoadCompiledCache, SwitchLora, CompileControlNet, VaeSpeedup]
+        compilers: list[type[io.ComfyNode]] = [
+            CompileModel, LoadCompiledCache, CompileControlNet, VaeSpeedup,
+            *onediff.unclaimed_nodes(),
+        ]  # fmt: skip
+        for node in compilers:
+            # Its result reports to the node that made it, so ComfyUI must not give it to another.
+            node.NOT_IDEMPOTENT = True
+        return [*compilers, SwitchLora]
