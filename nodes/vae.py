@@ -17,6 +17,7 @@ from warmstart.errors import Unsupported, recovering_from_memory
 from warmstart.options import Options
 from warmstart.status import ModelReport
 from warmstart.timing import size_text
+from warmstart.vae import reports
 from warmstart.vae.speedup import Speedup
 
 from . import vae_families
@@ -33,7 +34,7 @@ def attach(vae: Any, options: Options, node_id: str | None, *, measure: bool) ->
         kind = model if type(vae) in (comfy.sd.VAE, FastVAE) else vae
         reason = f"Warmstart has no kernels for a {type(kind).__name__}, so it passes through"
         if isinstance(model, nn.Module):
-            _note_eager(_report(vae), reason)
+            reports.note_eager(engine(), _report(vae), reason)
         Progress(node_id).show(reason)
         return vae
     fast = copy.copy(vae)
@@ -92,9 +93,9 @@ def _call(vae: FastVAE, method: str, args: Any, kwargs: Any) -> Any:
         except Unsupported as error:
             reason = str(error)
         else:
-            passing.note(report)
+            reports.note_fast(report, *passing.speedup.latest)
             return result
-        _note_eager(report, reason)
+        reports.note_eager(engine(), report, reason)
         engine().status.count({"eager_calls": 1})
         return stock(vae)
     finally:
@@ -105,15 +106,7 @@ def _call(vae: FastVAE, method: str, args: Any, kwargs: Any) -> Any:
 def _report(vae: Any) -> ModelReport:
     model = vae.first_stage_model
     family = vae_families.family_name(model) or "none"
-    report = engine().kept_for(model, type(model).__name__, family, vae.device).report
-    report.kind, report.replay = "vae", "off: a VAE has no steps"
-    return report
-
-
-def _note_eager(report: ModelReport, reason: str) -> None:
-    report.state, report.compiled_blocks, report.detail = "uncompiled", 0, reason
-    report.uncompiled = {reason: report.blocks}
-    engine().status.say_once(f"the VAE ({report.name}) runs as it is: {reason}.")
+    return reports.report_for(engine(), model, type(model).__name__, family, vae.device)
 
 
 class VaeHost(ComfyHost):
@@ -141,9 +134,9 @@ class _Passing:
         if vae_families.family_name(vae.first_stage_model) is None:
             raise Unsupported("another node gave it another model")
         self._decodes, self._measure = method.startswith("decode"), settings.measure
-        self._speedup = settings.half(vae.first_stage_model, self._decodes)
+        self.speedup = settings.half(vae.first_stage_model, self._decodes)
         self._host = VaeHost(vae.patcher, vae.vae_dtype, progress)
-        self._coder = self._speedup.coder(self._host)
+        self._coder = self.speedup.coder(self._host)
         #: ComfyUI then hands `decode` the tensor that the image belongs in.
         self.comfy_has_chunked_io = self._scales = method == "decode"
 
@@ -157,12 +150,6 @@ class _Passing:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original.first_stage_model, name)
-
-    def note(self, report: ModelReport) -> None:
-        blocks, strips = len(self._coder.stages), self._speedup.strips
-        report.state, report.uncompiled = "compiled", {}
-        report.blocks = report.compiled_blocks = blocks
-        report.detail = f"it did not fit, and ran in {strips} strips" if strips else ""
 
     def encode(self, pixels: Tensor) -> Any:
         return self._run("encode", pixels)
@@ -192,7 +179,7 @@ class _Passing:
 
     def _run(self, method: str, x: Tensor, **options: Any) -> Any:
         vae_families.require_own_functions()
-        with self._speedup.active(self._host, measure=self._measure):
+        with self.speedup.active(self._host, measure=self._measure):
             return getattr(self._original.first_stage_model, method)(x, **options)
 
     def _upload(self, pixels: Tensor) -> Tensor:
@@ -211,7 +198,7 @@ class _Passing:
         if self._decodes:  # a latent may be packed, with several pixels in one
             packing = max(vae.spacial_compression_decode() // self._coder.factor, 1)
             sizes[-2:] = [size * packing for size in sizes[-2:]]
-        ours = self._speedup.bytes_needed(self._host, [1, self._coder.channels, *sizes], dtype)
+        ours = self.speedup.bytes_needed(self._host, [1, self._coder.channels, *sizes], dtype)
         theirs = vae.memory_used_decode if self._decodes else vae.memory_used_encode
         return float(min(ours, theirs(shape, dtype)))
 

@@ -1,7 +1,4 @@
-"""Describes ComfyUI's autoencoders as rows of stages. Each is checked against the original.
-
-A stage reads a layer's weights and never calls it, so every layer must be of its exact stock kind.
-"""
+"""Describes ComfyUI's autoencoders as rows of stages. Each is checked against the original."""
 
 import types
 from collections.abc import Iterator
@@ -16,9 +13,10 @@ from comfy.ldm.models.autoencoder import AutoencoderKL, AutoencodingEngine
 from torch import Tensor, nn
 
 from warmstart.errors import Unsupported
-from warmstart.vae import stages
+from warmstart.vae import reading, stages
 from warmstart.vae.coder import Coder
 from warmstart.vae.features import Norm
+from warmstart.vae.reading import exactly, only_silu, require, wraps
 from warmstart.vae.stages import Stage, total_scale
 from warmstart.values import LIBRARIES, package_of
 
@@ -55,59 +53,33 @@ def read(model: Any, *, decodes: bool) -> Coder:
         raise Unsupported(f"its layers are not the usual ones ({error})") from None
 
 
-def _require(holds: object, layer: object) -> None:
-    if not holds:
-        raise Unsupported(f"it has a {type(layer).__name__} that Warmstart has no kernels for")
-
-
-def _exactly(layer: Any, *kinds: type) -> Any:
-    _require(type(layer) in kinds, layer)
-    return layer
-
-
 def _conv(layer: Any, side: int = 3, stride: int = 1) -> Any:
-    padding = side // 2 if stride == 1 else 0
-    _exactly(layer, _OPS.Conv2d, wan.CausalConv3d)
-    shape = (layer.kernel_size[-2:], layer.stride[-2:], tuple(layer.padding[-2:]))
-    _require(shape == ((side,) * 2, (stride,) * 2, (padding,) * 2), layer)
-    _require(layer.groups == 1 and set(layer.dilation) == {1} and layer.bias is not None, layer)
+    reading.convolution(exactly(layer, _OPS.Conv2d, wan.CausalConv3d), side, stride)
     if type(layer) is wan.CausalConv3d:
         causal = layer._padding == layer.kernel_size[0] - 1 or layer.stride[0] == 2
-        _require(causal and layer.padding_mode == "zeros", layer)
+        require(causal and layer.padding_mode == "zeros", layer)
     return layer
 
 
 def _norm(layer: Any) -> Norm:
     if type(layer) is wan.RMS_norm:
-        _require(layer.bias is None and layer.scale == len(layer.gamma) ** 0.5, layer)
+        require(layer.bias is None and layer.scale == len(layer.gamma) ** 0.5, layer)
         return Norm(layer, ("gamma",))
-    _require(_exactly(layer, _OPS.GroupNorm).affine, layer)
-    return Norm(layer, groups=layer.num_groups, eps=layer.eps)
-
-
-def _without_effect(activation: Any, dropout: Any = None) -> None:
-    """Beyond the SiLU that the stages apply."""
-    _exactly(activation, nn.SiLU)
-    if dropout is not None:
-        _require(not (_exactly(dropout, nn.Dropout).p and dropout.training), dropout)
+    return reading.group_norm(exactly(layer, _OPS.GroupNorm))
 
 
 def _attention(block: Any) -> Stage:
-    _require(block.optimized_attention in _ATTENTIONS, block)
+    require(block.optimized_attention in _ATTENTIONS, block)
     if type(block) is wan.AttentionBlock:
         return stages.Attention(_norm(block.norm), (_conv(block.to_qkv, 1),), _conv(block.proj, 1))
-    _exactly(block, image.AttnBlock)
+    exactly(block, image.AttnBlock)
     *projections, out = (_conv(layer, 1) for layer in (block.q, block.k, block.v, block.proj_out))
     return stages.Attention(_norm(block.norm), tuple(projections), out)
 
 
-def _wraps(part: nn.Module) -> bool:
-    return any(getattr(layer, "padding_mode", "zeros") != "zeros" for layer in part.modules())
-
-
 def _image_coder(part: Any, decodes: bool) -> Coder:
-    _exactly(part, image.Decoder if decodes else image.Encoder)
-    _require(not getattr(part, "tanh_out", False), part)
+    exactly(part, image.Decoder if decodes else image.Encoder)
+    require(not getattr(part, "tanh_out", False), part)
     middle = [_resnet(part.mid.block_1), _attention(part.mid.attn_1), _resnet(part.mid.block_2)]
     levels = [s for level in (part.up[::-1] if decodes else part.down) for s in _level(level)]
     row = (
@@ -115,11 +87,7 @@ def _image_coder(part: Any, decodes: bool) -> Coder:
         *(middle + levels if decodes else levels + middle),
         stages.Convolution(_conv(part.conv_out), _norm(part.norm_out)),
     )
-    factor = int(max(scale := total_scale(row), 1 / scale))
-    channels = part.conv_in.in_channels
-    return Coder(
-        part, "forward", row, channels, factor, leave=Tensor.contiguous, wraps=_wraps(part)
-    )
+    return reading.image_coder(part, row)
 
 
 def _level(level: Any) -> Iterator[Stage]:
@@ -128,14 +96,14 @@ def _level(level: Any) -> Iterator[Stage]:
         if level.attn:
             yield _attention(level.attn[index])
     if hasattr(level, "upsample"):
-        _require(_exactly(level.upsample, image.Upsample).scale_factor == 2, level.upsample)
+        require(exactly(level.upsample, image.Upsample).scale_factor == 2, level.upsample)
         yield stages.Upsample(_conv(level.upsample.conv))
     if hasattr(level, "downsample"):
-        yield stages.Downsample(_conv(_exactly(level.downsample, image.Downsample).conv, stride=2))
+        yield stages.Downsample(_conv(exactly(level.downsample, image.Downsample).conv, stride=2))
 
 
 def _resnet(block: Any) -> Stage:
-    _without_effect(_exactly(block, image.ResnetBlock).swish, block.dropout)
+    only_silu(exactly(block, image.ResnetBlock).swish, block.dropout)
     same = block.in_channels == block.out_channels
     return stages.Residual(
         _norm(block.norm1), _conv(block.conv1), _norm(block.norm2), _conv(block.conv2),
@@ -147,7 +115,7 @@ def _video_coder(model: Any, decodes: bool) -> Coder:
     source = wan if type(model) is wan.WanVAE else wan22
     patch = 1 if source is wan else 2
     if decodes:
-        part = _exactly(model.decoder, source.Decoder3d)
+        part = exactly(model.decoder, source.Decoder3d)
         row = (
             stages.Convolution(_conv(model.conv2, 1)),
             stages.Convolution(_conv(part.conv1)),
@@ -156,9 +124,9 @@ def _video_coder(model: Any, decodes: bool) -> Coder:
         )
         return Coder(
             model, "decode", row, model.conv2.in_channels, int(total_scale(row)) * patch,
-            video=True, leave=partial(wan22.unpatchify, patch_size=patch), wraps=_wraps(part),
+            video=True, leave=partial(wan22.unpatchify, patch_size=patch), wraps=wraps(part),
         )  # fmt: skip
-    part = _exactly(model.encoder, source.Encoder3d)
+    part = exactly(model.encoder, source.Encoder3d)
     row = (
         stages.Convolution(_conv(part.conv1)),
         *_video_stages([*part.downsamples, *part.middle]),
@@ -167,7 +135,7 @@ def _video_coder(model: Any, decodes: bool) -> Coder:
     )
     return Coder(
         model, "encode", row, part.conv1.in_channels // patch**2, int(patch / total_scale(row)),
-        video=True, enter=partial(_whole_groups, patch), leave=_means, wraps=_wraps(part),
+        video=True, enter=partial(_whole_groups, patch), leave=_means, wraps=wraps(part),
     )  # fmt: skip
 
 
@@ -182,7 +150,7 @@ def _means(moments: Tensor) -> Tensor:
 
 
 def _video_head(norm: Any, activation: Any, conv: Any) -> Stage:
-    _without_effect(activation)
+    only_silu(activation)
     return stages.Convolution(_conv(conv), _norm(norm))
 
 
@@ -193,16 +161,16 @@ def _video_stages(blocks: Any) -> Iterator[Stage]:
         elif type(block) in (wan.Resample, wan22.Resample):
             yield from _resample(block)
         elif type(block) is wan22.Down_ResidualBlock:
-            bypass = _exactly(block.avg_shortcut, wan22.AvgDown3D)
+            bypass = exactly(block.avg_shortcut, wan22.AvgDown3D)
             yield stages.Bypassed(tuple(_video_stages(block.downsamples)), partial(_alone, bypass))
         elif type(block) is wan22.Up_ResidualBlock:
             inner = tuple(_video_stages(block.upsamples))
             if block.avg_shortcut is None:
                 yield from inner
             else:
-                yield stages.Bypassed(inner, _exactly(block.avg_shortcut, wan22.DupUp3D))
+                yield stages.Bypassed(inner, exactly(block.avg_shortcut, wan22.DupUp3D))
         else:
-            yield _video_residual(_exactly(block, wan.ResidualBlock, wan22.ResidualBlock))
+            yield _video_residual(exactly(block, wan.ResidualBlock, wan22.ResidualBlock))
 
 
 def _alone(bypass: Any, x: Tensor, first_frame: bool) -> Any:
@@ -211,8 +179,8 @@ def _alone(bypass: Any, x: Tensor, first_frame: bool) -> Any:
 
 def _video_residual(block: Any) -> Stage:
     first_norm, first_silu, first, second_norm, second_silu, dropout, second = block.residual
-    _without_effect(first_silu)
-    _without_effect(second_silu, dropout)
+    only_silu(first_silu)
+    only_silu(second_silu, dropout)
     shortcut = None if type(block.shortcut) is nn.Identity else _conv(block.shortcut, 1)
     return stages.Residual(
         _norm(first_norm), _conv(first), _norm(second_norm), _conv(second), shortcut
@@ -224,11 +192,11 @@ def _resample(block: Any) -> Iterator[Stage]:
     if block.mode == "upsample3d":
         yield stages.SpreadFrames(_conv(block.time_conv, 1))
     if block.mode.startswith("up"):
-        doubles = _exactly(before, nn.Upsample).scale_factor == (2, 2)
-        _require(doubles and before.mode.startswith("nearest"), before)
+        doubles = exactly(before, nn.Upsample).scale_factor == (2, 2)
+        require(doubles and before.mode.startswith("nearest"), before)
         yield stages.Upsample(_conv(conv))
     else:
-        _require(_exactly(before, nn.ZeroPad2d).padding == (0, 1, 0, 1), before)
+        require(exactly(before, nn.ZeroPad2d).padding == (0, 1, 0, 1), before)
         yield stages.Downsample(_conv(conv, stride=2))
     if block.mode == "downsample3d":
         yield stages.MergeFrames(_conv(block.time_conv, 1))

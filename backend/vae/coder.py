@@ -11,7 +11,7 @@ from ..errors import OutOfRoom
 from .features import Features, Shape
 from .operations import Operations
 from .stages import Stage
-from .strips import Strips
+from .strips import SLOW_MAP, Strips
 from .video import VideoOperations
 
 _GROUP_ELEMENTS = 2**29  # images share launches up to here; one of 1024x1024 keeps any GPU busy
@@ -41,7 +41,7 @@ class Coder:
     leave: Callable[[Tensor], Tensor] = _same
     #: Its convolutions pad with other rows of the image, which a strip would not have.
     wraps: bool = False
-    _elements: dict[tuple[int, ...], int] = field(default_factory=dict)
+    _known_sizes: dict[tuple[int, ...], tuple[int, int]] = field(default_factory=dict)
 
     @property
     def operations(self) -> type[Operations]:
@@ -49,25 +49,30 @@ class Coder:
 
     def elements(self, shape: Sequence[int]) -> int:
         """The most that one sample of such an input has in memory at once, without strips."""
-        if (key := (1, *shape[1:])) not in self._elements:
+        return self._sizes(shape)[0]
+
+    def _sizes(self, shape: Sequence[int]) -> tuple[int, int]:
+        """`elements`, and those of the largest map."""
+        if (key := (1, *shape[1:])) not in self._known_sizes:
             _, channels, *sizes = self.enter(torch.empty(key, device="meta")).shape
             frames, rows, columns = sizes if self.video else (1, *sizes)
-            given = Shape(frames, rows, columns, channels)
-            self._elements[key] = self.operations.elements(self.stages, given)
-        return self._elements[key]
+            given, ops = (self.stages, Shape(frames, rows, columns, channels)), self.operations
+            self._known_sizes[key] = ops.elements(*given), ops.largest_map(*given)
+        return self._known_sizes[key]
 
     def run(self, ops: Operations, x: Tensor, room: int) -> Outcome:
         """`room` is in elements. `x` is left as it is."""
-        one, strips = self.elements(x.shape), Strips(ops, room)
+        (one, largest), strips = self._sizes(x.shape), Strips(ops, room)
         if one > room and self.wraps:
             raise OutOfRoom("the image does not fit, and seamless tiling rules out strips")
+        way = ops if self.wraps or (one <= room and largest < SLOW_MAP) else strips
         ops.score_bytes = room * x.element_size() / 4
-        group = 1 if self.video else max(min(room, _GROUP_ELEMENTS) // one, 1)
+        group = 1 if self.video or way is strips else max(min(room, _GROUP_ELEMENTS) // one, 1)
         results = []
         for samples in self.enter(x).split(group):
             given = samples[0].movedim(0, 3) if self.video else samples.movedim(1, 3)
             features = Features(given.clone(memory_format=torch.contiguous_format))
-            out = (ops if one <= room else strips).run(self.stages, features).settled()
+            out = way.run(self.stages, features).settled()
             results.append(out.movedim(3, 0)[None] if self.video else out.movedim(3, 1))
         whole = results[0] if len(results) == 1 else torch.cat(results)
         return Outcome(self.leave(whole), strips.count)

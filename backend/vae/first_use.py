@@ -19,7 +19,8 @@ from .coder import Coder
 Forward = Callable[[Tensor], Tensor]
 
 _CHECKED_SIDE = 6  # latent pixels
-_TIMED_SIDES = {"cuda": (16, 32, 64), "cpu": (8,)}  # larger images behave like the largest
+# Up to 64, launches can take longer than the work. Larger images behave like the largest.
+_TIMED_SIDES = {"cuda": (16, 32, 64, 96, 128), "cpu": (8,)}
 _SLOWER = 1.1  # a tie goes to the path that needs less memory
 
 

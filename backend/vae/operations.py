@@ -32,10 +32,17 @@ class Operations:
         pairs = zip(stages, shapes(stages, given), strict=False)
         return max(stage.footprint(shape) for stage, shape in pairs)
 
+    @staticmethod
+    def largest_map(stages: Sequence[Stage], given: Shape) -> int:
+        """The most elements that one convolution reads or writes."""
+        return max(shape.size for shape in shapes(stages, given))
+
     def run(self, stages: Sequence[Stage], x: Features) -> Features:
         for stage in stages:
             self._host.check_cancelled()
-            x = stage.forward(self, x)
+            given, x = x, stage.forward(self, x)
+            if given is not x:
+                given.take()
             if self.whole_moments is None:  # no other strip will want them
                 self.weights.forget()
         return x

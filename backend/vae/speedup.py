@@ -1,5 +1,6 @@
 """Stands in for one half of an autoencoder, if that is safe, right and faster."""
 
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -46,7 +47,7 @@ class Speedup:
         self, engine: Engine, model: nn.Module, read: Callable[[], Coder], *, decodes: bool
     ) -> None:
         """`read` describes the half as it is now, or raises `Unsupported`."""
-        self.model, self.strips = model, 0  # of the latest call
+        self.model, self.latest = model, (0, 0)  # the stages and the strips of the latest call
         self._engine, self._read, self._decodes = engine, read, decodes
         self._reading: _Reading | None = None
         self._verdicts: dict[Hashable, str | None] = {}
@@ -61,9 +62,8 @@ class Speedup:
     @contextmanager
     def active(self, host: Host, *, measure: bool = True) -> Iterator[None]:
         """The model's own `decode` or `encode` is the fast one meanwhile."""
-        reading = self._current(host)
-        handler = partial(self._call, host, reading, measure)
-        with Override(reading.coder.part, reading.coder.method, handler):
+        coder = self.coder(host)
+        with Override(coder.part, coder.method, partial(self.call, host, measure=measure)):
             yield
 
     def _current(self, host: Host) -> _Reading:
@@ -81,15 +81,17 @@ class Speedup:
         self._reading = known
         return known
 
-    def _call(
+    def call(
         self,
         host: Host,
-        reading: _Reading,
-        measure: bool,
         eager: Callable[[Tensor], Tensor],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        *,
+        measure: bool = True,
     ) -> Tensor:
+        """`eager(*args, **kwargs)`, which is the method that the coder stands in for."""
+        reading = self._current(host)
         coder, x = reading.coder, args[0] if len(args) == 1 and not kwargs else None
         usual = type(x) is Tensor and x.ndim == 4 + coder.video and x.shape[1] == coder.channels
         if not (isinstance(x, Tensor) and usual and x.numel()):
@@ -107,8 +109,9 @@ class Speedup:
         # If eager has no room, the question of speed does not arise.
         if measure and _EAGERS_MEMORY * reading.bytes_needed(x.shape, x.dtype) < free:
             self._once((kind, trial.side), partial(trial.race, self._engine.store, kind[0]))
-        result, self.strips = run(x)
-        counts = {"vae_calls": 1, "vae_strips": self.strips, "kernel_calls": len(coder.stages)}
+        result, strips = run(x)
+        self.latest = len(coder.stages), strips
+        counts = {"vae_calls": 1, "vae_strips": strips, "kernel_calls": len(coder.stages)}
         self._engine.status.count(counts)
         return result
 
@@ -148,6 +151,7 @@ def _giving_way() -> Iterator[None]:
     except Unsupported:
         raise
     except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
         if is_out_of_memory(error):
             raise OutOfRoom("the faster way ran out of memory") from None
         raise Unsupported(f"the faster way failed ({summary(error)})") from None

@@ -17,6 +17,9 @@ from .operations import Operations
 from .stages import Stage, margin, shapes, total_scale
 
 _WHOLE_SHARE = 0.7  # of the room, for the two maps that a run of strips reads and writes
+_STRIP_SHARE = 0.6  # of the rest; strips of several heights leave gaps in an allocator
+#: Elements. With a map of this many, cuDNN takes minutes over what would be a second's work.
+SLOW_MAP = 2**31
 _FEWEST_ROWS = 8  # of a strip's own
 
 
@@ -50,7 +53,8 @@ class Strips:
         """How many stages to run without strips. Attention has no other way."""
         outputs, length = shapes(stages, given)[1:], int(stages[0].reach is None)
         for end, out in enumerate(outputs, 1):
-            if self._ops.elements(stages[:end], given) > self._room:
+            too_large = self._ops.largest_map(stages[:end], given) >= SLOW_MAP
+            if too_large or self._ops.elements(stages[:end], given) > self._room:
                 break
             # What is left must have room to go on from there.
             if end == len(stages) or out.size <= _WHOLE_SHARE * self._room / 2:
@@ -66,7 +70,8 @@ class Strips:
 
     def _in_strips(self, stages: Sequence[Stage], x: Features) -> Features:
         shape, scale = shapes(stages, x.shape)[-1], total_scale(stages)
-        cuts = list(self._cuts(stages, x.shape, self._room - x.shape.size - shape.size))
+        room = int((self._room - x.shape.size - shape.size) * _STRIP_SHARE)
+        cuts = list(self._cuts(stages, x.shape, room))
         self.count = max(self.count, len(cuts))
         out, finished = x.tensor.new_empty(shape), None
         self._ops.whole_moments = self._whole_moments
@@ -81,6 +86,7 @@ class Strips:
                     try:
                         finished = self._ops.run(stages, features)
                     except _Unknown:
+                        features.take()
                         continue
                     start, stop, top = (int(row * scale) for row in (first, last, above))
                     out[:, start:stop] = finished.take()[:, start - top : stop - top]
@@ -97,7 +103,11 @@ class Strips:
         """Each strip's own rows, and its rows with the margins."""
         unit = total_scale(stages).denominator  # a strip must start on a row that a stride hits
         extra = ceil(margin(stages) / unit) * unit
-        fitting = given.rows * room // self._ops.elements(stages, given) - 2 * extra
+        share = min(
+            room / self._ops.elements(stages, given),
+            SLOW_MAP / 2 / self._ops.largest_map(stages, given),
+        )
+        fitting = int(given.rows * share) - 2 * extra
         rows = max(fitting // unit, ceil(_FEWEST_ROWS / unit)) * unit
         # The last strip takes any rows that are too few for a stride.
         starts = range(0, max(given.rows - unit + 1, 1), rows)

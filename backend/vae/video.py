@@ -45,6 +45,11 @@ class VideoOperations(Operations):
             return most
         return given.size + sum(stage.history(frame) for stage, frame in pairs) + most + out.size
 
+    @staticmethod
+    def largest_map(stages: Sequence[Stage], given: Shape) -> int:
+        frames = 1 if given.items == 1 else 3  # in a ring
+        return frames * Operations.largest_map(stages, given._replace(items=1))
+
     def run(self, stages: Sequence[Stage], x: Features) -> Features:
         self._only_frame, self.first_frame = len(x.tensor) == 1, True
         if self._only_frame:

@@ -12,7 +12,7 @@ import multiprocessing
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
@@ -70,7 +70,7 @@ def _prepared(contender, vae, direction, store):
     host = VaeHost(vae.patcher, vae.vae_dtype, Progress(None))
 
     def run(x):  # it raises rather than fall back
-        with speedup.active(host):
+        with speedup.active(host, measure=False):
             return getattr(model, direction)(x)
 
     return run
@@ -122,7 +122,7 @@ def _contend(contender, rows, folder, work, pipe):
 def device(args, work):
     """All warm up side by side. Each is then timed alone."""
     groups = [(name, args.rows) for name in ("fp32", "eager", "warmstart")]
-    groups += [("torch.compile", [row]) for row in args.rows if row in COMPILED and args.compile]
+    groups += [("torch.compile", [row]) for row in args.rows if row in COMPILED]
     context, workers = multiprocessing.get_context("spawn"), []
     for name, rows in groups:
         ours, theirs = context.Pipe()
@@ -132,8 +132,15 @@ def device(args, work):
         theirs.close()
         workers.append((name, rows, ours, process))
     try:
-        for *_, pipe, _ in workers:
-            pipe.recv()
+        deadline = time.monotonic() + args.limit
+        for name, rows, pipe, process in workers:
+            peer = name == "torch.compile"
+            ended = pipe.poll(max(deadline - time.monotonic(), 0) if peer else None)
+            with suppress(EOFError if peer else ()):
+                if ended and pipe.recv():
+                    continue
+            process.kill()
+            yield rows.pop(), name, {"failed": "it crashed" if ended else "it took too long"}
         for row, (name, rows, pipe, _) in itertools.product(args.rows, workers[1:]):
             if row in rows:
                 pipe.send(row)
@@ -193,9 +200,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--stages", nargs="+", choices=stages, default=list(stages))
     parser.add_argument("--rows", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument(
-        "--no-compile", dest="compile", action="store_false", help="it takes minutes"
-    )
+    parser.add_argument("--limit", type=float, default=600, help="seconds for torch.compile")
     parser.add_argument("--folder", type=Path, default=Path(".dev/full-size"), help="for models")
     parser.add_argument("--out", type=Path, default=Path(".dev/vae.json"))
     args = parser.parse_args()

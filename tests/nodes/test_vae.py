@@ -1,6 +1,7 @@
 """VAE Speedup on narrow versions of ComfyUI's own autoencoders."""
 
 import random
+import weakref
 
 import comfy.ldm.modules.diffusionmodules.model as image
 import comfy.sd
@@ -17,7 +18,8 @@ from warmstart import kernels
 from warmstart.engine import Engine
 from warmstart.host import Host
 from warmstart.options import Options
-from warmstart.vae import first_use
+from warmstart.vae import coder as coders
+from warmstart.vae import first_use, strips
 from warmstart.vae.operations import Operations
 
 CPU = torch.device("cpu")
@@ -70,10 +72,32 @@ def test_any_size_in_any_room_gives_eagers_result(seed):
     before, expected = x.clone(), getattr(coder.part, coder.method)(x)
     for share in (9, chance.uniform(0.2, 0.7)):
         ops = coder.operations(kernels.load(CPU), Host(CPU), x.dtype)
-        result, strips = coder.run(ops, x, int(share * coder.elements(x.shape)))
-        assert result.shape == expected.shape and (strips > 1) == (share < 1)
+        result, count = coder.run(ops, x, int(share * coder.elements(x.shape)))
+        assert result.shape == expected.shape and (count > 1) == (share < 1)
         assert (result - expected).abs().max() < 1e-3 * expected.std()
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize(("family", "frames"), [("image", []), ("wan", [2])])
+def test_no_convolution_gets_a_map_that_cudnn_is_slow_on(monkeypatch, family, frames):
+    model = wan.WanVAE(**VIDEO | {"dim": 16}) if frames else MODELS[family]()
+    coder = vae_families.read(seeded(model), decodes=True)
+    x, sizes = noise(2, coder.channels, *frames, 24, 2), []
+    limit = 24 * 2 * 64 * (64 if family == "image" else 48)  # that of the largest map
+    for module in (strips, coders):
+        monkeypatch.setattr(module, "SLOW_MAP", limit)
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function in (torch.conv2d, torch.conv_transpose2d):
+                sizes.extend([args[0].numel(), result.numel()])
+            return result
+
+    with Watching():
+        outcome = coder.run(coder.operations(kernels.load(CPU), Host(CPU), x.dtype), x, 2**50)
+    assert outcome.strips > 1 and max(sizes) < limit
+    assert error(outcome.result, getattr(coder.part, coder.method)(x)) < 1e-5
 
 
 @pytest.fixture
@@ -188,8 +212,12 @@ def test_running_out_of_memory_leads_to_strips_and_then_to_eager(
     ours, latent, add = fast(vae), noise(1, 4, 24, 2), Operations.add
     ours.decode(latent)
 
+    lost = []
+
     def add_in_little_memory(self, x, skip):
+        assert not any(tensor() is not None for tensor in lost), "a failed attempt holds memory"
         if x.shape.rows > rows or not in_strips:
+            lost.append(weakref.ref(x.tensor))
             torch.empty(2**50)
         return add(self, x, skip)
 

@@ -1,0 +1,56 @@
+"""What a host needs to describe an autoencoder. Each check raises `Unsupported`.
+
+A stage reads a layer's weights and never calls it, so every layer must be of its exact stock kind.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import Unsupported
+from .coder import Coder
+from .features import Norm
+from .stages import Stage, total_scale
+
+
+def require(holds: object, layer: object) -> None:
+    if not holds:
+        raise Unsupported(f"it has a {type(layer).__name__} that Warmstart has no kernels for")
+
+
+def exactly(layer: Any, *kinds: type) -> Any:
+    require(type(layer) in kinds, layer)
+    return layer
+
+
+def convolution(layer: Any, side: int = 3, stride: int = 1) -> Any:
+    """One with a stride has no padding of its own."""
+    padding = side // 2 if stride == 1 else 0
+    shape = (layer.kernel_size[-2:], layer.stride[-2:], tuple(layer.padding[-2:]))
+    require(shape == ((side,) * 2, (stride,) * 2, (padding,) * 2), layer)
+    require(layer.groups == 1 and set(layer.dilation) == {1} and layer.bias is not None, layer)
+    return layer
+
+
+def group_norm(layer: nn.GroupNorm) -> Norm:
+    require(layer.affine, layer)
+    return Norm(layer, groups=layer.num_groups, eps=layer.eps)
+
+
+def only_silu(activation: Any, dropout: Any = None) -> None:
+    exactly(activation, nn.SiLU)
+    if dropout is not None:
+        require(not (exactly(dropout, nn.Dropout).p and dropout.training), dropout)
+
+
+def wraps(part: nn.Module) -> bool:
+    return any(getattr(layer, "padding_mode", "zeros") != "zeros" for layer in part.modules())
+
+
+def image_coder(part: Any, row: Sequence[Stage]) -> Coder:
+    factor = int(max(scale := total_scale(row), 1 / scale))
+    channels = part.conv_in.in_channels
+    return Coder(
+        part, "forward", tuple(row), channels, factor, leave=Tensor.contiguous, wraps=wraps(part)
+    )

@@ -1,0 +1,27 @@
+"""Says in the status how a VAE ran."""
+
+import torch
+from torch import nn
+
+from ..engine import Engine
+from ..status import ModelReport
+
+
+def report_for(
+    engine: Engine, model: nn.Module, name: str, family: str, device: torch.device
+) -> ModelReport:
+    report = engine.kept_for(model, name, family, device).report
+    report.kind, report.replay = "vae", "off: a VAE has no steps"
+    return report
+
+
+def note_fast(report: ModelReport, stages: int, strips: int) -> None:
+    report.state, report.uncompiled = "compiled", {}
+    report.blocks = report.compiled_blocks = stages
+    report.detail = f"it is large, and ran in {strips} strips" if strips else ""
+
+
+def note_eager(engine: Engine, report: ModelReport, reason: str) -> None:
+    report.state, report.compiled_blocks, report.detail = "uncompiled", 0, reason
+    report.uncompiled = {reason: report.blocks}
+    engine.status.say_once(f"the VAE ({report.name}) runs as it is: {reason}.")
