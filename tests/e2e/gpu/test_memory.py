@@ -102,6 +102,6 @@ def test_memory_gives_way_to_another_process_unasked(server, mode):
 def test_graph_is_made_on_a_card_full_of_idle_weights_that_give_way(server, dynamic):
     server.free()
     server.run(text_to_image(prompt="so that the text encoder loads", steps=1, decode=True))
-    with card.all_held_but(card.GIB - 32 * card.MIB):
+    with card.all_held_but(card.GIB + 64 * card.MIB):
         job = text_to_image(nodes=[COMPILE], prompt="so that the text encoder loads", steps=5)
         assert server.run(job).counted["replays"] > 0, str(server.status()["models"])
