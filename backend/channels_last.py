@@ -1,5 +1,8 @@
 """The operations that convolution blocks are rewritten in. Feature maps stay channels-last."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -58,6 +61,20 @@ class ChannelsLast:
 
     def add(self, x: Tensor, skip: Tensor, bias: Tensor) -> Tensor:
         return to_map(self.kernels.residual_add(to_tokens(x), to_tokens(skip), bias), x)
+
+    def res_block(
+        self, layers: Sequence[Any], time_layer: nn.Linear, shortcut: Any, x: Tensor, emb: Tensor
+    ) -> Tensor:
+        """A UNet's residual block. `layers` are a norm and a convolution, and the same again."""
+        first_norm, first_conv, second_norm, second_conv = layers
+        x = x.contiguous(memory_format=torch.channels_last)
+        time = self.project(time_layer, F.silu(emb))
+        h = self.conv(first_conv, self.norm(first_norm, x, silu=True), with_bias=False)
+        h = self.norm(second_norm, h, silu=True, channel_shift=first_conv.bias, sample_shift=time)
+        h = self.conv(second_conv, h, with_bias=False)
+        if isinstance(shortcut, nn.Conv2d):
+            x = self.conv(shortcut, x)
+        return self.add(h, x, second_conv.bias)
 
 
 def _bias(layer: nn.Linear | nn.Conv2d, x: Tensor, wanted: bool) -> Tensor | None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from comfy.ldm.modules.attention import SpatialTransformer
 from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
 from torch import Tensor, nn
@@ -40,14 +39,8 @@ def _is_plain_res_block(block: Any) -> bool:
 def _res_block(ops: ChannelsLast, block: Any, x: Tensor, emb: Tensor) -> Tensor:
     first_norm, _, first_conv = block.in_layers
     second_norm, _, _, second_conv = block.out_layers
-    _, time_layer = block.emb_layers
-    time = ops.project(time_layer, F.silu(emb))
-    h = ops.conv(first_conv, ops.norm(first_norm, x, silu=True), with_bias=False)
-    h = ops.norm(second_norm, h, silu=True, channel_shift=first_conv.bias, sample_shift=time)
-    h = ops.conv(second_conv, h, with_bias=False)
-    if isinstance(block.skip_connection, nn.Conv2d):
-        x = ops.conv(block.skip_connection, x)
-    return ops.add(h, x, second_conv.bias)
+    layers = first_norm, first_conv, second_norm, second_conv
+    return ops.res_block(layers, block.emb_layers[1], block.skip_connection, x, emb)
 
 
 def _is_plain_transformer(block: Any) -> bool:
