@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from . import bundle, doctor, upkeep
 from .errors import Unsupported
-from .options import store_override
+from .options import store_override, user_store
 from .store import Store
 from .upkeep import Item
 
@@ -27,6 +27,8 @@ def main(arguments: Sequence[str] | None = None, checkout: Path | None = None) -
     """Returns 0, or 1 if something is wrong or was refused. Bad usage exits with 2."""
     args = _parser().parse_args(arguments)
     args.store = args.store or store_override() or _comfyui_store(checkout)
+    if args.store is None and checkout is None:  # installed as a package, for `warmstart.compile`
+        args.store = user_store()
     try:
         outcome = args.run(args)
     except (OSError, ValueError, Unsupported) as error:

@@ -39,6 +39,12 @@ def store_override() -> Path | None:
     return Path(chosen).expanduser().absolute() if chosen else None
 
 
+def user_store() -> Path:
+    """Where the engine keeps its store outside ComfyUI."""
+    variable = "LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME"
+    return Path(os.environ.get(variable) or Path.home() / ".cache", "warmstart")
+
+
 def _require(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"Warmstart: {name} is {value!r}. Use one of: {', '.join(choices)}.")

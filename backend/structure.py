@@ -11,6 +11,7 @@ from .callouts import Callout, OpaqueLinear, linear_callout
 from .checksum import digest
 from .compiler import modules
 from .host import Host, Slot
+from .override import StandIn
 from .values import LIBRARIES, SCALARS, Sealed, describe, is_plain, package_of
 from .watch import AttributeWatch, Watch, containers_in
 
@@ -109,6 +110,8 @@ class Structure:
                 continue
             watched.append(name)
             sealed = (path[1:], name) in self._sealed
+            if isinstance(value, StandIn) and value.foreign is None:
+                continue
             if type(value) in SCALARS and not sealed:
                 attributes[name] = value
                 texts.append(f"{name}={value!r}")

@@ -25,8 +25,12 @@ def test_backend_imports_only_torch_triton_and_itself():
     allowed = {*sys.stdlib_module_names, "torch", "triton", "warmstart"}
     for path, text in sources("backend").items():
         depth = len(path.relative_to(CHECKOUT / "backend").parts)
+        own = {"diffusers"} if path.parent.name == "pipelines" else set()
         for level, name in imports(text):
-            assert level <= depth if level else name.partition(".")[0] in allowed, (path, name)
+            assert level <= depth if level else name.partition(".")[0] in allowed | own, (
+                path,
+                name,
+            )
 
 
 def test_nodes_reach_the_backend_only_as_warmstart():

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 
 TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+#: The method that `to`, `cpu`, `half` and their like all go through.
+MOVE = "_apply"
 _INTERNAL = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 
 
@@ -66,3 +68,25 @@ def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copy each second tensor into the first, in few launches."""
     if pairs:
         torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """Writing to it swaps a child without any of the module's own code running."""
+    return module._modules
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Counts of the writes to each, apart from those through `.data` or in inference mode."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def contents_stamp(tensors: Sequence[Tensor]) -> list[float]:
+    """Numbers that change with any write that is larger than rounding. It waits for the device."""
+    if not tensors:
+        return []
+    parts = [
+        *torch._foreach_norm(list(tensors), 2, torch.float32),
+        *torch._foreach_max(list(tensors)),
+    ]
+    stamp: list[float] = torch.stack(parts).nan_to_num().tolist()
+    return stamp

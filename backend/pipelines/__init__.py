@@ -1,0 +1,1 @@
+"""The engine for diffusers and plain PyTorch, behind `warmstart.compile`."""

@@ -1,0 +1,268 @@
+"""`warmstart.compile` on diffusers' own pipelines, each beside an untouched twin."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import diffusers
+import pytest
+import torch
+from diffusers.models.attention_processor import AttnProcessor
+
+import warmstart
+from support import pipelines
+from support.pipelines import image
+from support.workflows import error
+from warmstart.compile_queue import CompileQueue
+from warmstart.engine import Engine
+from warmstart.pipelines import process
+from warmstart.vae.first_use import Trial
+
+ATTENTION = ["to_q", "to_k", "to_v"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def engine(tmp_path_factory):
+    own = Engine(tmp_path_factory.mktemp("store"), CompileQueue(linger=20))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(process, "_make_engine", lambda: own)
+        patch.setattr(Trial, "race", lambda *_: None)  # on a CPU the plain VAE would win
+        yield own
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+class Pair:
+    def __init__(self, make, device="cpu"):
+        self.ours, self.plain = warmstart.compile(make().to(device)), make().to(device)
+        self.tolerance = 2e-4 if device == "cpu" else 2e-2  # cuDNN convolves in TF32
+
+    def change(self, action):
+        for pipe in (self.ours, self.plain):
+            action(pipe)
+
+    def compare(self, *, compiled=True, **settings):
+        before = warmstart.snapshot()["counters"]
+        result = image(self.ours, **settings)
+        status = warmstart.snapshot()
+        self.counted = {name: n - before[name] for name, n in status["counters"].items()}
+        assert error(result, image(self.plain, **settings)) < self.tolerance
+        if compiled:
+            counted = self.counted
+            assert counted["eager_calls"] == 0 < counted["compiled_calls"], status["messages"]
+        return result
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl", "sd3", "flux"])
+def test_pipeline_matches_and_new_sizes_and_weights_compile_nothing(family, device):
+    pair = Pair(getattr(pipelines, family), device)
+    first = pair.compare()
+    assert pair.counted["vae_calls"] == 1
+    other = pipelines.seeded(copy.deepcopy(pipelines.denoiser(pair.plain)), 7).state_dict()
+    pair.change(lambda pipe: pipelines.denoiser(pipe).load_state_dict(other))
+    assert error(pair.compare(), first) > 0.05
+    pair.compare(height=40, width=32, tokens=9)
+    assert pair.counted["traces"] == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "targets", "argument"),
+    [
+        (pipelines.sdxl, ["to_out.0", "conv1", "proj_in"], "cross_attention_kwargs"),
+        (pipelines.flux, ["proj_mlp", "norm1.linear", "x_embedder"], "joint_attention_kwargs"),
+    ],
+)
+def test_loras_match_and_compile_nothing(device, make, targets, argument):
+    pair, loras = Pair(make, device), {"a": (2, ATTENTION, 1), "b": (5, targets, 2)}
+    base, compiles = pair.compare(), warmstart.snapshot()["counters"]["compiles"]
+
+    def load(name, pipe, seed=None):
+        rank, layers, own = loras[name]
+        weights = pipelines.lora(make, rank, layers, seed or own)
+        pipe.load_lora_weights(weights, adapter_name=name, hotswap=seed is not None)
+
+    previous = base
+    for action, settings in [
+        (partial(load, "a"), {}),
+        (partial(load, "a", seed=9), {}),
+        (partial(load, "b"), {}),
+        (lambda pipe: pipe.set_adapters(["a", "b"], [0.5, -1.0]), {}),
+        (lambda pipe: None, {argument: {"scale": 0.3}}),
+        (lambda pipe: pipe.disable_lora(), {}),
+        (lambda pipe: (pipe.enable_lora(), pipe.fuse_lora(lora_scale=0.8)), {}),
+        (lambda pipe: (pipe.unfuse_lora(), pipe.unload_lora_weights()), {}),
+    ]:
+        pair.change(action)
+        result = pair.compare(**settings)
+        assert error(result, previous) > 2e-3
+        previous = result
+    assert error(previous, base) < pair.tolerance
+    assert warmstart.snapshot()["counters"]["compiles"] == compiles
+
+
+def test_adapter_that_cannot_be_merged_keeps_its_effect():
+    pair, weights = (
+        Pair(pipelines.sdxl),
+        pipelines.lora(pipelines.sdxl, 2, ATTENTION, use_dora=True),
+    )
+    base = pair.compare()
+    pair.change(lambda pipe: pipe.load_lora_weights(dict(weights)))
+    assert error(pair.compare(compiled=False, cross_attention_kwargs={"scale": 0.7}), base) > 1e-2
+    assert any("could not be merged" in text for text in warmstart.snapshot()["messages"])
+
+
+def test_lora_can_change_in_the_middle_of_a_run(device):
+    pair, weights = Pair(pipelines.sd15, device), pipelines.lora(pipelines.sd15, 2, ATTENTION)
+    pair.change(lambda pipe: pipe.load_lora_weights(dict(weights), adapter_name="a"))
+
+    def fade(pipe, step, time, values):
+        pipe.set_adapters("a", [3.0, -2.0, 0.0, 0.5, 1.0][step])
+        return values
+
+    pair.compare(num_inference_steps=5, callback_on_step_end=fade)
+
+
+def test_controlnet_at_any_strength(device):
+    pair, hint = Pair(partial(pipelines.sd15, controlnet=True), device), torch.rand(1, 3, 16, 24)
+    strong, weak = (
+        pair.compare(image=hint, controlnet_conditioning_scale=scale, num_inference_steps=5)
+        for scale in (1.0, 0.3)
+    )
+    assert error(strong, weak) > 1e-2 and pair.counted["traces"] == 0
+    names = {m["name"] for m in warmstart.snapshot()["models"] if m["state"] == "compiled"}
+    assert {"ControlNetModel", "UNet2DConditionModel"} <= names
+
+
+def test_nothing_in_a_plain_unet_rules_out_a_replay():
+    pair = Pair(pipelines.sd15)
+    pair.compare()
+    report = process.engine().kept_for(pair.ours.unet, "", "", torch.device("cpu")).report
+    assert (report.state, report.replay) == ("compiled", "off: it needs a CUDA device")
+
+
+def test_freeu_and_another_processor_keep_their_effect():
+    pair = Pair(pipelines.sd15)
+    base = pair.compare()
+    pair.change(lambda pipe: pipe.enable_freeu(0.5, 0.2, 1.3, 1.4))
+    freeu = pair.compare()
+
+    class Halving(AttnProcessor):
+        def __call__(self, *args, **kwargs):
+            return super().__call__(*args, **kwargs) / 2
+
+    pair.change(lambda pipe: pipe.unet.set_attn_processor(Halving()))
+    assert error(pair.compare(compiled=False), freeu) > 1e-2 < error(freeu, base)
+    assert pair.counted["compiled_calls"] == 0
+
+
+def test_image_to_image_with_a_vae_that_changes_its_type(device):
+    def make():
+        return diffusers.StableDiffusionXLImg2ImgPipeline(**pipelines.sdxl().components)
+
+    pair, source = Pair(make, device), torch.rand(1, 3, 16, 24)
+    for _ in range(2):
+        pair.change(lambda pipe: pipe.vae.half().float())
+        pair.compare(image=source, strength=1.0)
+        assert pair.counted["vae_calls"] == 2
+    assert pair.counted["traces"] == 0
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("kind", ["model", "sequential"])
+def test_cpu_offload_before_or_after(device, kind, first):
+    pair = Pair(pipelines.sd15, device)
+    if (kind, device) == ("sequential", "cpu"):
+        pytest.skip("diffusers cannot offload layers from the CPU to itself")
+    pair.change(lambda pipe: getattr(pipe, f"enable_{kind}_cpu_offload")(device=device))
+    if first:
+        warmstart.compile(warmstart.restore(pair.ours))
+    for seed in range(2):
+        pair.compare(compiled=kind == "model", seed=seed)
+
+
+def test_restored_or_copied_pipeline_is_the_plain_one():
+    pair = Pair(pipelines.sd15)
+    warmstart.compile(pair.ours)
+    pair.compare()
+    copied, counters = copy.deepcopy(pair.ours), warmstart.snapshot()["counters"]
+    for pipe in (copied, warmstart.restore(pair.ours)):
+        assert type(pipe) is type(pair.plain) and torch.equal(image(pipe), image(pair.plain))
+    assert vars(pair.ours.unet).keys() == vars(pair.plain.unet).keys()
+    assert warmstart.snapshot()["counters"] == counters
+
+
+def test_deleted_pipeline_is_freed_without_a_collection():
+    pipe = warmstart.compile(pipelines.sd15())
+    image(pipe)
+    gc.collect()
+    gc.disable()
+    try:
+        models = [weakref.ref(m.conv_in.weight) for m in (pipe.unet, pipe.vae.decoder)]
+        del pipe
+        assert [model() for model in models] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_any_thread_can_call_it(device):
+    pair = Pair(pipelines.sd15, device)
+    expected = [image(pair.plain, seed, num_inference_steps=5) for seed in range(4)]
+    before = warmstart.snapshot()["counters"]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(partial(image, pair.ours, num_inference_steps=5), range(4)))
+    assert max(map(error, results, expected)) < pair.tolerance
+    after = warmstart.snapshot()["counters"]
+    assert after["eager_calls"] == before["eager_calls"]
+    assert after["compiled_calls"] > before["compiled_calls"]
+
+
+def test_module_alone_sees_every_write_and_still_trains(device):
+    ours, plain = (pipelines.sd15().unet.to(device) for _ in range(2))
+    warmstart.compile(ours)
+    x, prompt = torch.randn(2, 4, 8, 12, device=device), torch.randn(2, 5, 16, device=device)
+    before = warmstart.snapshot()["counters"]["compiled_calls"]
+    with torch.no_grad():
+        for time in (900, 500.5, 100, 50, 10):
+            assert error(ours(x, time, prompt).sample, plain(x, time, prompt).sample) < 5e-3
+            for model in (ours, plain):
+                model.down_blocks[0].resnets[0].conv1.weight.data.neg_()
+    assert warmstart.snapshot()["counters"]["compiled_calls"] > before
+    ours(x, 1, prompt).sample.sum().backward()
+    assert ours.conv_in.weight.grad.any()
+    model = weakref.ref(ours)
+    del ours
+    gc.collect()
+    assert model() is None
+
+
+@pytest.mark.gpu
+def test_moving_to_the_cpu_gives_the_vram_back():
+    pair = Pair(pipelines.sd15, "cuda")
+    weights = pipelines.lora(pipelines.sd15, 2, ATTENTION)
+    pair.change(lambda pipe: pipe.load_lora_weights(dict(weights)))
+    pair.compare(num_inference_steps=6)
+    assert pair.counted["replays"] > 0, warmstart.snapshot()["models"]
+    pair.change(lambda pipe: pipe.to("cpu"))
+    before = torch.cuda.memory_allocated()
+    pair.change(lambda pipe: pipe.to("cuda"))
+    pair.compare(num_inference_steps=6)
+    pair.change(lambda pipe: pipe.to("cpu"))
+    assert torch.cuda.memory_allocated() <= before
+    assert pair.ours.unet not in process.engine().holders(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(
+    ("target", "when", "words"),
+    [
+        ("model.safetensors", "auto", "a str is neither"),
+        (torch.nn.ReLU(), "soon", "when is 'soon'"),
+    ],
+)
+def test_bad_argument_is_named(target, when, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        warmstart.compile(target, when=when)
