@@ -33,7 +33,7 @@ def attach(vae: Any, options: Options, node_id: str | None, *, measure: bool) ->
     if type(vae) not in (comfy.sd.VAE, FastVAE) or vae_families.family_name(model) is None:
         kind = model if type(vae) in (comfy.sd.VAE, FastVAE) else vae
         reason = f"Warmstart has no kernels for a {type(kind).__name__}, so it passes through"
-        if isinstance(model, nn.Module):
+        if isinstance(model, nn.Module) and hasattr(vae, "device"):
             reports.note_eager(engine(), _report(vae), reason)
         Progress(node_id).show(reason)
         return vae

@@ -84,9 +84,7 @@ def contents_stamp(tensors: Sequence[Tensor]) -> list[float]:
     """Numbers that change with any write that is larger than rounding. It waits for the device."""
     if not tensors:
         return []
-    parts = [
-        *torch._foreach_norm(list(tensors), 2, torch.float32),
-        *torch._foreach_max(list(tensors)),
-    ]
+    wide = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+    parts = [*torch._foreach_norm(list(tensors), 2, wide), *torch._foreach_max(list(tensors))]
     stamp: list[float] = torch.stack(parts).nan_to_num().tolist()
     return stamp

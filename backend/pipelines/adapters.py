@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .. import memory
 from ..compiler import modules
 from ..host import Host
+from ..values import package_of
 
 _LORA_LAYERS = "peft.tuners.lora.layer"
 
@@ -44,6 +45,7 @@ def _scale_argument(forward: Any) -> Any:
 class MergedAdapters:
     def __init__(self) -> None:
         self._places: list[_Place] = []
+        self._names: list[str] = []  # of the adapters that those were found for
         self._plain: dict[Any, nn.Module] = {}  # by wrapper
         self._state: object = None
         self._serial = 0
@@ -58,14 +60,17 @@ class MergedAdapters:
 
     def sources(self, model: nn.Module) -> list[Tensor]:
         """Finds the adapters that a run begins with. Returns the weights that merging reads."""
-        self._places = []
-        for parent in model.modules() if getattr(model, "peft_config", None) else ():
+        self._names, self._places = _adapter_names(model), []
+        for parent in model.modules() if self._names else ():
             table = modules.child_table(parent)
             self._places += [
                 _Place(table, name, child)
                 for name, child in table.items()
-                if type(child).__module__ == _LORA_LAYERS
+                if package_of(type(child).__module__) == "peft" and hasattr(child, "base_layer")
             ]
+        # All are merged or none, since a call's scale must reach each of them once.
+        if any(type(place.wrapper).__module__ != _LORA_LAYERS for place in self._places):
+            self._places = []
         return [weight for place in self._places for weight in place.wrapper.parameters()]
 
     @contextmanager
@@ -74,6 +79,8 @@ class MergedAdapters:
     ) -> Iterator[tuple[bool, int]]:
         """Yields whether no adapter is left, and a number that changes with the weights."""
         places = [place for place in self._places if place.table.get(place.name) is place.wrapper]
+        if _adapter_names(model) != self._names:  # one was loaded in the middle of the run
+            places = []
         state = (scale, stamp, [_state(place.wrapper) for place in places])
         if state != self._state and not torch.is_grad_enabled():
             self._serial += 1
@@ -84,7 +91,7 @@ class MergedAdapters:
         try:
             for table, name, wrapper in places if usable else ():
                 table[name] = self._plain[wrapper]
-            yield usable or not getattr(model, "peft_config", None), self._serial
+            yield usable or not _adapter_names(model), self._serial
         finally:
             for table, name, wrapper in places if usable else ():
                 table[name] = wrapper
@@ -115,6 +122,10 @@ class MergedAdapters:
                 type(base), dict(modules.attributes(base)), weights, {}
             )
         return plain
+
+
+def _adapter_names(model: nn.Module) -> list[str]:
+    return list(getattr(model, "peft_config", ()))
 
 
 def _weight(layer: Any) -> Tensor:

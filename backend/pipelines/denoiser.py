@@ -95,7 +95,7 @@ class Denoiser:
         if plan is not None:
             run.resume(plan)
         sources = [*self._adapters.sources(model), *(w for w in model.parameters() if w.ndim == 4)]
-        copied = [weight for weight in sources if weight.device == device]
+        copied = [weight for weight in sources if _can_be_copied(weight, device)]
         with torch.no_grad():
             self._open = _Open(run, host, copied, modules.contents_stamp(copied))
         return self._open
@@ -110,3 +110,9 @@ class Denoiser:
             self._plans.clear()
         elif plan is not None:
             self._plans[self._owner] = plan
+
+
+def _can_be_copied(weight: Tensor, device: torch.device) -> bool:
+    """Offloaded and quantised weights are left to their layers."""
+    usual = weight.is_floating_point() and weight.dtype.itemsize > 1 and weight.numel() > 0
+    return usual and type(weight) in (Tensor, nn.Parameter) and weight.device == device

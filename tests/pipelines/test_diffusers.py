@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import diffusers
+import peft
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor
@@ -114,6 +115,27 @@ def test_adapter_that_cannot_be_merged_keeps_its_effect():
     pair.change(lambda pipe: pipe.load_lora_weights(dict(weights)))
     assert error(pair.compare(compiled=False, cross_attention_kwargs={"scale": 0.7}), base) > 1e-2
     assert any("could not be merged" in text for text in warmstart.snapshot()["messages"])
+
+
+def test_scale_reaches_adapters_of_two_kinds():
+    pair = Pair(pipelines.sdxl)
+
+    def add(pipe):
+        torch.manual_seed(0)
+        pipe.load_lora_weights(pipelines.lora(pipelines.sdxl, 2, ATTENTION), adapter_name="a")
+        settings = peft.LoHaConfig(r=2, alpha=20, target_modules=["proj_in"], init_weights=False)
+        pipe.unet.add_adapter(settings, "b")
+        pipe.unet.set_adapter(["a", "b"])
+
+    pair.change(add)
+    pair.compare(compiled=False, cross_attention_kwargs={"scale": 0.3})
+
+
+def test_weights_stored_in_fp8_are_left_to_their_layers():
+    pair = Pair(pipelines.sd15)
+    pair.change(lambda pipe: pipe.unet.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32))
+    pair.compare(compiled=False)
+    assert pair.counted["eager_calls"] > 0
 
 
 def test_lora_can_change_in_the_middle_of_a_run(device):
