@@ -17,7 +17,7 @@ class Options:
     on_miss: OnMiss = "compile"  # what a block does if the store has no code for it
 
     @classmethod
-    def resolve(cls, when: str = "auto") -> "Options":
+    def resolve(cls, when: str = "auto", default: str = "background") -> "Options":
         """Combine a node's choice with `WARMSTART_WHEN` and `WARMSTART_DISABLE`."""
         source = "when"
         if when == "auto":
@@ -27,7 +27,8 @@ class Options:
         disabled = os.environ.get("WARMSTART_DISABLE", "").lower().replace(",", " ").split()
         for part in disabled:
             _require("WARMSTART_DISABLE", part, PARTS)
-        return cls(background=when != "before_sampling", disabled=frozenset(disabled))
+        when = default if when == "auto" else when
+        return cls(background=when == "background", disabled=frozenset(disabled))
 
     def uses(self, part: str) -> bool:
         return part not in self.disabled

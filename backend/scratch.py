@@ -18,10 +18,8 @@ _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 def overrides() -> dict[str, str]:
     """Environment variables. Usually there are none."""
     usual = [tempfile.gettempdir(), *(os.environ.get(name, "") for name in _CACHES)]
-    with suppress(
-        OSError, KeyError, ImportError
-    ):  # Inductor's default folder is named after the user
-        usual.append(getpass.getuser())
+    with suppress(OSError, KeyError, ImportError):
+        usual.append(getpass.getuser())  # Inductor's default folder is named after the user
     if all(map(_is_plain, usual)) or (folder := _private_folder()) is None:
         return {}
     caches = (os.path.join(folder, name) for name in ("inductor", "triton"))

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from .triton_release import PACKAGE
+
 OLDEST_TORCH = "2.11"
 
 
@@ -27,8 +29,7 @@ def missing(device: torch.device) -> str | None:
 
 def missing_triton() -> str | None:
     if importlib.util.find_spec("triton") is None:
-        package = "triton-windows" if sys.platform == "win32" else "triton"
-        return f"Triton is not installed. Install the {package} release that matches your torch"
+        return f"Triton is not installed. Install the {PACKAGE} release that matches your torch"
     return None
 
 

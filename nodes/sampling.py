@@ -58,8 +58,7 @@ class Sampling:
             if last is not None and last.plan is not None and last.plan.model is model:
                 run.resume(last.plan)
             self._runs[model] = run, host
-            title = type(getattr(base, "model_config", base)).__name__
-            self._progress.follow(run.report, base.current_patcher, title)
+            self._progress.follow(run.report, base.current_patcher, host.family)
         run, host = self._runs[model]
         host.estimate = base.memory_required(x.shape)
         what = _describe(x, args, kwargs)

@@ -45,12 +45,9 @@ def require_own_functions() -> None:
 
 
 def read(model: Any, *, decodes: bool) -> Coder:
-    try:
-        if family_name(model) == "image":
-            return _image_coder(model.decoder if decodes else model.encoder, decodes)
-        return _video_coder(model, decodes)
-    except (AttributeError, ValueError) as error:
-        raise Unsupported(f"its layers are not the usual ones ({error})") from None
+    if family_name(model) == "image":
+        return _image_coder(model.decoder if decodes else model.encoder, decodes)
+    return _video_coder(model, decodes)
 
 
 def _conv(layer: Any, side: int = 3, stride: int = 1) -> Any:

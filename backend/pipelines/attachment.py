@@ -1,7 +1,6 @@
 """Hooks the engine into a pipeline's models, or into one module, and takes it out again."""
 
 import functools
-import os
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -29,9 +28,8 @@ _denoisers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Denoiser]] = (
 
 
 def attach(target: Any, when: str) -> None:
-    if when == "auto" and os.environ.get("WARMSTART_WHEN", "").strip().lower() in ("", "auto"):
-        when = "before_sampling"  # a script may end before a background compile does
-    options, models = Options.resolve(when), list(_models(target))
+    # It waits by default, since a script may end before a background compile does.
+    options, models = Options.resolve(when, default="before_sampling"), list(_models(target))
     if problem := toolchain.torch_problem():
         log.warning("Warmstart: the %s runs uncompiled: %s.", type(target).__name__, problem)
         return

@@ -63,18 +63,15 @@ class _Half:
 
 
 def _read(part: Any) -> Coder:
-    try:
-        decodes = type(exactly(part, Encoder, Decoder)) is Decoder
-        levels = [s for b in (part.up_blocks if decodes else part.down_blocks) for s in _level(b)]
-        middle = list(_middle(exactly(part.mid_block, blocks.UNetMidBlock2D)))
-        only_silu(part.conv_act)
-        row = [
-            stages.Convolution(_conv(part.conv_in)),
-            *(middle + levels if decodes else levels + middle),
-            stages.Convolution(_conv(part.conv_out), _norm(part.conv_norm_out)),
-        ]
-    except AttributeError as error:
-        raise Unsupported(f"its layers are not the usual ones ({error})") from None
+    decodes = type(exactly(part, Encoder, Decoder)) is Decoder
+    levels = [s for b in (part.up_blocks if decodes else part.down_blocks) for s in _level(b)]
+    middle = list(_middle(exactly(part.mid_block, blocks.UNetMidBlock2D)))
+    only_silu(part.conv_act)
+    row = [
+        stages.Convolution(_conv(part.conv_in)),
+        *(middle + levels if decodes else levels + middle),
+        stages.Convolution(_conv(part.conv_out), _norm(part.conv_norm_out)),
+    ]
     return reading.image_coder(part, row)
 
 

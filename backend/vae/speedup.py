@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from ..engine import Engine
-from ..errors import OutOfRoom, Unsupported, is_out_of_memory, summary
+from ..errors import OutOfRoom, Unsupported, recovering_from_memory, summary
 from ..host import Host
 from ..kernels import Kernels
 from ..override import Override
 from ..runtime import rules_everything_out
 from ..structure import Classes, Structure
 from .coder import Coder, Outcome
-from .first_use import Trial
+from .first_use import Forward, Trial
 
 _ATTEMPTS = 4  # each in half the room of the one before
 _WASTE = 1.25  # what an allocator reserves for each byte in use
@@ -46,7 +46,7 @@ class Speedup:
     def __init__(
         self, engine: Engine, model: nn.Module, read: Callable[[], Coder], *, decodes: bool
     ) -> None:
-        """`read` describes the half as it is now, or raises `Unsupported`."""
+        """`read` describes the half as it is now, and may fail on layers that it does not know."""
         self.model, self.latest = model, (0, 0)  # the stages and the strips of the latest call
         self._engine, self._read, self._decodes = engine, read, decodes
         self._reading: _Reading | None = None
@@ -62,9 +62,14 @@ class Speedup:
     @contextmanager
     def active(self, host: Host, *, measure: bool = True) -> Iterator[None]:
         """The model's own `decode` or `encode` is the fast one meanwhile."""
-        coder = self.coder(host)
-        with Override(coder.part, coder.method, partial(self.call, host, measure=measure)):
+        reading = self._current(host)
+        handler = partial(self._call, host, reading, measure)
+        with Override(reading.coder.part, reading.coder.method, handler):
             yield
+
+    def call(self, host: Host, eager: Forward, args: Any, kwargs: Any) -> Tensor:
+        """`eager(*args, **kwargs)`, which is the method that the coder stands in for."""
+        return self._call(host, self._current(host), True, eager, args, kwargs)
 
     def _current(self, host: Host) -> _Reading:
         if reason := rules_everything_out(host.device):
@@ -76,22 +81,18 @@ class Speedup:
             structure = Structure(self.model, host, classes, [other] if other else [])
             if structure.problem is not None:
                 raise Unsupported(structure.problem)
-            coder, weights = self._read(), sum(slot.stored().numel() for slot in structure.slots)
+            try:
+                coder = self._read()
+            except (AttributeError, ValueError) as error:
+                raise Unsupported(f"its layers are not the usual ones ({error})") from None
+            weights = sum(slot.stored().numel() for slot in structure.slots)
             known = _Reading(classes, structure, coder, weights * (1 + coder.video))
         self._reading = known
         return known
 
-    def call(
-        self,
-        host: Host,
-        eager: Callable[[Tensor], Tensor],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        *,
-        measure: bool = True,
+    def _call(
+        self, host: Host, reading: _Reading, measure: bool, eager: Forward, args: Any, kwargs: Any
     ) -> Tensor:
-        """`eager(*args, **kwargs)`, which is the method that the coder stands in for."""
-        reading = self._current(host)
         coder, x = reading.coder, args[0] if len(args) == 1 and not kwargs else None
         usual = type(x) is Tensor and x.ndim == 4 + coder.video and x.shape[1] == coder.channels
         if not (isinstance(x, Tensor) and usual and x.numel()):
@@ -147,11 +148,10 @@ class Speedup:
 def _giving_way() -> Iterator[None]:
     """Nobody else's code runs in here, so after any failure eager can start again."""
     try:
-        yield
+        with recovering_from_memory():
+            yield
     except Unsupported:
         raise
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
-        if is_out_of_memory(error):
-            raise OutOfRoom("the faster way ran out of memory") from None
         raise Unsupported(f"the faster way failed ({summary(error)})") from None

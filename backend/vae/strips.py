@@ -18,7 +18,7 @@ from .stages import Stage, margin, shapes, total_scale
 
 _WHOLE_SHARE = 0.7  # of the room, for the two maps that a run of strips reads and writes
 _STRIP_SHARE = 0.6  # of the rest; strips of several heights leave gaps in an allocator
-#: Elements. With a map of this many, cuDNN takes minutes over what would be a second's work.
+#: Elements. From here cuDNN needs 64-bit indices, and a whole decode is very slow.
 SLOW_MAP = 2**31
 _FEWEST_ROWS = 8  # of a strip's own
 

@@ -98,9 +98,8 @@ class VideoOperations(Operations):
             ring = self._push(layer, x, norm)
             given = ring.frames.flatten(3)
             weight, bias = self.weights.of_convolution(layer, forms.side_by_side)
-            if (
-                turn := ring.count % layer.kernel_size[0]
-            ):  # the weights turn, so the frames need not
+            # The weights turn, so that the frames need not.
+            if turn := ring.count % layer.kernel_size[0]:
                 weight = weight.movedim(1, 3).roll(turn * ring.frames.shape[4], 3).movedim(3, 1)
         if not keep:
             x.take()
