@@ -40,7 +40,7 @@ class Backlog:
 
     def share_vram(self, host: Host, *, idle: bool = False) -> None:
         """Lets as many workers use the GPU as it has VRAM to spare for."""
-        if host.device.type != "cuda":
+        if host.device.type == "cpu":
             return
         running = self._queue.running_on(host.device)
         if idle and not running and not self._made_room:

@@ -144,7 +144,7 @@ class CompileQueue:
 
     def _room_for(self, job: Job, more: int) -> bool:
         device = job.host.device
-        free = job.urgent or device.type != "cuda"
+        free = job.urgent or device.type == "cpu"
         return free or self.running_on(device) + more <= self._allowed.get(device, 0)
 
     def _place(self, job: Job) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, memory
+from . import checks, devices, memory
 from .compiler import capture
 from .errors import Unsupported, is_out_of_memory, summary
 from .host import Host
@@ -103,8 +103,8 @@ class Capturer:
     def capture(
         self, work: Callable[[], None], sibling: torch.cuda.CUDAGraph | None
     ) -> torch.cuda.CUDAGraph:
-        torch.cuda.synchronize(self._device)  # blocks that are still in use cannot be returned
-        torch.cuda.empty_cache()  # a whole step's memory is about to be taken a second time
+        devices.synchronize(self._device)  # blocks that are still in use cannot be returned
+        devices.empty_cache(self._device)  # a step's memory is about to be taken a second time
         return self.capture_pieces(lambda _: work(), sibling)[0]
 
     def capture_pieces(
@@ -124,7 +124,7 @@ class Capturer:
     def dropping_graphs(self, any_exist: bool) -> Iterator[None]:
         """No replay is under way inside it, and afterwards the driver has their memory back."""
         if any_exist:
-            torch.cuda.synchronize(self._device)
+            devices.synchronize(self._device)
         yield
         if any_exist:
             capture.return_graph_memory(self._device)
@@ -185,7 +185,7 @@ class StepGraphs:
             entry = self._entries[key] = _Waiting()
         self._entries.move_to_end(key)
         if len(self._entries) > MAX_GRAPHS:
-            torch.cuda.synchronize(step.host.device)
+            devices.synchronize(step.host.device)
             self._entries.popitem(last=False)
         entry.steps += 1
         if entry.steps <= (until := max(entry.until, calls_to_wait(step.host))):

@@ -13,6 +13,11 @@ from .errors import summary
 
 # Windows refuses paths of 260 characters. Ours take up to this many below the store.
 _DEEPEST = 60
+_DRIVERS = {
+    "cuda": "Check the NVIDIA driver with nvidia-smi",
+    "hip": "Check the AMD driver with rocminfo",
+    "xpu": "Check the Intel driver with xpu-smi",
+}
 
 
 @dataclass
@@ -30,23 +35,25 @@ def _software() -> list[Check]:
     try:
         import torch
 
-        from . import toolchain
+        from . import devices, toolchain
     except Exception as error:  # a broken install fails in any way at all
         advice = f"Run this with the Python that runs ComfyUI; this is {sys.executable}"
         return [Check("torch", "failed", f"it cannot be imported ({summary(error)}). {advice}")]
 
     checks = [_check("torch", toolchain.torch_problem(), str(torch.__version__))]
-    if torch.cuda.is_available():
-        gpu = torch.cuda.get_device_properties(0)
-        checks += [Check("GPU", "ok", f"{gpu.name}, compute {gpu.major}.{gpu.minor}")]
-        checks += [_check("Triton", toolchain.missing_triton() or _triton_mismatch(), "installed")]
-        device = torch.device("cuda")
-    else:
-        cause = "Check the NVIDIA driver with nvidia-smi"
-        if torch.version.cuda is None:
-            cause = "This torch is built without CUDA; install a CUDA build from pytorch.org"
+    device = next(iter(devices.accelerators()), torch.device("cpu"))
+    if device.type == "cpu":
+        causes = (text for build, text in _DRIVERS.items() if getattr(torch.version, build, None))
+        cause = next(causes, "This torch is built for none; install yours from pytorch.org")
         checks += [Check("GPU", "warning", f"none was found, so models run on the CPU. {cause}")]
-        device = torch.device("cpu")
+    elif reason := toolchain.missing_backend(device):
+        detail = f"{devices.name(device)}: models run uncompiled, since {reason}"
+        return [*checks, Check("GPU", "warning", detail)]
+    else:
+        checks += [Check("GPU", "ok", devices.name(device))]
+    if device.type in toolchain.NEED_TRITON:
+        mismatch = _triton_mismatch() if torch.version.cuda else None  # other builds bring theirs
+        checks += [_check("Triton", toolchain.missing_triton() or mismatch, "installed")]
     return [
         *checks,
         _check("compiler", toolchain.missing_compiler(device), "found"),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from . import devices
 from .checksum import digest
 from .compiler import precision
 
@@ -35,9 +36,8 @@ def environment(device: torch.device, host_version: str) -> dict[str, str]:
 @functools.cache
 def local_machines() -> list[dict[str, str]]:
     """What is known of each device here without a host: all but its adapter and precision flags."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     engine = {"Warmstart engine": _engine_version()}
-    return [machine(device) | engine for device in (*gpus, torch.device("cpu"))]
+    return [machine(device) | engine for device in (*devices.accelerators(), torch.device("cpu"))]
 
 
 def misfit(built: Mapping[str, str]) -> str | None:
@@ -73,18 +73,17 @@ def machine(device: torch.device) -> dict[str, str]:
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "OS": f"{platform.system()} {platform.machine()}",
     }
+    if device.type == "cpu":
+        return facts | {"CPU": torch.backends.cpu.get_cpu_capability()}
+    facts["GPU"] = devices.name(device)
     if device.type == "cuda":
-        gpu = torch.cuda.get_device_properties(device)
-        facts["GPU"] = f"{gpu.name} (compute {gpu.major}.{gpu.minor})"
         facts["CUDA"] = str(torch.version.cuda or torch.version.hip)
-        facts["Triton"] = _triton_version()
-    else:
-        facts["CPU"] = torch.backends.cpu.get_cpu_capability()
-    return facts
+    return facts | {"Triton": _triton_version()}
 
 
 def _triton_version() -> str:
-    for name in ("triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm"):
+    vendors = (f"{old}triton-{kind}" for kind in ("rocm", "xpu") for old in ("", "pytorch-"))
+    for name in ("triton", "triton-windows", *vendors):
         try:
             return importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from . import devices
 from .callouts import Exchange
 
 if TYPE_CHECKING:
@@ -115,11 +116,7 @@ class Host:
 
     def free_memory(self) -> float:
         """Bytes that can be allocated without pushing anything out."""
-        if self.device.type != "cuda":
-            return float("inf")
-        stats = torch.cuda.memory.memory_stats_as_nested_dict(self.device)
-        cached = stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]
-        return float(torch.cuda.mem_get_info(self.device)[0] + max(cached, 0))
+        return float(devices.free_bytes(self.device) + devices.cached_bytes(self.device))
 
     def reclaim(self, size: float) -> None:
         """Free this many bytes of what other models left in VRAM, if there are that many."""

@@ -41,7 +41,7 @@ class KernelBuilds:
             name = str(dtype).removeprefix("torch.")
             forms = f"{_version()} {name} {norms}"
             question = fingerprint.machine(host.device) | {"kernels": forms}
-            if self._store.choice(question) or toolchain.missing(host.device):
+            if self._store.choice(question) or toolchain.missing_for_kernels(host.device):
                 self._jobs[key] = None
             elif not run.background:
                 self._note(question)  # this run builds them as it goes

@@ -1,9 +1,11 @@
 """When optional memory may be taken, and when it must be given back."""
 
+import math
 from contextlib import suppress
 
 import torch
 
+from . import devices
 from .host import Host
 
 _GIB = 2**30
@@ -28,14 +30,14 @@ def under_pressure(host: Host) -> bool:
 
 def under_pressure_while_idle(device: torch.device) -> bool:
     """By the driver's count, since it is another process that may need the memory."""
-    return torch.cuda.mem_get_info(device)[0] < 2 * RESERVE
+    return devices.free_bytes(device) < 2 * RESERVE
 
 
 def spare_between_runs(host: Host) -> float:
     """Bytes that could be kept, over and above what is. Negative if too much is kept."""
-    if host.device.type != "cuda":
-        return -1
-    return host.free_memory() - max(_IDLE_RESERVE, 4 * host.step_memory())
+    if host.device.type == "cpu" or math.isinf(free := host.free_memory()):
+        return -1  # nothing would tell us when to give it back
+    return free - max(_IDLE_RESERVE, 4 * host.step_memory())
 
 
 def may_keep_between_runs(host: Host) -> bool:
@@ -44,7 +46,8 @@ def may_keep_between_runs(host: Host) -> bool:
 
 def compilers_that_fit(host: Host, running: int, *, idle: bool) -> int:
     """A worker starts only in VRAM that is free, and goes on unless a step could not fit."""
-    free = torch.cuda.mem_get_info(host.device)[0]
+    if math.isinf(free := devices.free_bytes(host.device)):
+        return 1
     needed = 0 if idle else host.step_memory() + RESERVE
     if not idle and host.free_memory() + host.evictable_memory() < needed:
         return 0
@@ -54,8 +57,8 @@ def compilers_that_fit(host: Host, running: int, *, idle: bool) -> int:
 
 def make_room_for_compiler(host: Host) -> None:
     """A host that fills VRAM with weights evicts some for an allocation, but not for a process."""
-    if host.device.type == "cuda" and torch.cuda.mem_get_info(host.device)[0] < _COMPILER:
+    if devices.free_bytes(host.device) < _COMPILER:
         with suppress(torch.OutOfMemoryError):
             torch.empty(2 * _GIB, dtype=torch.uint8, device=host.device)
-        torch.cuda.synchronize(host.device)
-        torch.cuda.empty_cache()
+        devices.synchronize(host.device)
+        devices.empty_cache(host.device)

@@ -305,8 +305,8 @@ class Run:
 def rules_everything_out(device: torch.device) -> str | None:
     if torch.is_grad_enabled():
         return "gradients are being recorded"
-    if device.type not in ("cpu", "cuda"):
-        return toolchain.missing(device)
+    if reason := toolchain.missing_backend(device):
+        return reason
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "the host is capturing a graph of its own"  # which any wait of ours would void
     if torch.is_autocast_enabled(device.type):

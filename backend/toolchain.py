@@ -12,6 +12,7 @@ import torch
 from .triton_release import PACKAGE
 
 OLDEST_TORCH = "2.11"
+NEED_TRITON = ("cuda", "xpu")
 
 
 def torch_problem() -> str | None:
@@ -21,16 +22,37 @@ def torch_problem() -> str | None:
 
 
 def missing(device: torch.device) -> str | None:
-    if device.type not in ("cpu", "cuda"):
-        return f"compiling for {device.type} devices is not supported"
-    triton = missing_triton() if device.type == "cuda" else None
+    if reason := missing_backend(device):
+        return reason
+    triton = missing_triton() if device.type in NEED_TRITON else None
     return triton or missing_compiler(device) or missing_headers()
 
 
+def missing_for_kernels(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return f"Warmstart's own kernels are not written for {device.type} devices"
+    return missing(device)
+
+
+def missing_backend(device: torch.device) -> str | None:
+    """Why torch itself cannot compile for this kind of device, whatever else is installed."""
+    if device.type == "cpu" or device.type in NEED_TRITON:
+        return None
+    if device.type == "mps":
+        return "torch's compiler for mps devices is only a prototype"
+    if hasattr(
+        getattr(torch, device.type, None), "Scheduling"
+    ):  # how a plug-in offers Inductor one
+        return None
+    return f"this torch has no compiler for {device.type} devices"
+
+
 def missing_triton() -> str | None:
-    if importlib.util.find_spec("triton") is None:
-        return f"Triton is not installed. Install the {PACKAGE} release that matches your torch"
-    return None
+    if importlib.util.find_spec("triton") is not None:
+        return None
+    if torch.version.cuda is None:  # the usual package serves only NVIDIA's builds
+        return "Triton is not installed. Install torch again, with the Triton that comes with it"
+    return f"Triton is not installed. Install the {PACKAGE} release that matches your torch"
 
 
 def missing_compiler(device: torch.device) -> str | None:

@@ -15,7 +15,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from warmstart import memory
+from warmstart import devices, memory
 from warmstart.engine import Engine
 
 from .jobs import between_jobs, job_queue
@@ -70,10 +70,10 @@ class Custody:
                     target=self._watch, args=(device,), name="warmstart-vram", daemon=True
                 ).start()
 
-    def free(self, devices: Iterable[torch.device]) -> bool:
+    def free(self, unwanted: Iterable[torch.device]) -> bool:
         """For any thread. False if a job runs, and so it is left until a model has finished."""
         with between_jobs() as idle, self._lock:
-            self._unwanted.update(devices)
+            self._unwanted.update(unwanted)
             if idle:
                 self._free_unwanted()
             return idle
@@ -111,4 +111,4 @@ class Custody:
         for model in holders:
             if short or id(model) not in loaded:
                 self._engine.release(model)
-                torch.cuda.empty_cache()
+                devices.empty_cache(device)

@@ -1,6 +1,7 @@
 """Reads each device's memory for the panel, and never calls CUDA beside a running job."""
 
 import functools
+import math
 import os
 import time
 from collections import deque
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import comfy.model_management as mm
 import psutil
 import torch
+
+from warmstart import devices
 
 from .jobs import Errands
 from .process import Card
@@ -74,10 +77,11 @@ class Gauges:
 
     def _sample(self) -> None:
         for device, *_ in self._cards:
-            reserved = torch.cuda.memory_reserved(device)
+            reserved = devices.reserved_bytes(device)
             if reserved or device == mm.get_torch_device():  # asking an unused card costs VRAM
-                free = torch.cuda.mem_get_info(device)[0]
-                self._samples[device] = _Sample(time.monotonic(), free, reserved)
+                free = devices.free_bytes(device)
+                if math.isfinite(free):
+                    self._samples[device] = _Sample(time.monotonic(), int(free), reserved)
 
     def _completed(self, device: torch.device, reading: Reading) -> Reading:
         """The driver does not count by process on Windows or in a container, and may be absent."""

@@ -11,6 +11,7 @@ import comfy.model_management
 import folder_paths
 import torch
 
+from warmstart import devices
 from warmstart.options import store_override
 
 from .feed import Feed
@@ -114,11 +115,11 @@ class Card(NamedTuple):
 
 @_once
 def cards() -> list[Card]:
-    """The GPUs, unless ComfyUI runs on another kind of device. Its first call asks CUDA."""
-    if comfy.model_management.get_torch_device().type != "cuda":
+    """The GPUs of ComfyUI's kind that have memory of their own. Its first call asks the driver."""
+    if (kind := comfy.model_management.get_torch_device().type) == "cpu":
         return []
-    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return [
-        Card(torch.device("cuda", index), gpu.name, gpu.total_memory, str(getattr(gpu, "uuid", "")))
-        for index, gpu in enumerate(found)
+        Card(device, gpu.name, gpu.total_memory, str(getattr(gpu, "uuid", "")))
+        for device in devices.accelerators()
+        if device.type == kind and hasattr(gpu := devices.properties(device), "total_memory")
     ]

@@ -18,6 +18,7 @@ import comfy.ops
 import torch
 from torch import Tensor
 
+from warmstart import devices
 from warmstart.errors import Unsupported
 from warmstart.host import Slot
 from warmstart.memory import RESERVE
@@ -48,7 +49,7 @@ def _pin(patcher: Any, device: torch.device, step_memory: float, stack: ExitStac
     # every page that could be evicted as free, ours included.
     size = vbar.offset
     needed = size + step_memory + RESERVE
-    surely_free = torch.cuda.mem_get_info(device)[0] + vbar.loaded_size()  # ten times quicker
+    surely_free = devices.free_bytes(device) + vbar.loaded_size()  # ten times quicker
     fits = surely_free > needed or patcher.get_free_memory(device) > needed
     serials = vbar.fault(vbar.base_addr, size) if fits else None
     if serials is None:

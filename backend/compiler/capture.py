@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from .. import devices
+
 
 class VoidCapture(RuntimeError):
     """The driver threw a capture away. The context is fine, but must not capture again.
@@ -52,7 +54,7 @@ def capture(
         graphs[-1].capture_end()
         begin()
 
-    torch.cuda.synchronize(stream.device)
+    devices.synchronize(stream.device)
     with torch.cuda.stream(stream), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         begin()
@@ -117,8 +119,8 @@ def _recover(device: torch.device, pool: Any) -> None:
 
 def return_graph_memory(device: torch.device) -> None:
     """Hand the memory of deleted graphs back to the driver, which otherwise keeps it for more."""
-    torch.cuda.synchronize(device)
-    torch.cuda.empty_cache()
+    devices.synchronize(device)
+    devices.empty_cache(device)
     driver = _driver()
     if driver is not None:
         driver.cuDeviceGraphMemTrim(device.index)

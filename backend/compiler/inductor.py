@@ -141,6 +141,6 @@ class _CapturableKernel:
         self._kernel = kernel
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.cuda.is_current_stream_capturing():
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             args = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a for a in args)
         return self._kernel.run(*args, **kwargs)

@@ -42,12 +42,11 @@ def main() -> None:
 def _do(task: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
     import torch
 
-    from warmstart import kernel_builds
+    from warmstart import devices, kernel_builds
     from warmstart.compiler import inductor
 
     device, kernel_folder = torch.device(task["device"]), Path(task["kernel_folder"])
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    devices.select(device)
     kernel_builds.start_triton(device, kernel_folder)
     if "norms" in task:
         kernel_builds.build(device, kernel_folder, getattr(torch, task["dtype"]), task["norms"])

@@ -26,7 +26,7 @@ def load(device: torch.device, cache: Path | None = None) -> Kernels:
     """Triton kernels on a GPU, with binaries kept in `cache`; their references on a CPU."""
     if device.type == "cpu":
         return Kernels(*(getattr(reference, name) for name in Kernels._fields))
-    if lack := toolchain.missing(device):
+    if lack := toolchain.missing_for_kernels(device):
         raise Unsupported(lack)
     try:
         from .group_norm import add_with_moments, gather_moments, group_norm

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import torch
 
+from .. import devices
 from ..engine import Engine
 from ..options import store_override, user_store
 
@@ -25,7 +26,6 @@ def _make_engine() -> Engine:
 
 def turn(device: torch.device) -> threading.RLock:
     """Threads take turns on a device. Work of another thread would spoil a graph's capture."""
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
+    device = devices.indexed(device)
     with _making:
         return _turns[device]
