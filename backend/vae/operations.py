@@ -19,8 +19,8 @@ from .wide_attention import attend
 class Operations:
     """For one call on a batch of images."""
 
-    def __init__(self, kernels: Kernels, host: Host, dtype: torch.dtype) -> None:
-        self.kernels, self.weights, self._host = kernels, forms.Weights(host, dtype), host
+    def __init__(self, kernels: Kernels, host: Host, weights: forms.Weights) -> None:
+        self.kernels, self.weights, self._host = kernels, weights, host
         self._zeros: dict[int, Tensor] = {}
         self.score_bytes = 0.0  # what attention may take for its scores
         #: While the features are a strip, it gives the whole image's moments.

@@ -18,6 +18,7 @@ from ..runtime import rules_everything_out
 from ..structure import Classes, Structure
 from .coder import Coder, Outcome
 from .first_use import Forward, Trial
+from .weights import borrowed
 
 _ATTEMPTS = 4  # each in half the room of the one before
 _WASTE = 1.25  # what an allocator reserves for each byte in use
@@ -101,9 +102,8 @@ class Speedup:
         if isinstance(convolutions, str):
             raise Unsupported(convolutions)
         free = min(host.free_memory(), 2**60)
-        run = partial(
-            self._run, host, coder, convolutions.kernels, free - reading.overhead(x.dtype)
-        )
+        room = free - reading.overhead(x.dtype)
+        run = partial(self._run, host, reading, convolutions.kernels, room)
         trial = Trial(coder, self._decodes, x, lambda given: run(given).result, eager)
         kind = (reading.structure.key, x.device, trial.kind)
         self._once(kind, trial.check)
@@ -130,12 +130,14 @@ class Speedup:
         if reason := self._verdicts[question]:
             raise Unsupported(reason)
 
-    def _run(self, host: Host, coder: Coder, kernels: Kernels, free: float, x: Tensor) -> Outcome:
-        room = max(int(free / _WASTE / x.element_size()), 1)
+    def _run(
+        self, host: Host, reading: _Reading, kernels: Kernels, free: float, x: Tensor
+    ) -> Outcome:
+        coder, room = reading.coder, max(int(free / _WASTE / x.element_size()), 1)
         for _ in range(_ATTEMPTS):
             try:
-                with _giving_way():
-                    return coder.run(coder.operations(kernels, host, x.dtype), x, room)
+                with _giving_way(), borrowed(host, reading.structure.slots, x.dtype) as weights:
+                    return coder.run(coder.operations(kernels, host, weights), x, room)
             except OutOfRoom as error:
                 reason = str(error)
             self._engine.release_all(host.device)

@@ -29,8 +29,8 @@ class _Ring:
 class VideoOperations(Operations):
     """For one call on videos, one video at a time."""
 
-    def __init__(self, kernels: Kernels, host: Host, dtype: torch.dtype) -> None:
-        super().__init__(kernels, host, dtype)
+    def __init__(self, kernels: Kernels, host: Host, weights: forms.Weights) -> None:
+        super().__init__(kernels, host, weights)
         self.first_frame = True
         self.waiting: dict[object, Tensor] = {}  # frames that a stage will pair with the next
         self._rings: dict[object, _Ring] = {}

@@ -1,7 +1,7 @@
-"""Borrows a layer's weights from the host, in the form that an operation wants."""
+"""The weights of one call, in the form that each operation wants."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -13,33 +13,39 @@ from .features import Norm
 Form = Callable[[Tensor], Tensor]
 
 
-class Weights:
-    """Private copies, since a host may reuse the memory of a loan. They last one call at most."""
+@contextmanager
+def borrowed(host: Host, slots: Sequence[Slot], dtype: torch.dtype) -> Iterator["Weights"]:
+    """One loan for the whole call. A loan for each layer takes as long as a small image does."""
+    with host.lend(slots) as tensors:
+        yield Weights(dict(zip(slots, tensors, strict=True)), dtype)
 
-    def __init__(self, host: Host, dtype: torch.dtype) -> None:
-        self._host, self._dtype = host, dtype
-        self._wide = torch.promote_types(dtype, torch.float32)
-        self._known: dict[Hashable, Any] = {}
+
+class Weights:
+    def __init__(self, lent: dict[Slot, Tensor], dtype: torch.dtype) -> None:
+        self._dtype, self._lent = dtype, lent
+        self._packed: dict[Hashable, Tensor] = {}
+        vectors = {s: t.flatten() for s, t in lent.items() if t.shape[:1] == (t.numel(),)}
+        # Odd lengths go last, so that the others stay aligned.
+        order = sorted(vectors, key=lambda slot: len(vectors[slot]) % 4)
+        joined = torch.cat([vectors[slot] for slot in order])
+        wide = joined.to(torch.promote_types(dtype, torch.float32))
+        self._vectors = dict(zip(order, wide.split([len(vectors[s]) for s in order]), strict=True))
 
     def forget(self) -> None:
-        self._known = {}
+        self._packed = {}
 
     def of_convolution(self, layer: nn.Module, form: Form | None = None) -> tuple[Tensor, Tensor]:
         """The weight with its input channels innermost, and the bias in fp32."""
-        if (layer, form) not in self._known:
-            with self._host.lend([Slot(layer, "weight"), Slot(layer, "bias")]) as (weight, bias):
-                weight = (weight if form is None else form(weight)).movedim(1, -1)
-                packed = weight.to(self._dtype, memory_format=torch.contiguous_format, copy=True)
-                self._known[layer, form] = packed.movedim(-1, 1), bias.to(self._wide, copy=True)
-        found: tuple[Tensor, Tensor] = self._known[layer, form]
-        return found
+        if (packed := self._packed.get((layer, form))) is None:
+            weight = self._lent[Slot(layer, "weight")]
+            weight = weight if form is None else form(weight)
+            layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
+            packed = weight.to(self._dtype).contiguous(memory_format=layout)
+            self._packed[layer, form] = packed
+        return packed, self._vectors[Slot(layer, "bias")]
 
     def of_norm(self, norm: Norm) -> list[Tensor]:
-        if norm not in self._known:
-            with self._host.lend([Slot(norm.layer, name) for name in norm.weights]) as tensors:
-                self._known[norm] = [t.flatten().to(self._wide, copy=True) for t in tensors]
-        found: list[Tensor] = self._known[norm]
-        return found
+        return [self._vectors[Slot(norm.layer, name)] for name in norm.weights]
 
 
 def as_matrix(weight: Tensor) -> Tensor:

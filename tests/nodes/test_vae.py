@@ -16,11 +16,12 @@ from plugin.nodes import vae_families
 from support.workflows import error
 from warmstart import kernels
 from warmstart.engine import Engine
-from warmstart.host import Host
+from warmstart.host import Host, Slot
 from warmstart.options import Options
 from warmstart.vae import coder as coders
 from warmstart.vae import first_use, strips
 from warmstart.vae.operations import Operations
+from warmstart.vae.weights import borrowed
 
 CPU = torch.device("cpu")
 IMAGE = dict(
@@ -52,6 +53,14 @@ def noise(*shape):
     return values + torch.linspace(-1, 1, shape[-2])[:, None]
 
 
+def run(coder, x, room):
+    slots = [
+        Slot(m, name) for m in coder.part.modules() for name, _ in m.named_parameters("", False)
+    ]
+    with borrowed(Host(CPU), slots, x.dtype) as weights:
+        return coder.run(coder.operations(kernels.load(CPU), Host(CPU), weights), x, room)
+
+
 @pytest.fixture(autouse=True)
 def engine(tmp_path, monkeypatch):
     own = Engine(tmp_path)
@@ -71,8 +80,7 @@ def test_any_size_in_any_room_gives_eagers_result(seed):
     x = noise(chance.randint(1, 2), coder.channels, *frames, *sides)
     before, expected = x.clone(), getattr(coder.part, coder.method)(x)
     for share in (9, chance.uniform(0.2, 0.7)):
-        ops = coder.operations(kernels.load(CPU), Host(CPU), x.dtype)
-        result, count = coder.run(ops, x, int(share * coder.elements(x.shape)))
+        result, count = run(coder, x, int(share * coder.elements(x.shape)))
         assert result.shape == expected.shape and (count > 1) == (share < 1)
         assert (result - expected).abs().max() < 1e-3 * expected.std()
     assert torch.equal(x, before)
@@ -95,7 +103,7 @@ def test_no_convolution_gets_a_map_that_cudnn_is_slow_on(monkeypatch, family, fr
             return result
 
     with Watching():
-        outcome = coder.run(coder.operations(kernels.load(CPU), Host(CPU), x.dtype), x, 2**50)
+        outcome = run(coder, x, 2**50)
     assert outcome.strips > 1 and max(sizes) < limit
     assert error(outcome.result, getattr(coder.part, coder.method)(x)) < 1e-5
 
