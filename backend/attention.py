@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from . import fingerprint
+from . import fingerprint, turns
 from .compiler.capture import stall
 from .store import Store
 
@@ -63,18 +63,24 @@ class AttentionTuner:
             if torch.cuda.is_current_stream_capturing():
                 return _DEFAULT
             question = {**fingerprint.machine(q.device), "attention": shape}
-            choice = self._store.choice(question)
-            if choice not in _BACKENDS:
-                times = {name: _microseconds(name, run) for name in _BACKENDS}
-                choice = min(times, key=lambda n: times[n] - _MARGIN_MICROSECONDS * (n == _DEFAULT))
-                with suppress(OSError):
-                    self._store.save_choice(
-                        question, choice, {n: min(t, 1e9) for n, t in times.items()}
-                    )
+            choice = self._stored(question) or turns.once(
+                lambda: self._stored(question), lambda: self._measure(question, run)
+            )
             if choice == "cudnn" and not masked:
                 _build_both_kernels(q, k)
             self.choices = {**self.choices, (q.device, shape): choice}
         return self.choices[q.device, shape]
+
+    def _stored(self, question: dict[str, str]) -> str | None:
+        choice = self._store.choice(question)
+        return choice if choice in _BACKENDS else None
+
+    def _measure(self, question: dict[str, str], run: Callable[[str], Tensor]) -> str:
+        times = {name: _microseconds(name, run) for name in _BACKENDS}
+        choice = min(times, key=lambda n: times[n] - _MARGIN_MICROSECONDS * (n == _DEFAULT))
+        with suppress(OSError):
+            self._store.save_choice(question, choice, {n: min(t, 1e9) for n, t in times.items()})
+        return choice
 
 
 def _build_both_kernels(q: Tensor, k: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import callouts, checks, memory
+from . import callouts, checks, memory, turns
 from .builder import Builder
 from .compile_queue import CompileFailed, CompileQueue, Job
 from .errors import CacheMiss, NoCode, Unsupported, is_out_of_memory, summary
@@ -85,8 +85,16 @@ class Regions:
             reason = f"the store has no code for {request.label} ({cause})"
             run.misses[request.signature, request.sizes] = reason
             raise _miss(request, reason)
-        variant = variant or self._builder.order(request, variants)
+        variant = variant or turns.once(
+            lambda: self.loader.find(request), lambda: self._order(request, variants)
+        )
         self._variants[request.signature] = [*variants, variant]
+        return variant
+
+    def _order(self, request: Request, siblings: list[Variant]) -> Variant:
+        variant = self._builder.order(request, siblings)
+        if turns.shared() and variant.job is not None and not request.run.background:
+            self._collect(variant, variant.job, request)  # it is saved before the turn ends
         return variant
 
     def _collect(self, variant: Variant, job: Job, request: Request) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import checks, fingerprint
+from .. import checks, fingerprint, turns
 from ..errors import Unsupported
 from ..store import Store
 from .coder import Coder
@@ -54,7 +54,8 @@ class Trial:
         """Only our wins are stored. A loss may be due to a busy machine, and must not last."""
         about = f"{structure_key[:16]}, {self.kind}, side {self.side}"
         question = {**fingerprint.machine(self.like.device), "vae": about}
-        if store.choice(question) == "kernels":
+        # The workers of a batch do not race: one that lost would give other bits than the rest.
+        if turns.shared() or store.choice(question) == "kernels":
             return
         probe = self._noise(self.side)
         ours, eager = (
@@ -79,7 +80,7 @@ class Trial:
         count = (3 if self.decodes else 9) if self._has_frames else 1
         sizes = [count] * self.coder.video + [side * self._unit] * 2
         generator = torch.Generator().manual_seed(0)
-        noise = torch.randn(1, self.coder.channels, *sizes, generator=generator)
+        noise = torch.randn(1, self.coder.channels, *sizes, generator=generator, device="cpu")
         return (noise if self.decodes else noise.tanh()).to(self.like.device, self.like.dtype)
 
 
