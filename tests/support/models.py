@@ -6,16 +6,19 @@ No layer is left at zero, so every weight takes part in every comparison.
 import json
 import math
 import os
+import re
 import struct
 import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from . import import_comfyui
+from .architectures import ARCHITECTURES, SAME_FILE
 
 _CODES = {torch.float16: "F16", torch.bfloat16: "BF16"}
 _META = torch.device("meta")
@@ -119,6 +122,32 @@ def _wan():
     )
 
 
+def _transformer(architecture):
+    import comfy.supported_models
+    from comfy.ldm.audio.embedders import NumberConditioner
+
+    beside = {}
+    if architecture.config == "StableAudio":  # its file also has what embeds a clip's length
+        for name in ("start", "total"):
+            prefix = f"conditioner.conditioners.seconds_{name}."
+            beside |= NumberConditioner(768).state_dict(prefix=prefix)
+    config = getattr(comfy.supported_models, architecture.config)(architecture.settings)
+    config.set_inference_dtype(torch.bfloat16, None)
+    model = config.get_model(dict(beside), device=_META).diffusion_model
+    return _shapes(model) | {name: tuple(tensor.shape) for name, tensor in beside.items()}
+
+
+def _transformer_lora(architecture):
+    """On every linear layer that is in a list."""
+    lora = {}
+    for name, shape in _transformer(architecture).items():
+        if len(shape) == 2 and re.search(r"\d\..*\.weight$", name):
+            stem = f"diffusion_model.{name.removesuffix('.weight')}"
+            lora[f"{stem}.lora_down.weight"] = (4, shape[1])
+            lora[f"{stem}.lora_up.weight"] = (shape[0], 4)
+    return lora
+
+
 def _lora():
     """For the small SD1.5: attention, a convolution, and a norm small enough to be reallocated."""
     shapes = {}
@@ -192,6 +221,10 @@ for _name in ("a", "b"):
     FILES[f"flux_lora_{_name}"] = (
         "loras", lambda: _linear_lora(_flux(3072, 19, 38), 64), torch.bfloat16,
     )  # fmt: skip
+for _name, _it in ARCHITECTURES.items():
+    if _name not in SAME_FILE:
+        FILES[_name] = ("diffusion_models", partial(_transformer, _it), torch.bfloat16)
+    FILES.setdefault(f"{_name}_lora", ("loras", partial(_transformer_lora, _it), torch.bfloat16))
 FOLDERS = sorted({folder for folder, _, _ in FILES.values()})
 SMALL = [name for name in FILES if name.startswith("small_")]
 
@@ -206,6 +239,7 @@ def _values(file, name, shape, device):
 
 def write(root: Path, name: str) -> Path:
     """Write one file of `FILES` under `root`, a few tensors at a time, unless it is there."""
+    name = SAME_FILE.get(name, name)
     folder, shapes_of, dtype = FILES[name]
     path = root / folder / f"{name}.safetensors"
     if path.exists():
@@ -218,7 +252,8 @@ def write(root: Path, name: str) -> Path:
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    device = "cuda" if name not in SMALL and torch.cuda.is_available() else "cpu"
+    large = not name.startswith(("small_", "tiny_"))
+    device = "cuda" if large and torch.cuda.is_available() else "cpu"
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}.part")  # another test process may be at it too
     draft.write_bytes(struct.pack("<Q", len(text)) + text)
@@ -229,13 +264,14 @@ def write(root: Path, name: str) -> Path:
             file.seek(8 + len(text) + header[key]["data_offsets"][0])
             file.write(values.view(torch.int16).numpy().data)
 
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(8) as pool:
         list(pool.map(write_tensor, shapes))
     return draft.replace(path)
 
 
 def write_at_once(root: Path, names):
     """Each in a process of its own, which takes its CUDA context with it."""
+    names = dict.fromkeys(SAME_FILE.get(name, name) for name in names)
     missing = [n for n in names if not (root / FILES[n][0] / f"{n}.safetensors").exists()]
     writers = [subprocess.Popen([sys.executable, "-m", __name__, str(root), n]) for n in missing]
     if any([writer.wait() for writer in writers]):  # noqa: C419  (it waits for all)

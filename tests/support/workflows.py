@@ -1,6 +1,9 @@
 """Builds API-format workflows."""
 
 import itertools
+import json
+
+from .architectures import ARCHITECTURES, SAME_FILE
 
 COMPILE = ("WarmstartCompileModel", {})
 _CHECKPOINTS = ("small_sd15", "sd15", "sdxl", *(f"sdxl_{n}" for n in range(2, 7)))
@@ -74,26 +77,39 @@ def exact_guidance(graph, inputs):
 def text_to_image(
     model="small_sd15", nodes=(), *, width=64, height=64, batch=1, prompt="a red fox", negative="",
     seed=1, steps=2, cfg=None, sampler="euler", checkpoint=None, decode=False, edit=None,
+    frames=5,
 ):  # fmt: skip
     """`nodes` are (class, inputs) pairs that the MODEL passes through, in order.
 
     `edit(workflow, sampler_inputs)` may rewire the sampler. The result is a saved latent, and with
-    a name for `decode` also an image.
+    a name for `decode` also an image. Any name in `ARCHITECTURES` is a `model` too.
     """
     graph = Workflow()
     link, clip, vae = _load(graph, model, checkpoint)
     for class_type, inputs in nodes:
         link = graph.add(class_type, model=link, **inputs)
 
+    architecture = ARCHITECTURES.get(model)
+
     def encode(text):
+        if architecture:
+            return graph.add(
+                "SeededPrompt", text=text, width=architecture.text, least=architecture.tokens,
+                options=json.dumps(architecture.options),
+            )  # fmt: skip
         if clip is not None:
             return graph.add("CLIPTextEncode", clip=clip, text=text)
         text_width, pooled = _TEXT_WIDTHS["_".join(model.split("_")[:2])]
         return graph.add("SeededConditioning", text=text, width=text_width, pooled=pooled)
 
     size = {"width": width, "height": height, "batch_size": batch}
-    if "wan" in model:
-        latent = graph.add("EmptyHunyuanLatentVideo", length=5, **size)
+    if architecture:
+        shape, cfg = (batch, *architecture.latent(height, width, frames)), cfg or architecture.cfg
+        latent = graph.add("SeededLatent", shape=" ".join(map(str, shape)), seed=0)
+        if architecture.first_frame:
+            latent = graph.add("KeepFirstFrame", latent=latent)
+    elif "wan" in model:
+        latent = graph.add("EmptyHunyuanLatentVideo", length=frames, **size)
     else:
         latent = graph.add("EmptySD3LatentImage" if "flux" in model else "EmptyLatentImage", **size)
     inputs = {
@@ -116,8 +132,32 @@ def text_to_image(
     return graph
 
 
+def two_experts(nodes=(), high="tiny_wan22_high", low="tiny_wan22_low", *, steps=4, **settings):
+    """As Wan 2.2 samples: one model for the first half of the steps, and another for the rest."""
+    graph = text_to_image(high, nodes, steps=steps, **settings)
+    sampler = graph[graph.find("KSampler")]
+    shared = {name: value for name, value in sampler["inputs"].items() if name != "denoise"}
+    shared["noise_seed"] = shared.pop("seed")
+    first = graph.add(
+        "KSamplerAdvanced", **shared, add_noise="enable", start_at_step=0, end_at_step=steps // 2,
+        return_with_leftover_noise="enable",
+    )  # fmt: skip
+    link, _, _ = _load(graph, low, None)
+    for class_type, inputs in nodes:
+        link = graph.add(class_type, model=link, **inputs)
+    sampler["class_type"] = "KSamplerAdvanced"
+    sampler["inputs"] = shared | dict(
+        model=link, latent_image=first, add_noise="disable", start_at_step=steps // 2,
+        end_at_step=steps, return_with_leftover_noise="disable",
+    )  # fmt: skip
+    return graph
+
+
 def _load(graph, model, checkpoint):
-    file = f"{model}.safetensors"
+    file = f"{SAME_FILE.get(model, model)}.safetensors"
+    if model in ARCHITECTURES and not ARCHITECTURES[model].detected:
+        settings = json.dumps(ARCHITECTURES[model].settings)
+        return graph.add("NarrowLoader", unet_name=file, settings=settings), None, None
     if checkpoint or model in _CHECKPOINTS:
         node, _ = graph.add("CheckpointLoaderSimple", ckpt_name=checkpoint or file)
         return [node, 0], [node, 1], [node, 2]

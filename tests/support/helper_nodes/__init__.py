@@ -341,3 +341,6 @@ def FillVram(model, leave_mib, from_step):
         return executor(*args, **kwargs)
 
     return _wrapped(model, sample=sample, predict=predict)
+
+
+from . import families  # noqa: E402, F401  (it adds its nodes)

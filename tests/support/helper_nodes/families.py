@@ -1,0 +1,51 @@
+"""Nodes that stand in for the text encoders and the real width of ComfyUI's model families."""
+
+import json
+import zlib
+from types import SimpleNamespace
+
+import comfy.model_detection
+import torch
+
+import nodes
+
+from . import _set, node
+
+
+@node("MODEL", unet_name="STRING", settings="STRING")
+def NarrowLoader(unet_name, settings):
+    """The stock loader, told the settings that it would otherwise take to be the real ones."""
+    with _set(comfy.model_detection, "detect_unet_config", lambda *_, **__: json.loads(settings)):
+        return nodes.UNETLoader().load_unet(unet_name, "default")[0]
+
+
+@node("CONDITIONING", text="STRING", width="INT", least="INT", options="STRING")
+def SeededPrompt(text, width, least, options):
+    """One token a word and three more, padded to `least`. In a shape, -1 is their number."""
+    generator = torch.Generator().manual_seed(zlib.crc32(text.encode()))
+    used = len(text.split()) + 3
+    tokens = max(used, least)
+
+    def make(name, value):
+        if not isinstance(value, list):
+            return value
+        if isinstance(value[0], list):
+            return [make(name, shape) for shape in value]
+        shape = [tokens if size == -1 else size for size in value]
+        if "mask" in name:
+            return (torch.arange(shape[1]) < used)[None].long()
+        if "lyrics" in name:
+            return torch.randint(64, shape, generator=generator)
+        noise = torch.randn(shape, generator=generator)
+        return SimpleNamespace(penultimate_hidden_states=noise) if "vision" in name else noise
+
+    made = {name: make(name, value) for name, value in json.loads(options).items()}
+    return [[make("text", [1, tokens, width]), {"pooled_output": None} | made]]
+
+
+@node("LATENT", latent="LATENT")
+def KeepFirstFrame(latent):
+    """As Wan22ImageToVideoLatent does with a start image."""
+    mask = torch.ones_like(latent["samples"][:1, :1])
+    mask[:, :, 0] = 0
+    return latent | {"noise_mask": mask}
