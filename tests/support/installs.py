@@ -1,9 +1,12 @@
-"""Installs the working tree as users do: as a clone, or as the registry's archive."""
+"""Installs the working tree as users do: as a clone, as the registry's archive, or with pip."""
 
 import os
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -50,3 +53,28 @@ def comfy(*arguments, cwd, home):
     )  # fmt: skip
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def pip(python, *arguments, cwd):
+    """Offline, so that it can only use what is there. Returns what it printed."""
+    command = [python, "-m", "pip", *arguments, "--no-index", "--no-build-isolation"]
+    done = subprocess.run(command, cwd=cwd, env=outside(), capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def outside():
+    """The variables of a process that knows nothing of the checkout."""
+    ours = ("PYTHONPATH", "WARMSTART_", "PIP_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+
+
+def environment(folder):
+    """A new one with this Python's packages, as a user has theirs. Returns its paths by name."""
+    venv.create(folder, symlinks=os.name != "nt")
+    paths = sysconfig.get_paths("venv", dict.fromkeys(("base", "platbase"), str(folder)))
+    own = (CHECKOUT, CHECKOUT / "tests")
+    packages = [path for path in sys.path if Path(path).resolve() not in own]
+    packages = [path for path in packages if any(Path(path).glob("*.dist-info"))]
+    Path(paths["purelib"], "theirs.pth").write_text("\n".join(packages), encoding="utf-8")
+    return {name: Path(path) for name, path in paths.items()}
