@@ -33,7 +33,7 @@ class Blueprint:
 
         gaps: list[Any] = [_Gap(index) for index in range(len(request.weights))]
         self._twin = structure.twin(gaps, self.recorder.refusals)
-        widths = {callout.name: layer.out_features for layer, callout in structure.callouts.items()}
+        widths = {c.name: getattr(m, "out_features", None) for m, c in structure.callouts.items()}
         self._gaps: list[tuple[dict[str, Any], str, int]] = []
         for module in self._twin.modules():
             for table in (vars(module), *modules.tables(module)):

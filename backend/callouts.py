@@ -149,7 +149,7 @@ class OpaqueLinear(nn.Module):
 
 def linear_callout(name: str, layer: Any) -> Callout:
     def like(x: Tensor) -> Results:
-        width, out = x.shape[-1], layer.out_features
+        width, out = x.shape[-1], getattr(layer, "out_features", None) or x.shape[-1]
         if width > out:  # every input still counts, so that a check sees them all
             x = x[..., : width // out * out].unflatten(-1, (-1, out)).mean(-2)
         return (torch.cat([x] * math.ceil(out / x.shape[-1]), -1)[..., :out].contiguous(),)

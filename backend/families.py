@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from .compiler import modules
+from .structure import Numbering
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -34,12 +35,21 @@ class Family:
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """The outermost listed blocks that occur more than once with the same weight shapes."""
-    kinds = {block: _kind(block) for block in _listed(model)}
+    """The outermost listed blocks that occur more than once with the same weight shapes.
+
+    Others of their class in their list count too: a first or last block often has a layer less.
+    """
+    lists = _lists(model)
+    kinds = {block: _kind(block) for blocks in lists for block in blocks}
     counts = Counter(kinds.values())
+    repeated = {block for block, kind in kinds.items() if counts[kind] > 1}
+    odd = set()
+    for blocks in lists:
+        classes = {type(block) for block in blocks if block in repeated}
+        odd |= {b for b in blocks if type(b) in classes and repeated.isdisjoint(b.modules())}
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
-        if module in kinds and counts[kinds[module]] > 1:
+        if module in repeated or module in odd:
             yield module
         else:
             for child in module.children():
@@ -48,22 +58,27 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(search(model)))
 
 
-def numbering(blocks: Sequence[nn.Module]) -> frozenset[tuple[str, str]]:
-    """The attributes, by path and name, that count the blocks off. Each would compile alone."""
-    values: dict[tuple[object, str, str], set[int]] = defaultdict(set)
+def numbering(blocks: Sequence[nn.Module]) -> Numbering:
+    """The attributes that count the blocks off. In a key, each would make a compile of its own."""
+    found: dict[tuple[object, str, str], dict[nn.Module, int]] = defaultdict(dict)
     for block in blocks:
         kind = _kind(block)
         for path, module in block.named_modules():
             for name, value in modules.attributes(module):
                 if type(value) is int:
-                    values[kind, path, name].add(value)
-    return frozenset((path, name) for (_, path, name), seen in values.items() if len(seen) > 2)
+                    found[kind, path, name][module] = value
+    counting = {place[1:] for place, seen in found.items() if len(set(seen.values())) > 2}
+    return {
+        (module, name): min(seen.values()) > 0
+        for (_, path, name), seen in found.items()
+        if (path, name) in counting and len(set(seen.values())) > 1
+        for module in seen
+    }
 
 
-def _listed(model: nn.Module) -> Iterator[nn.Module]:
-    for holder in model.modules():
-        if isinstance(holder, _LISTS):
-            yield from filter(_is_worth_compiling, holder.children())
+def _lists(model: nn.Module) -> list[list[nn.Module]]:
+    holders = (holder for holder in model.modules() if isinstance(holder, _LISTS))
+    return [list(filter(_is_worth_compiling, holder.children())) for holder in holders]
 
 
 def _is_worth_compiling(block: nn.Module) -> bool:

@@ -63,7 +63,10 @@ class Host:
         return None
 
     def is_opaque(self, module: nn.Module) -> bool:
-        """Whether it is a linear layer that compiled code must call instead of computing it."""
+        """Whether compiled code must call it instead of computing it.
+
+        It maps one tensor to one of its `out_features`, or without those to one of the same shape.
+        """
         return False
 
     def is_plumbing(self, module_name: str, function: str) -> bool:
@@ -77,6 +80,10 @@ class Host:
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
         """Plain PyTorch for the host's opaque operators, so that they fuse."""
         return {}
+
+    def tracing(self) -> AbstractContextManager[None]:
+        """Meanwhile the host's functions that cannot be traced give way to equal ones that can."""
+        return nullcontext()
 
     def block_arguments(
         self, block: nn.Module, arguments: Arguments, exchange: Exchange

@@ -126,13 +126,18 @@ def dense_strides(sizes: Sequence[Any], order: Sequence[int]) -> list[Any]:
 
 
 def densify(tensor: Tensor) -> tuple[Tensor, Layout]:
-    """`tensor` with the strides that its layout implies, copied only if it has gaps or overlaps."""
+    """`tensor` with the strides that its layout implies, copied if it has gaps or overlaps.
+
+    So are tokens whose channels are not innermost, as a patch embedding leaves them. A model's
+    first block would otherwise need code of its own, and slow code at that.
+    """
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         raise Unsupported(f"it is given a {type(tensor).__name__}, not a plain dense tensor")
     order = tuple(range(tensor.ndim))
     if not tensor.is_contiguous():
         by_stride = tuple(sorted(order, key=tensor.stride().__getitem__, reverse=True))
-        if tensor.permute(by_stride).is_contiguous():
+        scattered = tensor.ndim == 3 and by_stride[-1] != 2 and tensor.shape[2] > 1
+        if not scattered and tensor.permute(by_stride).is_contiguous():
             order = by_stride
         else:
             tensor = tensor.contiguous()

@@ -2,7 +2,7 @@
 
 import copy
 import types
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,8 +12,11 @@ from .checksum import digest
 from .compiler import modules
 from .host import Host, Slot
 from .override import StandIn
-from .values import LIBRARIES, SCALARS, Sealed, describe, is_plain, package_of
+from .values import LIBRARIES, SCALARS, Positive, Sealed, describe, is_plain, package_of
 from .watch import AttributeWatch, Watch, containers_in
+
+#: By owner and name, attributes that count blocks off, and whether all of that kind are above 0.
+Numbering = Mapping[tuple[nn.Module, str], bool]
 
 
 class Classes:
@@ -59,9 +62,9 @@ class Structure:
     """All that decides what a module computes, given its weights and arguments.
 
     Modules in `outside` are left to other owners. Hooks on the root are no problem here,
-    because they run around whatever stands in for its `forward`. Attributes in `sealed`, given by
-    path and name, stay out of the key, so traced code may not use them. With `split`, layers that
-    only the host can run become callouts.
+    because they run around whatever stands in for its `forward`. Attributes in `sealed` stay out
+    of the key, so traced code may not use them. With `split`, layers that only the host can run
+    become callouts.
     """
 
     def __init__(
@@ -70,7 +73,7 @@ class Structure:
         host: Host,
         classes: Classes,
         outside: Collection[nn.Module] = (),
-        sealed: Collection[tuple[str, str]] = (),
+        sealed: Numbering | None = None,
         split: bool = False,
     ) -> None:
         self.root = root
@@ -80,7 +83,7 @@ class Structure:
         self.packages: set[str] = set()
         self.problem: str | None = None
         self.callouts: dict[nn.Module, Callout] = {}
-        self._host, self._outside, self._sealed, self._split = host, outside, sealed, split
+        self._host, self._outside, self._sealed, self._split = host, outside, sealed or {}, split
         self._attributes: dict[nn.Module, dict[str, object]] = {}
         self.containers: list[Any] = []
         self.watched: dict[nn.Module, list[str]] = {}
@@ -109,7 +112,7 @@ class Structure:
             if self._host.is_bookkeeping(name):
                 continue
             watched.append(name)
-            sealed = (path[1:], name) in self._sealed
+            sealed = (module, name) in self._sealed
             if isinstance(value, StandIn) and value.foreign is None:
                 continue
             if type(value) in SCALARS and not sealed:
@@ -128,10 +131,14 @@ class Structure:
                 attributes[name] = value
                 self.containers += containers_in(value)
                 texts.append(f"{name}={describe(value)}")
+            elif self._is_helper(value):
+                attributes[name] = _HELPER
+                texts.append(f"{name}={self._read_helper(value, f'{path}.{name}', classes)}")
             else:
-                attributes[name] = _UNGUARDED
+                positive = self._sealed.get((module, name))
+                attributes[name] = _POSITIVE if positive else _UNGUARDED
                 self.unguarded.append(value)
-                texts.append(f"{name}=unguarded")
+                texts.append(f"{name}={'positive' if positive else 'unguarded'}")
         for name, weight in modules.weights(module):
             if weight is not None:
                 self.slots.append(Slot(module, name))
@@ -147,11 +154,29 @@ class Structure:
             elif self._split and self._host.is_opaque(child):
                 label = f"the layer {path}.{name}".replace(" .", " ")
                 self.callouts.setdefault(child, linear_callout(label, child))
-                self.lines.append(
-                    f"{path}.{name}: {self.callouts[child].name}, {child.out_features}"
-                )
+                width = getattr(child, "out_features", None)
+                self.lines.append(f"{path}.{name}: {self.callouts[child].name}, {width}")
             else:
                 self._read(child, f"{path}.{name}", classes)
+
+    def _is_helper(self, value: object) -> bool:
+        """An object of the model's own that it calls, such as an attention processor."""
+        own = package_of(type(value).__module__) in self._host.packages
+        if not (own and callable(value) and hasattr(value, "__dict__")):
+            return False
+        return all(is_plain(part) or _is_activation(part) for part in vars(value).values())
+
+    def _read_helper(self, helper: object, path: str, classes: Classes) -> str:
+        class_name, problem = classes.read(type(helper))
+        self.problem = self.problem or problem
+        self.containers += containers_in(vars(helper))
+        settings = {}
+        for name, part in sorted(vars(helper).items()):
+            if isinstance(part, nn.Module):
+                self._read(part, f"{path}.{name}", classes)
+            else:
+                settings[name] = part
+        return f"{class_name} {describe(settings)}"
 
     def twin(
         self, weights: Sequence[Tensor], uses: list[str] | None = None, hollow: bool = False
@@ -170,9 +195,13 @@ class Structure:
         for name, value in self._attributes[module].items():
             if isinstance(value, Tensor):
                 value = next(weights)
-            elif value is _UNGUARDED:
+            elif value is _HELPER:
+                real = getattr(module, name)
+                value = real if uses is None else self._twin_of_helper(real, uses)
+            elif value is _UNGUARDED or value is _POSITIVE:
+                seal = Positive if value is _POSITIVE else Sealed
                 label = f"{type(module).__name__}.{name}"
-                value = getattr(module, name) if uses is None else Sealed(label, uses)
+                value = getattr(module, name) if uses is None else seal(label, uses)
             elif isinstance(value, list | dict | set):
                 value = copy.deepcopy(value)
             attributes[name] = value
@@ -188,8 +217,23 @@ class Structure:
             children[name] = child
         return modules.assemble(self._host.twin_class(module), attributes, own, children)
 
+    def _twin_of_helper(self, helper: object, uses: list[str]) -> object:
+        twin = object.__new__(type(helper))  # `copy` would leave a note on its class
+        for name, part in vars(helper).items():
+            if isinstance(part, nn.Module):
+                vars(twin)[name] = self._twin(part, iter(()), uses, hollow=False)
+            else:
+                vars(twin)[name] = copy.deepcopy(part) if containers_in(part) else part
+        return twin
 
-_UNGUARDED = object()
+
+_UNGUARDED, _POSITIVE, _HELPER = object(), object(), object()
+
+
+def _is_activation(value: object) -> bool:
+    if not isinstance(value, nn.Module) or type(value).__module__ != nn.ReLU.__module__:
+        return False
+    return not value.state_dict() and all(type(v) in SCALARS for _, v in modules.attributes(value))
 
 
 def watch_state(twin: nn.Module) -> Watch:
@@ -198,5 +242,6 @@ def watch_state(twin: nn.Module) -> Watch:
     for module in twin.modules():
         containers += [vars(module), *modules.tables(module)]
         for _, value in modules.attributes(module):
-            containers += containers_in(value)
+            may_be_helper = callable(value) and not issubclass(type(value), Sealed | type)
+            containers += containers_in(getattr(value, "__dict__", 0) if may_be_helper else value)
     return Watch(containers)

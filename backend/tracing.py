@@ -16,6 +16,12 @@ from .signature import Call
 from .structure import watch_state
 from .watch import Watch, containers_in
 
+_ON_DATA = (
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "GuardOnDataDependentSymNode",
+)
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -38,7 +44,7 @@ def trace(blueprint: Blueprint) -> Trace:
         args, kwargs = call.rebuild_sealed(tensors, ints, recorder.refusals)
         state, arguments = watch_state(twin), Watch(containers_in((args, kwargs)))
         before = [version(tensor) for tensor in tensors]
-        with attention.redirected(), callouts.tracing():
+        with attention.redirected(), callouts.tracing(), host.tracing():
             result = Call(recorder.call(twin.forward, *args, **kwargs))
         mutated = [i for i, tensor in enumerate(tensors) if version(tensor) != before[i]]
         if state.changed() or any(index >= first_weight for index in mutated):
@@ -58,7 +64,12 @@ def trace(blueprint: Blueprint) -> Trace:
             symbols.tensor(shape, layout.order, layout.dtype, layout.device)
             for shape, layout in zip(shapes, layouts, strict=True)
         ]
-        graph = symbols.trace(pure, [*ints, *fakes], host.decompositions()).graph
+        try:
+            graph = symbols.trace(pure, [*ints, *fakes], host.decompositions()).graph
+        except RuntimeError as error:
+            if type(error).__name__ not in _ON_DATA:
+                raise
+            raise Unsupported("what it does depends on the values in a tensor") from None
 
     positions: dict[str, int] = {}
     for index, size in enumerate(symbols.sizes):

@@ -127,3 +127,18 @@ for _name in (
     *("eq", "ne", "lt", "le", "gt", "ge", "hash", "int", "float", "index", "neg", "str", "format"),
 ):
     setattr(Sealed, f"__{_name}__", Sealed._refuse)
+
+
+class Positive(Sealed):
+    """A sealed integer of which the key says only that it is above 0. So code may ask that."""
+
+
+def _against_zero(answer: bool) -> Any:
+    def compare(number: Positive, other: object = 0) -> bool:
+        return answer if type(other) is int and other == 0 else Sealed._refuse(number)
+
+    return compare
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "bool"):
+    setattr(Positive, f"__{_name}__", _against_zero(_name in ("ne", "gt", "ge", "bool")))

@@ -81,6 +81,9 @@ class ComfyHost(Host):
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
         return stand_ins.decompositions()
 
+    def tracing(self) -> AbstractContextManager[None]:
+        return stand_ins.tracing()
+
     def block_arguments(
         self, block: nn.Module, arguments: Arguments, exchange: Exchange
     ) -> Arguments:

@@ -16,6 +16,8 @@ BOOKKEEPING = frozenset(
     | {"lowvram_patch_counter"}
 )
 CAST = ("weight", "bias")  # the parameters that a layer fetches through ComfyUI
+# How many tokens each expert gets depends on their values, which no trace can follow.
+_EXPERTS = ("comfy.ldm.hidream.model.MOEFeedForwardSwiGLU",)
 _STOCK_OPS = frozenset(
     op
     for family in (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
@@ -67,7 +69,8 @@ def unsupported(module: nn.Module) -> str | None:
 
 def is_opaque(module: nn.Module) -> bool:
     """A quantised linear layer keeps its own arithmetic, LoRAs and streaming, in every format."""
-    return _is_linear(module) and unsupported(module) is not None
+    routes = f"{type(module).__module__}.{type(module).__name__}" in _EXPERTS
+    return routes or (_is_linear(module) and unsupported(module) is not None)
 
 
 def _is_linear(module: nn.Module) -> bool:

@@ -12,7 +12,8 @@ from warmstart.host import Arguments
 from warmstart.signature import Hidden
 
 from . import stand_ins
-from .split_patches import OVERRIDE, OVERRIDE_CALLOUT, POSITION, Options, Splitter
+from .split_patches import OVERRIDE_CALLOUT, POSITION, Options, Splitter
+from .stand_ins import OVERRIDE
 
 # The model's outer loop runs these, between blocks.
 _BETWEEN_BLOCKS = frozenset(

@@ -6,6 +6,8 @@ from typing import Any
 import comfy.ldm.modules.attention as attention
 from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
 from comfy.ldm.modules.attention import BasicTransformerBlock
+from comfy.ldm.qwen_image.model import QwenImageTransformerBlock
+from comfy.ldm.wan.model import VaceWanAttentionBlock, WanAttentionBlock
 from torch import Tensor, nn
 
 from warmstart.callouts import Callout, Exchange, Results
@@ -14,10 +16,10 @@ from warmstart.signature import Hidden
 from warmstart.values import Sealed
 
 from . import stand_ins
+from .stand_ins import OVERRIDE
 
 Options = dict[str, Any]
 
-OVERRIDE = "optimized_attention_override"
 OVERRIDE_CALLOUT = "an attention override"
 # A split block stands at this one place, whatever its real one, so that all share their code.
 POSITION = {"block": ("", 0), "block_index": 0}
@@ -110,6 +112,18 @@ class Splitter:
         callout = self._exchange.add(Callout(name, run, _same))
         return stand_in
 
+    def _on_wan_tokens(self, name: str, patches: Sequence[Any]) -> Callable[..., Any]:
+        """Wan adds nothing to the options, and its patches leave each other notes in them."""
+
+        def run(given: Options) -> Results:
+            x = given["x"]
+            for patch in patches:
+                x = patch(given | {"x": x, "transformer_options": self._options})
+            return (x,)
+
+        callout = self._exchange.add(Callout(name, run, lambda given: (given["x"],)))
+        return lambda seen: callout({k: v for k, v in seen.items() if k in ("x", "q", "k")})[0]
+
     def _added(self, seen: Options) -> Options:
         return {
             name: value
@@ -143,4 +157,9 @@ _FORMS: dict[tuple[type, str], Callable[[Splitter, str, Sequence[Any]], Callable
     (SingleStreamBlock, "attn1_patch"): Splitter._on_flux_inputs,
     (DoubleStreamBlock, "attn1_output_patch"): Splitter._on_output,
     (SingleStreamBlock, "attn1_output_patch"): Splitter._on_output,
+    (QwenImageTransformerBlock, "attn1_patch"): Splitter._on_flux_inputs,
+    (WanAttentionBlock, "attn1_patch"): Splitter._on_wan_tokens,
+    (WanAttentionBlock, "attn2_patch"): Splitter._on_wan_tokens,
+    (VaceWanAttentionBlock, "attn1_patch"): Splitter._on_wan_tokens,
+    (VaceWanAttentionBlock, "attn2_patch"): Splitter._on_wan_tokens,
 }

@@ -1,6 +1,8 @@
 """Forms of ComfyUI's attention and rotary embedding that trace for any size, and fuse."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.ldm.modules.attention as attention
@@ -8,6 +10,8 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
+OVERRIDE = "optimized_attention_override"
+_CHOSEN = ("optimized_attention", "optimized_attention_masked")
 # All compute the same function. Some pick their chunks from free memory, which no trace can keep.
 _EXACT = ("pytorch", "basic", "sub_quad", "split", "xformers", "flash")
 
@@ -27,6 +31,29 @@ def exact_attention(function: Callable[..., Tensor], *args: Any, **kwargs: Any) 
     if stock and function.__name__.removeprefix("attention_") in _EXACT:
         function = attention.attention_pytorch
     return function(*args, **kwargs)
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Some families call attention without `transformer_options`, so no override reaches it."""
+    chosen = attention.optimized_attention
+
+    def overridden(*args: Any, **kwargs: Any) -> Any:
+        if OVERRIDE not in (kwargs.get("transformer_options") or ()):
+            kwargs["transformer_options"] = {OVERRIDE: exact_attention}
+        return chosen(*args, **kwargs)
+
+    _swap(chosen, overridden)
+    try:
+        yield
+    finally:
+        _swap(overridden, chosen)
+
+
+def _swap(old: object, new: object) -> None:
+    for module_name, module in sys.modules.copy().items():
+        if module_name.startswith("comfy.ldm."):
+            vars(module).update({name: new for name in _CHOSEN if vars(module).get(name) is old})
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

@@ -89,6 +89,70 @@ def test_blocks_that_use_their_number_run_eagerly(engine):
         assert_eager(step, "reads Block.strength", tokens(), blocks=3)
 
 
+class AsksIfFirst(toys.Block):
+    def forward(self, x):
+        return super().forward(x, 3.0 if self.number == 0 else 1.0)
+
+
+@pytest.mark.parametrize(("numbers", "compiled"), [((1, 2, 3), 3), ((0, 1, 2), 0)])
+def test_blocks_may_compare_their_number_with_0_only_if_all_agree(engine, numbers, compiled):
+    model = Stack(AsksIfFirst, depth=3)
+    for number, block in zip(numbers, model.blocks, strict=True):
+        block.number = number
+    with Session(engine, model) as step:
+        assert_close(step(tokens()), model(tokens()))
+        assert (step.counted["compiled_calls"], step.counted["traces"]) == (compiled, 1)
+        model.blocks[1].number = 0
+        assert_close(step(tokens()), model(tokens()))
+
+
+class Processor:
+    def __init__(self, counts=False):
+        self.activation, self.gain, self.counts = nn.LeakyReLU(), 2.0, counts
+
+    def __call__(self, x):
+        if self.counts:
+            self.gain += 1
+        return self.activation(x) * self.gain
+
+
+class Processed(toys.Block):
+    def __init__(self, counts=False):
+        super().__init__()
+        self.processor = Processor(counts)
+
+    def forward(self, x):
+        return self.processor(super().forward(x))
+
+
+@pytest.fixture
+def own_host():
+    host = toys.ToyHost(torch.device("cpu"))
+    host.packages |= {__name__.partition(".")[0]}
+    return host
+
+
+def test_processor_object_compiles_and_each_change_to_it_is_noticed(engine, own_host, monkeypatch):
+    with Session(engine, Stack(Processed), host=own_host) as step:
+        assert_compiled(step, tokens(), compiles=1)
+        monkeypatch.setattr(builder, "MAX_VARIANTS", 0)  # a new variant would only cost time
+        first = step.model.blocks[0].processor
+        for owner, name in ((first, "gain"), (first.activation, "negative_slope")):
+            with monkeypatch.context() as change:
+                change.setattr(owner, name, 0.5)
+                assert_eager(step, "variants", tokens(), blocks=1)
+        first.activation.register_forward_hook(lambda module, inputs, out: -out)
+        assert_eager(step, "forward hook", tokens(), blocks=1)
+
+
+def test_processor_that_keeps_state_runs_eagerly_and_once_a_call(engine, own_host):
+    plain, ours = (Stack(functools.partial(Processed, counts=True)) for _ in range(2))
+    with Session(engine, ours, host=own_host) as step:
+        for _ in range(2):
+            assert torch.equal(step(tokens()), plain(tokens()))
+    assert step.report.uncompiled == {"it keeps state between calls": 2}
+
+
 def test_size_of_one_is_a_variant_compiled_once(warm_engine):
     with Session(warm_engine, Stack()) as step:
         assert_compiled(step, tokens(1, 6), compiles=1)
@@ -128,6 +192,7 @@ def test_strides_are_in_the_signature(warm_engine):
         assert_compiled(step, tokens())
         assert_compiled(step, tokens(2, 12)[:, ::2])
         assert_compiled(step, tokens(1, 6).expand(3, -1, -1))
+        assert_compiled(step, tokens().mT.contiguous().mT)  # as a patch embedding leaves them
         assert_compiled(step, tokens(6, 2).transpose(0, 1), compiles=1)
 
 
@@ -248,7 +313,7 @@ def test_foreign_function_is_never_traced(warm_engine, monkeypatch):
     [
         (toys.Capturing, "tracing failed"),
         (toys.Literal, "neither an input nor one of its weights"),
-        (toys.ValueBranch, "tracing failed"),
+        (toys.ValueBranch, "depends on the values in a tensor"),
         (toys.ReadsObject, "reads ReadsObject.knob"),
         (toys.Straying, "part of it runs on meta"),
     ],
