@@ -1,6 +1,7 @@
 """Nodes that stand in for the text encoders and the real width of ComfyUI's model families."""
 
 import json
+import sys
 import zlib
 from types import SimpleNamespace
 
@@ -41,6 +42,36 @@ def SeededPrompt(text, width, least, options):
 
     made = {name: make(name, value) for name, value in json.loads(options).items()}
     return [[make("text", [1, tokens, width]), {"pooled_output": None} | made]]
+
+
+@node("MODEL", model="MODEL", kind="STRING", amount="FLOAT")
+def FamilyPatch(model, kind, amount):
+    model = model.clone()
+    if kind == "wan":  # as InfiniteTalk: the first patch leaves the second a note
+
+        def note(given):
+            given["transformer_options"]["note"] = given["q"].flatten(2) * given["k"].flatten(2)
+            return given["x"]
+
+        def add(given):
+            options = given["transformer_options"]
+            return given["x"] + options.pop("note") * amount * (1 + options["block_index"])
+
+        model.set_model_attn1_patch(note)
+        model.set_model_attn2_patch(add)
+    elif kind == "qwen":
+        model.set_model_attn1_patch(
+            lambda q, k, v, extra_options, **_: {"v": v * amount / extra_options["img_slice"][0]}
+        )
+    return model
+
+
+@node("LATENT", latent="LATENT", seconds="FLOAT")
+def KeepCompiler(latent, seconds):
+    """Starting the compile process takes nearly as long as compiling a tiny block."""
+    process = next(m for name, m in sys.modules.items() if name.endswith(".nodes.process"))
+    process.engine().queue._linger = seconds
+    return latent
 
 
 @node("LATENT", latent="LATENT")

@@ -1,0 +1,112 @@
+"""Tiny models of ComfyUI's families, each beside eager. docs/families.md lists the results."""
+
+import os
+
+import pytest
+
+from support import models
+from support.server import Server
+from support.workflows import COMPILE, Workflow, error, lora, text_to_image, two_experts
+
+#: How many blocks each has, and how many compiles they need.
+FAMILIES = {
+    "wan21": (3, 1), "qwen": (2, 1), "sd35_medium": (4, 3), "z_image": (7, 3), "kontext": (4, 2),
+}  # fmt: skip
+MORE_FAMILIES = {
+    "wan21_i2v": (3, 1), "wan21_vace": (8, 3), "wan22_5b": (3, 1), "qwen_edit": (2, 1),
+    "qwen_edit_2511": (2, 1), "sd35_large": (4, 2),
+    "ace_step": (8, 2), "auraflow": (4, 2), "cascade": (8, 2), "chroma": (6, 3),
+    "cogvideox": (2, 1), "cosmos": (2, 1), "cosmos_predict2": (2, 1), "flux2": (4, 2),
+    "hidream": (4, 2), "hunyuan3d": (4, 2), "hunyuan_dit": (6, 2), "hunyuan_video": (6, 3),
+    "kandinsky5": (4, 2), "ltxv": (2, 1), "lumina2": (7, 3), "mochi": (3, 2), "omnigen2": (6, 2),
+    "pixart": (2, 1), "stable_audio": (2, 2),
+}  # fmt: skip
+on_request = pytest.mark.skipif(not os.environ.get("ALL_FAMILIES"), reason="set ALL_FAMILIES=1")
+# Prompts of equal length share a batch.
+FIRST = {"prompt": "a red fox", "negative": "a bad photo"}
+OTHERS = [
+    {"width": 160, "height": 96, "frames": 9, "prompt": "fox " * 11, "negative": "blur " * 11},
+    {"width": 96, "height": 224, "frames": 13, "prompt": "hen " * 40, "negative": "fog " * 40},
+]
+
+
+class Bench:
+    def __init__(self, server, folder, tolerance):
+        self.server, self.folder, self.tolerance = server, folder, tolerance
+
+    def write(self, *names):
+        for name in names:
+            models.write(self.folder, name)
+
+    def compare(self, workflow, nodes=()):
+        """`workflow` takes the nodes that the MODEL passes through."""
+        ours = self.server.run(workflow([*nodes, COMPILE]))
+        assert ours.counted["eager_calls"] == 0 < ours.counted["compiled_calls"], self.messages()
+        assert error(ours.latent, self.server.run(workflow(nodes)).latent) < self.tolerance
+        return ours
+
+    def messages(self):
+        return self.server.status()["messages"][-3:]
+
+    def keep_compiler(self, seconds):
+        graph = Workflow()
+        latent = graph.add("SeededLatent", shape="1", seed=0)
+        graph.add("Nothing", image=graph.add("KeepCompiler", latent=latent, seconds=seconds))
+        self.server.run(graph)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def bench(request, tmp_path_factory, model_folder, store):
+    if request.param == "cpu":
+        made = Bench(request.getfixturevalue("cpu_server"), model_folder, 1e-4)
+        made.keep_compiler(30)
+        yield made
+        made.keep_compiler(0)
+        return
+    base = tmp_path_factory.mktemp("families")
+    with Server(base, model_folder, env={"WARMSTART_CACHE_DIR": store}) as server:
+        made = Bench(server, model_folder, 3e-2)  # of a latent after two steps in bf16
+        made.keep_compiler(30)
+        yield made
+
+
+def sampling(name, **settings):
+    return lambda nodes: text_to_image(name, nodes, **FIRST | settings)
+
+
+@pytest.mark.parametrize(
+    "family", [*FAMILIES, *(pytest.param(name, marks=on_request) for name in MORE_FAMILIES)]
+)
+def test_every_block_compiles_and_new_sizes_prompts_and_loras_compile_nothing(bench, family):
+    name, (blocks, compiles) = f"tiny_{family}", (FAMILIES | MORE_FAMILIES)[family]
+    bench.write(name, f"{name}_lora")
+    logged = len(bench.server.log())
+    first = bench.compare(sampling(name))
+    assert first.counted["compiled_calls"] == 2 * blocks  # two steps
+    assert first.counted["compiles"] <= compiles
+    for settings in OTHERS:
+        assert bench.compare(sampling(name, **settings)).counted["traces"] == 0
+    adapted = bench.compare(sampling(name), [lora(f"{name}_lora")])
+    assert adapted.counted["traces"] == 0
+    assert error(adapted.latent, first.latent) > max(bench.tolerance, 1e-2)  # so the blocks count
+    assert "unet missing" not in bench.server.log()[logged:]
+
+
+def test_both_experts_of_wan_share_one_compile(bench):
+    bench.write("tiny_wan22_high", "tiny_wan22_low")
+    high = bench.compare(sampling("tiny_wan22_high", steps=4))
+    both = bench.compare(lambda nodes: two_experts(nodes, **FIRST))
+    assert (both.counted["traces"], both.counted["compiled_calls"]) == (0, 4 * 3)
+    assert error(both.latent, high.latent) > 0.1
+
+
+@on_request
+@pytest.mark.parametrize(("name", "kind"), [("tiny_wan21", "wan"), ("tiny_qwen", "qwen")])
+def test_attention_patch_takes_effect_inside_compiled_blocks(bench, name, kind):
+    bench.write(name)
+    weak, strong = (
+        bench.compare(sampling(name), [("FamilyPatch", {"kind": kind, "amount": amount})])
+        for amount in (0.5, -20.0)
+    )
+    assert strong.counted["traces"] == 0
+    assert error(strong.latent, weak.latent) > 0.1
