@@ -2,52 +2,52 @@
 
 import argparse
 import json
-import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import bundle, doctor, upkeep
+from .batch import arguments as batch_arguments
+from .batch import command as batch
+from .console import Outcome, absolute_path, printable
 from .errors import Unsupported
 from .options import store_override, user_store
 from .store import Store
 from .upkeep import Item
 
 
-class Outcome(NamedTuple):
-    data: dict[str, Any]  # for --json
-    lines: list[str]
-    failed: bool = False
-
-
 def main(arguments: Sequence[str] | None = None, checkout: Path | None = None) -> int:
-    """Returns 0, or 1 if something is wrong or was refused. Bad usage exits with 2."""
-    args = _parser().parse_args(arguments)
-    args.store = args.store or store_override() or _comfyui_store(checkout)
-    if args.store is None and checkout is None:  # installed as a package, for `warmstart.compile`
-        args.store = user_store()
+    """Returns 0, 1 if something is wrong or was refused, or 130 for an interrupted batch.
+
+    Bad usage exits with 2.
+    """
+    args = _parse(list(sys.argv[1:] if arguments is None else arguments), checkout)
     try:
         outcome = args.run(args)
     except (OSError, ValueError, Unsupported) as error:
         cause = str(error)
         if isinstance(error, OSError) and error.filename:
             cause = f"{error.filename}: {error.strerror}"
-        if not args.json:
-            print(_printable(f"warmstart: {cause}."), file=sys.stderr)
-        outcome = Outcome({"error": cause}, [], failed=True)
+        outcome = Outcome({"error": cause}, [], failed=True, complaint=cause)
     for line in [json.dumps(outcome.data)] if args.json else outcome.lines:
-        print(_printable(line))
+        print(printable(line), flush=True)
+    if outcome.complaint and not args.json:
+        print(printable(f"warmstart: {outcome.complaint}."), file=sys.stderr)
     return int(outcome.failed)
 
 
-def _printable(line: str) -> str:
-    """Names come from files, and a console may lack their letters."""
-    encoding = sys.stdout.encoding or "ascii"
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+def _parse(words: list[str], checkout: Path | None) -> argparse.Namespace:
+    end = words.index("--") if words[:1] == ["run"] and "--" in words else len(words)
+    args = _parser().parse_args(words[:end])
+    args.flags, args.checkout = words[end + 1 :], checkout
+    if args.run is not batch.run:  # which leaves the store to the ComfyUI that it uses
+        args.store = args.store or store_override() or _comfyui_store(checkout)
+        if args.store is None and checkout is None:  # installed as a package, for `compile`
+            args.store = user_store()
+    return args
 
 
 def _comfyui_store(checkout: Path | None) -> Path | None:
@@ -58,7 +58,9 @@ def _comfyui_store(checkout: Path | None) -> Path | None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="warmstart", description="Looks after Warmstart.")
+    parser = argparse.ArgumentParser(
+        prog="warmstart", description="Runs batches, and looks after Warmstart."
+    )
     commands = parser.add_subparsers(required=True, metavar="command")
 
     def add(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
@@ -67,10 +69,13 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.set_defaults(run=run)
         command.add_argument("--json", action="store_true", help="print one JSON object")
-        command.add_argument("--store", type=_path, metavar="FOLDER", help="the store's folder")
+        command.add_argument(
+            "--store", type=absolute_path, metavar="FOLDER", help="the store's folder"
+        )
         return command
 
     add(commands, "doctor", _doctor)
+    batch_arguments.add_to(add(commands, "run", batch.run))
     cache = commands.add_parser("cache", help="Works on the store of compiled code.")
     actions = cache.add_subparsers(required=True, metavar="action")
     add(actions, "list", _list)
@@ -80,17 +85,13 @@ def _parser() -> argparse.ArgumentParser:
     prune.add_argument("--unusable", action="store_true", help="also those for other machines")
     prune.add_argument("--dry-run", action="store_true", help="only say what would go")
     export = add(actions, "export", _export)
-    export.add_argument("file", type=_path)
+    export.add_argument("file", type=absolute_path)
     export.add_argument("ids", nargs="*", help="entries; by default all that are whole")
     export.add_argument("--force", action="store_true", help="replace the file")
     load = add(actions, "import", _import)
-    load.add_argument("file", type=_path)
+    load.add_argument("file", type=absolute_path)
     load.add_argument("--trust", action="store_true", help="accept that its code will be run")
     return parser
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text)))
 
 
 def _doctor(args: argparse.Namespace) -> Outcome:

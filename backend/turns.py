@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import TypeVar
 
-VARIABLE = "WARMSTART_TURNS"  # the exchange's key in hex, a space, and its address
+VARIABLE = "WARMSTART_TURNS"  # the exchange's key in hex, a space, and its port on loopback
 NEWS, NO_NEWS = b"news", b"none"
 
 _Made = TypeVar("_Made")
@@ -37,7 +37,8 @@ def once(find: Callable[[], _Made | None], make: Callable[[], _Made]) -> _Made:
 def _turn() -> Iterator[bool]:
     from multiprocessing.connection import Client
 
-    key, _, address = os.environ[VARIABLE].partition(" ")
+    key, port = os.environ[VARIABLE].split()
+    address = "127.0.0.1", int(port)
     with ExitStack() as turn:
         news = False
         with suppress(OSError, EOFError):  # without the exchange, the job still finishes

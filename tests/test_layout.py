@@ -7,6 +7,8 @@ import sys
 
 from support import CHECKOUT
 
+OWN_IMPORTS = {"pipelines": {"diffusers"}, "batch": {"comfy_cli", "tqdm"}, "cluster": {"ray"}}
+
 
 def sources(folder):
     return {path: path.read_text(encoding="utf-8") for path in (CHECKOUT / folder).rglob("*.py")}
@@ -25,7 +27,7 @@ def test_backend_imports_only_torch_triton_and_itself():
     allowed = {*sys.stdlib_module_names, "torch", "triton", "warmstart"}
     for path, text in sources("backend").items():
         depth = len(path.relative_to(CHECKOUT / "backend").parts)
-        own = {"diffusers"} if path.parent.name == "pipelines" else set()
+        own = OWN_IMPORTS.get(path.parent.name, set())
         for level, name in imports(text):
             assert level <= depth if level else name.partition(".")[0] in allowed | own, (
                 path,
@@ -74,3 +76,8 @@ def test_loading_the_plugin_changes_nothing_and_imports_no_compiler():
     command = [sys.executable, "-c", LOAD_AND_COMPARE]
     done = subprocess.run(command, cwd=CHECKOUT / "tests", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_wheel_lists_every_package():
+    listed = re.findall(r'"warmstart\.(\w+)"', (CHECKOUT / "pyproject.toml").read_text("utf-8"))
+    assert sorted(listed) == sorted(p.parent.name for p in CHECKOUT.glob("backend/*/__init__.py"))

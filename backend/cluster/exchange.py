@@ -1,0 +1,68 @@
+"""A worker's store, and the place where its ComfyUI asks for a turn. See `turns`."""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Listener
+from pathlib import Path
+from typing import Any
+
+from .. import turns, upkeep
+from ..store import DRAFT_NAME, Store
+from .pool import pack, unpack
+
+
+class Exchange:
+    """The store starts empty, so that no choice from another time can differ from the others'."""
+
+    def __init__(self, folder: Path) -> None:
+        self._store, key = Store(folder / "store"), secrets.token_bytes(32)
+        self._listener = Listener(("127.0.0.1", 0), authkey=key)
+        self._asking: Any = None
+        self._shared: set[Path] = set()
+        #: How many of the pool's bundles it has.
+        self.count = 0
+        self.variables = {
+            "WARMSTART_CACHE_DIR": str(self._store.root),
+            turns.VARIABLE: f"{key.hex()} {self._listener.address[1]}",
+        }
+
+    def receive(self, bundles: Sequence[bytes]) -> None:
+        own = self._files() - self._shared
+        for data in bundles:
+            unpack(self._store, data)
+            self.count += 1
+        self._shared = self._files() - own
+
+    def wait_for_request(self) -> int:
+        while self._asking is None:
+            with suppress(ConnectionError, EOFError, AuthenticationError):
+                self._asking = self._listener.accept()
+        return self.count
+
+    def grant(self, bundles: Sequence[bytes]) -> bytes | None:
+        """Lasts as long as the turn, and returns the next bundle of the pool if it made one."""
+        asking, self._asking = self._asking, None
+        if asking is None:  # this actor has been restarted since
+            return None
+        with asking:
+            self.receive(bundles)
+            with suppress(OSError, EOFError):
+                asking.send_bytes(turns.NEWS if bundles else turns.NO_NEWS)
+                asking.recv_bytes()  # nothing comes; it ends when the connection does
+        made = self.unshared()
+        self.count += made is not None
+        return made
+
+    def unshared(self) -> bytes | None:
+        if not (new := self._files() - self._shared):
+            return None
+        stems = {path.stem for path in new}
+        data = pack(self._store, [e.id for e in upkeep.entries(self._store) if e.id in stems])
+        self._shared |= new
+        return data
+
+    def _files(self) -> set[Path]:
+        found = self._store.folder.glob("*/*")
+        return {path for path in found if not DRAFT_NAME.fullmatch(path.name)}
