@@ -51,25 +51,14 @@ class Server:
         port=None,
     ):
         self.base = Path(base)
-        (self.base / "custom_nodes").mkdir(parents=True, exist_ok=True)
-        _install(CHECKOUT, self.base / "custom_nodes" / folder_name)
-        _install(Path(__file__).with_name("helper_nodes"), self.base / "custom_nodes" / "helpers")
-        for pack in packs:
-            _install(pack, self.base / "custom_nodes" / pack.name)
-        paths = {"seeded": {"base_path": str(models), **{name: name for name in FOLDERS}}}
-        text = json.dumps(paths | (extra_paths or {}), ensure_ascii=False)
-        (self.base / "paths.yaml").write_text(text, encoding="utf-8")
+        furnished = furnish(self.base, models, folder_name, extra_paths, packs)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = port or probe.getsockname()[1]
         command = [
             sys.executable, str((comfyui or comfyui_path()) / "main.py"), "--listen", "127.0.0.1",
-            "--port", str(self.port), "--disable-api-nodes", "--base-directory", str(self.base),
-            "--extra-model-paths-config", str(self.base / "paths.yaml"),
-            "--database-url", "sqlite:///:memory:", *flags,
+            "--port", str(self.port), "--database-url", "sqlite:///:memory:", *furnished, *flags,
         ]  # fmt: skip
-        if importlib.util.find_spec("comfyui_frontend_package") is None:
-            command += ["--front-end-root", str(self.base)]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMSTART_")}
         self._log = self.base / f"server-{self.port}.log"
         with self._log.open("wb") as log:
@@ -170,6 +159,23 @@ class Server:
             events[f"execution_{name}"]["timestamp"] / 1000 for name in ("start", "success")
         )
         return Result(end - queued, end - start, files, counted)
+
+
+def furnish(base, models, folder_name="warmstart", extra_paths=None, packs=()):
+    """Installs this checkout and the packs in a base folder. Returns ComfyUI's flags for it."""
+    (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
+    _install(CHECKOUT, base / "custom_nodes" / folder_name)
+    _install(Path(__file__).with_name("helper_nodes"), base / "custom_nodes" / "helpers")
+    for pack in packs:
+        _install(pack, base / "custom_nodes" / pack.name)
+    paths = {"seeded": {"base_path": str(models), **{name: name for name in FOLDERS}}}
+    text = json.dumps(paths | (extra_paths or {}), ensure_ascii=False)
+    (base / "paths.yaml").write_text(text, encoding="utf-8")
+    flags = ["--disable-api-nodes", "--base-directory", str(base)]
+    flags += ["--extra-model-paths-config", str(base / "paths.yaml")]
+    if importlib.util.find_spec("comfyui_frontend_package") is None:
+        flags += ["--front-end-root", str(base)]
+    return flags
 
 
 def _install(source, target):
