@@ -7,6 +7,7 @@ kernels' conditions on sizes add no guards.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import fingerprint, turns
 from .compiler.capture import stall
+from .kernels import Kernels
 from .store import Store
 
 # The first is ComfyUI's own choice. Each falls back to the others for inputs that it rejects.
@@ -29,55 +31,71 @@ _ORDERS = {
     name: [first, *(b for b in _BACKENDS.values() if b != first), SDPBackend.MATH]
     for name, first in _BACKENDS.items()
 }
-_DEFAULT = "flash"
+_DEFAULT, _OWN = "flash", "warmstart"
 # cuDNN plans for 70 ms at each new size, and builds each kernel for 0.5 s in each process. So it
 # must win by a margin, and is not tried where the first product has few multiplications.
-_MARGIN_MICROSECONDS = 10.0
+_HEAD_STARTS = {_DEFAULT: 10.0, _OWN: 12.0}  # microseconds; ours is also the quickest to launch
 _LEAST_WORK = 2**31
 _FEW_KEYS = 512  # up to here it is attention to a prompt, which favours other kernels
 
-_tuner: ContextVar["AttentionTuner | None"] = ContextVar("warmstart_attention", default=None)
+_tuner: ContextVar["tuple[AttentionTuner, bool] | None"] = ContextVar("warmstart", default=None)
+
+
+def suits_own_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Heads of 128 are what the libraries' kernels were tuned for."""
+    width, alike = q.shape[3], q.shape[1::2] == k.shape[1::2] == v.shape[1::2]
+    odd = width != 128 and width <= 160 and width % 8 == 0
+    return alike and odd and q.dtype.itemsize == 2 and min(q.numel(), k.numel()) > 0
 
 
 class AttentionTuner:
     """Measures once for each class of shapes. The store keeps the choice, and so the bits."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(
+        self, store: Store, kernels: Callable[[torch.device], Kernels | None] = lambda _: None
+    ) -> None:
+        self._store, self.kernels = store, kernels
         self.choices: dict[tuple[torch.device, str], str] = {}
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _tuner.set(self)
+    def active(self, *, own_kernel: bool = True) -> Iterator[None]:
+        token = _tuner.set((self, own_kernel))
         try:
             yield
         finally:
             _tuner.reset(token)
 
-    def choose(self, q: Tensor, k: Tensor, masked: bool, run: Callable[[str], Tensor]) -> str:
-        if q.numel() * k.shape[2] < _LEAST_WORK:
+    def choose(
+        self, q: Tensor, k: Tensor, masked: bool, own: bool, run: Callable[[str], Tensor]
+    ) -> str:
+        """With `own`, Warmstart's kernel is among the candidates."""
+        small = q.numel() * k.shape[2] < _LEAST_WORK
+        if small and not own:
             return _DEFAULT
         keys = "few" if k.shape[2] <= _FEW_KEYS else "many"
-        shape = f"{q.dtype}, heads of {q.shape[3]}, {keys} keys{', masked' if masked else ''}"
+        shape = f"{q.dtype}, heads of {q.shape[3]}, {keys} keys"
+        shape += ", masked" * masked + ", small" * small + ", own kernel too" * own
         if (q.device, shape) not in self.choices:
             if torch.cuda.is_current_stream_capturing():
                 return _DEFAULT
+            names = [*([_DEFAULT] if small else _BACKENDS), *[_OWN] * own]
             question = {**fingerprint.machine(q.device), "attention": shape}
-            choice = self._stored(question) or turns.once(
-                lambda: self._stored(question), lambda: self._measure(question, run)
-            )
+            stored = partial(self._stored, question, names)
+            choice = stored() or turns.once(stored, partial(self._measure, question, names, run))
             if choice == "cudnn" and not masked:
                 _build_both_kernels(q, k)
             self.choices = {**self.choices, (q.device, shape): choice}
         return self.choices[q.device, shape]
 
-    def _stored(self, question: dict[str, str]) -> str | None:
+    def _stored(self, question: dict[str, str], names: list[str]) -> str | None:
         choice = self._store.choice(question)
-        return choice if choice in _BACKENDS else None
+        return choice if choice in names else None
 
-    def _measure(self, question: dict[str, str], run: Callable[[str], Tensor]) -> str:
-        times = {name: _microseconds(name, run) for name in _BACKENDS}
-        choice = min(times, key=lambda n: times[n] - _MARGIN_MICROSECONDS * (n == _DEFAULT))
+    def _measure(
+        self, question: dict[str, str], names: list[str], run: Callable[[str], Tensor]
+    ) -> str:
+        times = {name: _microseconds(name, run) for name in names}
+        choice = min(names, key=lambda name: times[name] - _HEAD_STARTS.get(name, 0))
         with suppress(OSError):
             self._store.save_choice(question, choice, {n: min(t, 1e9) for n, t in times.items()})
         return choice
@@ -103,13 +121,13 @@ def _microseconds(name: str, run: Callable[[str], Tensor], repeats: int = 3) -> 
         for _ in range(repeats):
             run(name)
         end.record()
-    except RuntimeError:
+    except Exception:  # Triton has errors of its own for a kernel that does not fit the card
         return float("inf")
     end.synchronize()
     return start.elapsed_time(end) * 1000 / repeats
 
 
-def _attend(
+def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensor:
     def plain() -> Tensor:
@@ -119,13 +137,27 @@ def _attend(
         )
 
     def run(name: str) -> Tensor:
+        if name == _OWN:
+            tokens = (x.transpose(1, 2) for x in (q, k, v))
+            result: Tensor = kernels.attend(*tokens, q.shape[3] ** -0.5 if scale is None else scale)
+            return result.transpose(1, 2)
         with sdpa_kernel(_ORDERS[name], set_priority=True):
-            return plain()
+            return _tokens_outermost(plain())
 
     if not q.is_cuda:
         return _tokens_outermost(plain())
-    tuner = _tuner.get()
-    return _tokens_outermost(run(tuner.choose(q, k, mask is not None, run) if tuner else _DEFAULT))
+    if (active := _tuner.get()) is None:
+        return run(_DEFAULT)
+    tuner, own = active
+    own = (
+        own
+        and mask is None
+        and not causal
+        and (scale is None or scale > 0)
+        and suits_own_kernel(q, k, v)
+    )
+    kernels: Any = tuner.kernels(q.device) if own else None
+    return run(tuner.choose(q, k, mask is not None, kernels is not None, run))
 
 
 def _tokens_outermost(x: Tensor) -> Tensor:
@@ -141,8 +173,9 @@ _library.define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale) -> Tensor",
     tags=(torch.Tag.needs_exact_strides,),
 )
-_library.impl("attention", _attend, "CompositeExplicitAutograd")
+_library.impl("attention", attend, "CompositeExplicitAutograd")
 torch.library.register_fake("warmstart::attention", _result_like, lib=_library)
+OPERATOR = torch.ops.warmstart.attention.default
 
 
 def _redirect(

@@ -25,13 +25,14 @@ class Blueprint:
     def __init__(self, request: Request) -> None:
         structure = request.structure
         self.host, self.layouts = request.host, request.layouts
+        self.slots, self.fusions = len(structure.slots), request.fusions
         self.recorder = Recorder(request.host, structure.packages)
         self.weight_shapes = [list(weight.shape) for weight in request.weights]
         shapes = [torch.empty(tensor.shape, device="meta") for tensor in request.call.tensors]
         self.call = request.call.with_tensors(shapes)
         self.call.hidden = [hidden._replace(value=None) for hidden in request.call.hidden]
 
-        gaps: list[Any] = [_Gap(index) for index in range(len(request.weights))]
+        gaps: list[Any] = [_Gap(index) for index in range(self.slots)]
         self._twin = structure.twin(gaps, self.recorder.refusals)
         widths = {c.name: getattr(m, "out_features", None) for m, c in structure.callouts.items()}
         self._gaps: list[tuple[dict[str, Any], str, int]] = []

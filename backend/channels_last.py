@@ -28,6 +28,17 @@ def is_pointwise(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear)
 
 
+def is_plain_3x3(layer: nn.Conv2d) -> bool:
+    shape = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
+    return shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and layer.padding_mode == "zeros"
+
+
+def transposed(weight: Tensor) -> Tensor:
+    """Doubling pixels and a 3x3 convolution, as one transposed 4x4 one with 4/9 of the work."""
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    return F.avg_pool2d(wide.flip(2, 3), 2, 1, 1, divisor_override=1).transpose(0, 1)
+
+
 class ChannelsLast:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
@@ -59,6 +70,17 @@ class ChannelsLast:
         weight = layer.weight.flatten(1).to(tokens.dtype)
         return F.linear(tokens, weight, _bias(layer, tokens, with_bias))
 
+    def upsample(
+        self, layer: nn.Conv2d, x: Tensor, size: Sequence[int] | None, weight: Tensor | None
+    ) -> Tensor:
+        """Repeats pixels, then convolves. `weight` is the `transposed` one, if that is kept."""
+        if size is not None and tuple(size) != (2 * x.shape[2], 2 * x.shape[3]):
+            return self.conv(layer, F.interpolate(x, size, mode="nearest"))
+        weight = transposed(layer.weight) if weight is None else weight
+        x = x.contiguous(memory_format=torch.channels_last)
+        weight = weight.to(x.dtype).contiguous(memory_format=torch.channels_last)
+        return F.conv_transpose2d(x, weight, _bias(layer, x, True), stride=2, padding=1)
+
     def add(self, x: Tensor, skip: Tensor, bias: Tensor) -> Tensor:
         return to_map(self.kernels.residual_add(to_tokens(x), to_tokens(skip), bias), x)
 
@@ -68,7 +90,7 @@ class ChannelsLast:
         """A UNet's residual block. `layers` are a norm and a convolution, and the same again."""
         first_norm, first_conv, second_norm, second_conv = layers
         x = x.contiguous(memory_format=torch.channels_last)
-        time = self.project(time_layer, F.silu(emb))
+        time = self.kernels.silu_linear(emb, time_layer.weight, time_layer.bias)
         h = self.conv(first_conv, self.norm(first_norm, x, silu=True), with_bias=False)
         h = self.norm(second_norm, h, silu=True, channel_shift=first_conv.bias, sample_shift=time)
         h = self.conv(second_conv, h, with_bias=False)

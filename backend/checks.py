@@ -10,6 +10,7 @@ from .signature import Call
 
 # Relative error of one block. Rounding stays ten times below these; a wrong result is far above.
 _TOLERANCE = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 5e-3, torch.float64: 1e-6}
+_FP8_TOLERANCE = 0.2  # each product's input is rounded by 3%
 
 
 class Mismatch(Unsupported):
@@ -17,7 +18,11 @@ class Mismatch(Unsupported):
 
 
 def check_on_copies(
-    call: Call, fast: Callable[[Call], object], eager: Callable[[Call], object]
+    call: Call,
+    fast: Callable[[Call], object],
+    eager: Callable[[Call], object],
+    *,
+    in_fp8: bool = False,
 ) -> bool:
     """Run both on copies of the inputs, and compare results and what became of the inputs."""
 
@@ -31,10 +36,10 @@ def check_on_copies(
         if is_out_of_memory(error):
             raise
         raise Unsupported(f"it fails uncompiled too ({summary(error)})") from None
-    return compare(outcome(fast), expected)
+    return compare(outcome(fast), expected, _FP8_TOLERANCE if in_fp8 else None)
 
 
-def compare(result: object, expected: object) -> bool:
+def compare(result: object, expected: object, tolerance: float | None = None) -> bool:
     """Raises `Mismatch` if they differ. False means that eager overflowed, so nothing is known."""
     ours, theirs = Call(result), Call(expected)
     if _kinds(ours.tensors) != _kinds(theirs.tensors):
@@ -49,7 +54,7 @@ def compare(result: object, expected: object) -> bool:
         wide = torch.promote_types(wanted.dtype, torch.float32)
         scale = torch.linalg.vector_norm(wanted, dtype=wide).item()
         error = torch.linalg.vector_norm(got - wanted, dtype=wide).item()
-        if not error <= _TOLERANCE.get(wanted.dtype, 5e-2) * scale:
+        if not error <= (tolerance or _TOLERANCE.get(wanted.dtype, 5e-2)) * scale:
             raise Mismatch(f"its result differed from eager's by {error / max(scale, 1e-30):.1%}")
     return True
 

@@ -1,6 +1,7 @@
-"""Optional copies of weights: repacked for speed, or kept at one address for replays."""
+"""Optional copies of weights: repacked or in fp8 for speed, or kept at one address for replays."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,9 +13,9 @@ class DerivedWeights:
     """The buffers outlive a run. Their contents do not: each new loan overwrites them."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, Tensor] = {}
+        self._buffers: dict[Hashable, Tensor] = {}
         self._pending: list[tuple[Tensor, Tensor]] = []
-        self._used: set[int] = set()
+        self._used: set[Hashable] = set()
 
     @property
     def bytes(self) -> int:
@@ -23,7 +24,7 @@ class DerivedWeights:
     def missing_bytes(self, tensors: Sequence[tuple[int, Tensor]]) -> int:
         return sum(tensor.nbytes for place, tensor in tensors if not self._fits(place, tensor))
 
-    def copy(self, place: int, source: Tensor) -> Tensor:
+    def copy(self, place: Hashable, source: Tensor) -> Tensor:
         """The buffer for this place in the model, channels-last if 4D. `commit` fills it."""
         if not self._fits(place, source):
             layout = torch.channels_last if source.ndim == 4 else torch.contiguous_format
@@ -35,18 +36,33 @@ class DerivedWeights:
         self._pending.append((self._buffers[place], source))
         return self._buffers[place]
 
+    def copy_group(self, number: int, sources: Sequence[Tensor]) -> None:
+        """At once, so that the sources need not last until `commit`."""
+        for index, source in enumerate(sources):
+            self.copy((number, index), source)
+        self._fill()
+
+    def group(self, number: int) -> list[Tensor]:
+        places = ((number, index) for index in itertools.count())
+        return [self._buffers[p] for p in itertools.takewhile(self._buffers.__contains__, places)]
+
     def commit(self) -> None:
-        pending, self._pending = self._pending, []
+        """Buffers that were not asked for since the last commit go."""
         self._buffers = {place: self._buffers[place] for place in self._used}
         self._used = set()
+        self._fill()
+
+    def _fill(self) -> None:
+        pending, self._pending = self._pending, []
         with torch.no_grad():
-            copy_all([pair for pair in pending if pair[0].ndim != 4])
-            copy_all([pair for pair in pending if pair[0].ndim == 4])
+            # Only copies of one type and layout share a launch.
+            for kind in {(target.ndim == 4, target.dtype) for target, _ in pending}:
+                copy_all([(t, source) for t, source in pending if (t.ndim == 4, t.dtype) == kind])
 
     def release(self) -> None:
         self._buffers, self._pending, self._used = {}, [], set()
 
-    def _fits(self, place: int, source: Tensor) -> bool:
+    def _fits(self, place: Hashable, source: Tensor) -> bool:
         have = self._buffers.get(place)
         kind = (source.shape, source.dtype, source.device)
         return have is not None and (have.shape, have.dtype, have.device) == kind

@@ -20,7 +20,9 @@ from .compile_queue import CompileQueue
 from .cuda_graphs import Capturer, StepGraphs
 from .derived import DerivedWeights
 from .errors import Unsupported
+from .fusion.operators import Fused
 from .kernel_builds import KernelBuilds, Norms
+from .kernels import Kernels
 from .pristine import PristineWeights
 from .regions import Regions
 from .status import ModelReport, Status
@@ -68,7 +70,8 @@ class Engine:
         self.kernel_builds = KernelBuilds(self.store, self.queue)
         self.backlog = Backlog(self.queue, self.status)
         self.caches = Caches(self.store, self.regions.loader)
-        self.attention = AttentionTuner(self.store)
+        self.attention = AttentionTuner(self.store, self.kernels)
+        self.fused = Fused(self.kernels, self.status)
         self.verdicts: dict[object, str | None] = {}
         self._lock = threading.Lock()
         self._kept: weakref.WeakKeyDictionary[nn.Module, Kept] = weakref.WeakKeyDictionary()
@@ -110,6 +113,10 @@ class Engine:
             except Unsupported as error:
                 self._convolutions[device] = str(error)
         return self._convolutions[device]
+
+    def kernels(self, device: torch.device) -> Kernels | None:
+        found = self.convolutions(device)
+        return None if isinstance(found, str) else found.kernels
 
     def snapshot(self) -> dict[str, Any]:
         """The status, ready for JSON. Any thread may ask at any time."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .compiler import modules
 from .structure import Numbering
@@ -21,6 +21,8 @@ class Rewrite:
     forward: Callable[..., Any]
     inner_list: str | None = None  # a child list of blocks that it calls but does not own
     worth_a_graph: bool = False  # it makes many launches, and runs nobody else's code
+    #: Makes another form of its convolution weight, for `forward` to get as `derived`.
+    derive: Callable[[Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,21 @@ _ENGINE_FILES = (
     "attention.py",
     "blueprint.py",
     "callouts.py",
+    "fp8.py",
     "provenance.py",
     "signature.py",
     "structure.py",
     "tracing.py",
     "compiler/graph_format.py",
     "compiler/inductor.py",
+    "compiler/products.py",
     "compiler/symbols.py",
+    "fusion/forms.py",
+    "fusion/marks.py",
+    "compiler/nodes.py",
+    "fusion/operators.py",
+    "fusion/patterns.py",
+    "kernels/reference.py",
 )
 
 

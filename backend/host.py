@@ -106,6 +106,18 @@ class Host:
         """Keep all weights in place for a step. Yields their epoch, or None if they do not fit."""
         return nullcontext(0)
 
+    def weights_epoch(self) -> Hashable:
+        """For copies that replace the weights: it changes with their values, not their places."""
+        return 0
+
+    def is_steady(self, slots: Sequence[Slot]) -> bool:
+        """Whether `lend` gives the same values throughout that epoch."""
+        return True
+
+    def streaming(self) -> AbstractContextManager[None]:
+        """If the host can, it takes the weights out of VRAM, and `lend` leaves none there."""
+        return nullcontext()
+
     def arriving_weights(self) -> AbstractContextManager[bool]:
         """True if this step should `lend` each block its weights, as they reach the device."""
         return nullcontext(False)

@@ -82,6 +82,7 @@ def build(device: torch.device, folder: Path, dtype: torch.dtype, norms: Norms) 
         norm(silu=True)
         norm(silu=True, channel_shift=vector, sample_shift=x.new_zeros(2, channels))
         found.residual_add(x, x, vector)
+        found.silu_linear(x[0], x[1], vector)
 
 
 def start_triton(device: torch.device, folder: Path) -> None:

@@ -17,7 +17,7 @@ from .variant import Variant
 # The parts of a key, in the order in which a difference is worth telling.
 _KEY_PARTS = {
     "structure": "the layers", "weights": "the weights", "inputs": "the inputs",
-    "arguments": "the arguments",
+    "arguments": "the arguments", "fusions": "the fusions",
 }  # fmt: skip
 _CONTEXT = 60  # characters shown on each side of a difference
 
@@ -81,7 +81,6 @@ class Loader:
 
     def install(self, variant: Variant, code: bytes, device: torch.device) -> None:
         if (checksum := digest(code)) not in self._loaded:
-            from . import attention, callouts  # noqa: F401  (they register the code's operators)
             from .compiler import inductor
 
             kernel_builds.start_triton(device, self._store.kernel_folder)

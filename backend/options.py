@@ -1,4 +1,4 @@
-"""What a user can choose: when to compile, and which optimisations to leave out."""
+"""What a user can choose: when to compile, the precision, and which optimisations to leave out."""
 
 import os
 from dataclasses import dataclass
@@ -7,7 +7,11 @@ from typing import Literal
 
 OnMiss = Literal["compile", "eager", "stop"]
 WHEN = ("auto", "before_sampling", "background")
-PARTS = ("regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts", "switch")
+PRECISIONS = ("default", "fp8")
+FUSIONS = ("geglu", "gelu", "norms", "qkv", "rope", "sums")
+PARTS = (
+    "regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts", "switch", *FUSIONS
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -15,20 +19,24 @@ class Options:
     background: bool = False
     disabled: frozenset[str] = frozenset()
     on_miss: OnMiss = "compile"  # what a block does if the store has no code for it
+    precision: str = "default"
 
     @classmethod
-    def resolve(cls, when: str = "auto", default: str = "background") -> "Options":
+    def resolve(
+        cls, when: str = "auto", default: str = "background", precision: str = "default"
+    ) -> "Options":
         """Combine a node's choice with `WARMSTART_WHEN` and `WARMSTART_DISABLE`."""
         source = "when"
         if when == "auto":
             source = "WARMSTART_WHEN"
             when = os.environ.get(source, "").strip().lower() or "auto"
         _require(source, when, WHEN)
+        _require("precision", precision, PRECISIONS)
         disabled = os.environ.get("WARMSTART_DISABLE", "").lower().replace(",", " ").split()
         for part in disabled:
             _require("WARMSTART_DISABLE", part, PARTS)
         when = default if when == "auto" else when
-        return cls(background=when == "background", disabled=frozenset(disabled))
+        return cls(when == "background", frozenset(disabled), precision=precision)
 
     def uses(self, part: str) -> bool:
         return part not in self.disabled

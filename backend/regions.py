@@ -2,13 +2,12 @@
 
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from concurrent.futures import wait
+from functools import partial
 from typing import Any
 
-from torch import Tensor
-
-from . import callouts, checks, memory, turns
+from . import callouts, checks, fp8, memory, turns
 from .builder import Builder
 from .compile_queue import CompileFailed, CompileQueue, Job
 from .errors import CacheMiss, NoCode, Unsupported, is_out_of_memory, summary
@@ -150,7 +149,7 @@ def _check(variant: Variant, request: Request) -> None:
     try:
         with callouts.rehearsing():
             variant.checked = checks.check_on_copies(
-                request.call, fast, lambda call: _eager(request, call, request.weights)
+                request.call, fast, partial(_eager, request), in_fp8=request.in_fp8
             )
     except checks.Mismatch as error:
         if variant.entry is not None:
@@ -161,6 +160,9 @@ def _check(variant: Variant, request: Request) -> None:
         variant.fail(reason, retry=is_out_of_memory(error))
 
 
-def _eager(request: Request, call: Call, weights: Sequence[Tensor]) -> Any:
+def _eager(request: Request, call: Call) -> Any:
     args, kwargs = call.rebuild()
+    weights = fp8.restored(
+        request.weights, len(request.structure.slots), request.host.compute_dtype
+    )
     return request.structure.twin(weights).forward(*args, **kwargs)

@@ -67,18 +67,19 @@ class Request:
         classes: Classes,
         flags: Flags,
         run: RunScope,
+        fusions: tuple[str, ...] = (),
         callouts: tuple[str, ...] = (),
         may_stop: bool = False,
     ) -> None:
         """With `may_stop`, a call that ends halfway leaves its inputs as they were."""
         self._may_stop = may_stop
         self.structure, self.host, self.run = structure, host, run
-        self.classes, self.flags = classes, flags
+        self.classes, self.flags, self.fusions = classes, flags, fusions
         self.weights, self._weights = weights.tensors, weights
         self.cause = FIRST_USE  # of a compile, should one be needed
         self._take(Call(arguments, symbolic_ints=True))
         self.sizes = self.call.sizes()
-        self.kind = (structure.key, weights.signature, self._input_layouts, callouts)
+        self.kind = (structure.key, weights.signature, self._input_layouts, callouts, fusions)
         self.signature = (self.kind, self.call.template, flags)
 
     def _take(self, call: Call) -> None:
@@ -132,6 +133,10 @@ class Request:
         return [*self._input_layouts, *self._weights.layouts]
 
     @property
+    def in_fp8(self) -> bool:
+        return len(self.weights) > len(self.structure.slots)
+
+    @property
     def label(self) -> str:
         name = type(self.structure.root).__name__
         tensors = self.call.tensors
@@ -145,6 +150,7 @@ class Request:
             "weights": self._weights.lines,
             "arguments": describe(self.call.template, depth=-64),
             "inputs": [f"{_text(x)} {list(x.small_sizes)}" for x in self._input_layouts],
+            "fusions": " ".join(self.fusions),
         }
 
     def key(self) -> str:

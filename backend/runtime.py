@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 from . import memory, toolchain
-from .binding import bind, unbind
+from .binding import bind, bind_in_fp8, unbind
 from .compiler import modules, precision
 from .engine import Engine
 from .errors import Unsupported, is_out_of_memory, summary
 from .families import Family
+from .fusion import patterns
 from .host import Arguments, Host
 from .kernel_builds import norms_of
 from .options import Options
@@ -56,7 +57,7 @@ class Run:
         #: The counts of steps for which nothing was ready, by the form of their arguments.
         self._all_eager: dict[Hashable, Counter[str]] = {}
         self._last_counts: Counter[str] | None = Counter()  # None if something was
-        self._pacer = Pacer(host.device)
+        self._pacer, self._fusions = Pacer(host.device), patterns.chosen(options, host.device)
         self._plan: Plan | None = None
         self._bound: Hashable = None  # the plan and the epoch of the weights that the units have
         self._resident = False  # every weight is held, as a replay needs
@@ -160,7 +161,7 @@ class Run:
         with ExitStack() as stack:
             stack.callback(self._finish, step)
             try:
-                epoch = None if self._frugal else stack.enter_context(self._host.hold_weights())
+                epoch = self._epoch(stack)
             except Unsupported as error:
                 self.skip(str(error))
                 return forward(*arguments[0], **arguments[1])
@@ -186,7 +187,9 @@ class Run:
             if is_current and state != self._bound:
                 self._bind(plan, state, step)
             if self._options.uses("attention"):
-                stack.enter_context(self._engine.attention.active())
+                own_kernel = self._options.uses("kernels")
+                stack.enter_context(self._engine.attention.active(own_kernel=own_kernel))
+            stack.enter_context(self._engine.fused.active())
             launch = partial(self._launch, plan, forward)
             if pure is None or not self._resident:
                 if self._resident and self._family.replayable and not self._replay_obstacle():
@@ -198,6 +201,14 @@ class Run:
             first = partial(launch, step, arguments)
             result, self.report.replay = graphs.run(step, pure, first, launch)
             return result
+
+    def _epoch(self, stack: ExitStack) -> Hashable | None:
+        """None if each block must borrow its weights for each call."""
+        if self._frugal:
+            return None
+        if self._options.precision == "fp8":
+            return "fp8", self._host.weights_epoch()
+        return stack.enter_context(self._host.hold_weights())
 
     def _new_step(self, plan: Plan, arguments: Arguments) -> Step:
         convolutions: Any = "WARMSTART_DISABLE turns kernels off"
@@ -212,6 +223,7 @@ class Run:
             scope=self._scope,
             regions=self._engine.regions,
             flags=precision.flags(),
+            fusions=self._fusions,
             pacer=self._pacer,
             convolutions=convolutions,
             verdicts=self._engine.verdicts,
@@ -254,9 +266,13 @@ class Run:
 
     def _bind(self, plan: Plan, state: Hashable, step: Step) -> None:
         repack = self._options.uses("copies") and not isinstance(step.convolutions, str)
-        self._kept.filled_for = None
+        filled, self._kept.filled_for = self._kept.filled_for == state, None
         try:
-            bind(plan.units, self._host, self._kept.derived, repack=repack)
+            if self._options.precision == "fp8":
+                self._kept.pristine.release()
+                bind_in_fp8(plan.units, self._host, self._kept.derived, filled=filled)
+            else:
+                bind(plan.units, self._host, self._kept.derived, repack=repack)
         except Exception as error:
             if not isinstance(error, Unsupported) and not is_out_of_memory(error):
                 raise
@@ -293,6 +309,8 @@ class Run:
         report.compiled_blocks = report.blocks - reasons.total()
         some = "partly compiled" if report.compiled_blocks else "uncompiled"
         report.state = some if reasons else "compiled"
+        report.fp8_layers = self._fp8_layers(step)
+        report.detail = f"{report.fp8_layers} layers in fp8" if report.fp8_layers else ""
         for reason, count in reasons.items():
             message = (
                 f"{count} of {report.blocks} blocks of {report.name} run uncompiled: {reason}."
@@ -300,6 +318,12 @@ class Run:
             self._engine.status.say_once(
                 message, logging.INFO if reason == IN_BACKGROUND else logging.WARNING
             )
+
+    def _fp8_layers(self, step: Step) -> int:
+        if self._plan is None or self._options.precision != "fp8":
+            return 0
+        compiled = (u for u in self._plan.units if step.outcomes.get(id(u.module), "") is None)
+        return sum(len(unit.fp8_picks) for unit in compiled)
 
 
 def rules_everything_out(device: torch.device) -> str | None:

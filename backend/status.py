@@ -44,6 +44,7 @@ class ModelReport:
     graph_bytes: int = 0
     copy_bytes: int = 0
     pristine_bytes: int = 0
+    fp8_layers: int = 0
     kind: str = "model"
     detail: str = ""  # one line more for the panel
     id: int = field(default_factory=itertools.count(1).__next__)

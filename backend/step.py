@@ -25,6 +25,7 @@ class Step:
     scope: RunScope
     regions: Regions
     flags: Flags
+    fusions: tuple[str, ...]
     pacer: Pacer
     #: The channels-last operations, or the reason why there are none.
     convolutions: ChannelsLast | str

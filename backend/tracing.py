@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import attention, callouts
+from . import attention, callouts, fp8
 from .blueprint import Blueprint
 from .compiler import graph_format
 from .compiler.symbols import Symbols, meaning, version
 from .errors import Unsupported
+from .fusion.marks import marking
+from .fusion.patterns import fuse
 from .signature import Call
 from .structure import watch_state
 from .watch import Watch, containers_in
@@ -35,16 +37,16 @@ class Trace:
 def trace(blueprint: Blueprint) -> Trace:
     call, layouts = blueprint.call, blueprint.layouts  # of the call's tensors, then the weights
     host, recorder = blueprint.host, blueprint.recorder
-    first_weight = len(call.tensors)
+    first_weight, dtype = len(call.tensors), host.compute_dtype
     found: dict[str, Any] = {}
 
     def pure(*inputs: Any) -> list[Tensor]:
         ints, tensors = inputs[: len(call.ints)], inputs[len(call.ints) :]
-        twin = blueprint.twin(tensors[first_weight:])
+        twin = blueprint.twin(fp8.restored(tensors[first_weight:], blueprint.slots, dtype))
         args, kwargs = call.rebuild_sealed(tensors, ints, recorder.refusals)
         state, arguments = watch_state(twin), Watch(containers_in((args, kwargs)))
         before = [version(tensor) for tensor in tensors]
-        with attention.redirected(), callouts.tracing(), host.tracing():
+        with attention.redirected(), callouts.tracing(), host.tracing(), marking():
             result = Call(recorder.call(twin.forward, *args, **kwargs))
         mutated = [i for i, tensor in enumerate(tensors) if version(tensor) != before[i]]
         if state.changed() or any(index >= first_weight for index in mutated):
@@ -70,6 +72,7 @@ def trace(blueprint: Blueprint) -> Trace:
             if type(error).__name__ not in _ON_DATA:
                 raise
             raise Unsupported("what it does depends on the values in a tensor") from None
+        fuse(graph, blueprint.fusions)
 
     positions: dict[str, int] = {}
     for index, size in enumerate(symbols.sizes):
@@ -79,6 +82,7 @@ def trace(blueprint: Blueprint) -> Trace:
     job = {
         "device": str(host.device),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "whole_rows": "norms" in blueprint.fusions,
         "symbols": [[name, examples[index]] for name, index in positions.items()],
         "ints": [meaning(value) for value in ints],
         "tensors": [

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import attention, checks
+from . import attention, checks, fp8
 from .callouts import Diverged, Exchange
 from .channels_last import ChannelsLast
 from .errors import (
@@ -30,9 +30,13 @@ from .structure import Classes, Structure
 class Bound:
     """A block's structure together with one loan of weights."""
 
-    def __init__(self, structure: Structure, tensors: Sequence[Tensor]) -> None:
-        self._structure, self.tensors = structure, tensors
-        self.narrow = any(map(_is_fp8, tensors))
+    def __init__(
+        self, structure: Structure, tensors: Sequence[Tensor], derived: Tensor | None = None
+    ) -> None:
+        """`tensors` may be in the longer form of `fp8`. `derived` is what a rewrite asked for."""
+        self._structure, self.tensors, self.derived = structure, tensors, derived
+        self.scaled = len(tensors) > len(structure.slots)
+        self.narrow = not self.scaled and any(map(_is_fp8, tensors))
 
     @cached_property
     def weights(self) -> Weights:
@@ -61,7 +65,14 @@ class Unit:
         self.held: Bound | None = None  # set while the host keeps the weights in place
 
     def addresses(self) -> tuple[int, ...] | None:
-        return None if self.held is None else tuple(t.data_ptr() for t in self.held.tensors)
+        if self.held is None:
+            return None
+        return tuple(t.data_ptr() for t in (*self.held.tensors, self.held.derived) if t is not None)
+
+    @cached_property
+    def fp8_picks(self) -> list[int]:
+        """The positions of the weights that it takes in fp8, at that precision."""
+        return []
 
     def call(self, step: Step, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Stands in for the module's `forward`."""
@@ -97,6 +108,8 @@ class Unit:
                 bound = self.held
                 if bound is None:
                     tensors = loan.enter_context(step.host.lend(self.structure.slots))
+                    if step.options.precision == "fp8":
+                        tensors = fp8.narrowed(tensors, self.fp8_picks)
                     if private:
                         tensors = [tensor.clone() for tensor in tensors]
                         loan.close()
@@ -132,6 +145,10 @@ class Region(Unit):
         with closing(call.exchange), nullcontext() if step.capturing else step.pacer.paced():
             return self._attempt(step, partial(self._run, step, call), partial(call.finish, eager))
 
+    @cached_property
+    def fp8_picks(self) -> list[int]:
+        return fp8.picks(self.module, self.structure.slots)
+
     def _run(self, step: Step, call: _BlockCall) -> Any:
         call.prepared = step.host.block_arguments(self.module, call.arguments, call.exchange)
         if split := tuple(call.exchange.callouts):
@@ -148,7 +165,7 @@ class Region(Unit):
                 passing = isinstance(error, NoCode) and error.for_now
                 if passing:
                     known[self._key(call)] = str(error)
-                if self.held is None or self.structure.unguarded or passing:
+                if self.held is None or self.structure.unguarded or passing or bound.scaled:
                     raise
                 self._note_slow(step, str(error))
             # What remains without compiled code: the fastest attention, and a replayable call.
@@ -164,7 +181,7 @@ class Region(Unit):
         split = tuple(call.exchange.callouts)
         request = Request(
             self.structure, call.prepared, bound.weights, host=step.host, classes=self._classes,
-            flags=step.flags, run=step.scope, callouts=split,
+            flags=step.flags, run=step.scope, fusions=step.fusions, callouts=split,
             may_stop=bool(split) or self.held is None,
         )  # fmt: skip
         replay = None
@@ -204,13 +221,13 @@ class Rewritten(Layer):
 
     def __init__(self, structure: Structure, classes: Classes, rewrite: Rewrite) -> None:
         super().__init__(structure, classes)
-        self._rewrite = rewrite
+        self.rewrite = rewrite
 
     def _run(self, step: Step, arguments: Arguments) -> Any:
         ops = step.convolutions
         if isinstance(ops, str):
             return self._without_kernels(step, arguments, ops)
-        nested = self._rewrite.inner_list is not None
+        nested = self.rewrite.inner_list is not None
         with self._borrowed(step, private=nested) as bound:
             problem = self._verdict(step, ops, bound, arguments)
             if problem is None:
@@ -228,9 +245,10 @@ class Rewritten(Layer):
     def _fast(self, step: Step, ops: ChannelsLast, bound: Bound, arguments: Arguments) -> Tensor:
         step.counts["kernel_calls"] += 1
         step.outcomes.setdefault(id(self.module), None)
-        forward = partial(self._rewrite.forward, ops, bound.twin)
+        extra = {} if bound.derived is None else {"derived": bound.derived}
+        forward = partial(self.rewrite.forward, ops, bound.twin, **extra)
         result: Tensor
-        if step.block_graphs and bound is self.held and self._rewrite.worth_a_graph:
+        if step.block_graphs and bound is self.held and self.rewrite.worth_a_graph:
             result = step.block_graphs.rewrites.run(step, forward, arguments, bound.weights)
         else:
             result = forward(*arguments[0], **arguments[1])
@@ -245,7 +263,7 @@ class Rewritten(Layer):
 
             def fast(call: Call) -> Any:
                 args, kwargs = call.rebuild()
-                return self._rewrite.forward(ops, hollow, *args, **kwargs)
+                return self.rewrite.forward(ops, hollow, *args, **kwargs)
 
             def eager(call: Call) -> Any:
                 args, kwargs = call.rebuild()

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_key
 
-from warmstart import memory
+from warmstart import fp8, memory
 from warmstart.options import Options
 from warmstart.plan import Plan
 
@@ -24,6 +25,9 @@ KEY = "warmstart"
 
 def attach(patcher: Any, options: Options, node_id: str | None) -> Any:
     """For Compile Model. It takes the place of what an earlier node of ours attached."""
+    if options.precision == "fp8" and (lack := fp8.missing(patcher.load_device)):
+        engine().status.say_once(f"the precision is the default, not fp8: {lack}.")
+        options = replace(options, precision="default")
     clone = patcher.clone()
     _wrap(clone, partial(_sample_compiled, options, node_id))
     return clone
@@ -64,7 +68,7 @@ def _sample_compiled(
     # The guider works on its own copy of the options for this run. Added now, ours is innermost.
     add = partial(add_wrapper_with_key, transformer_options=guider.model_options)
     add(WrappersMP.APPLY_MODEL, KEY, sampling.apply_model, is_model_options=True)
-    if options.uses("prompts") and family_of(model).replayable:
+    if options.uses("prompts"):
         add(WrappersMP.SAMPLER_SAMPLE, KEY, with_prompts_on_device, is_model_options=True)
     try:
         with loading.active():

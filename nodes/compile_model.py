@@ -25,14 +25,15 @@ class CompileModel(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="The model to speed up. It is left unchanged."),
                 schemas.when_input(),
+                schemas.precision_input(),
             ],
             outputs=[io.Model.Output(tooltip="An ordinary MODEL that samples faster.")],
             hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
-    def execute(cls, model: Any, when: str = "auto") -> io.NodeOutput:
-        options = Options.resolve(when)
+    def execute(cls, model: Any, when: str = "auto", precision: str = "default") -> io.NodeOutput:
+        options = Options.resolve(when, precision=precision)
         if not compatibility.can_attach("the model runs uncompiled"):
             return io.NodeOutput(model)
         from .attachment import attach

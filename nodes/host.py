@@ -98,6 +98,16 @@ class ComfyHost(Host):
     def hold_weights(self) -> AbstractContextManager[Hashable | None]:
         return weights.hold(self._patcher, self.device, self.step_memory())
 
+    def weights_epoch(self) -> Hashable:
+        with relying_on_internals():
+            return weights.contents(self._patcher)
+
+    def is_steady(self, slots: Sequence[Slot]) -> bool:
+        return weights.is_steady(slots)
+
+    def streaming(self) -> AbstractContextManager[None]:
+        return weights.streaming(self._patcher, self.device)
+
     @contextmanager
     def arriving_weights(self) -> Iterator[bool]:
         self._arriving, self.refill = self.refill, None

@@ -45,6 +45,7 @@ class LoadCompiledCache(io.ComfyNode):
                     optional=True,
                     tooltip="What to do if the stored code does not fit. Both say what differs.",
                 ),
+                schemas.precision_input(),
             ],
             outputs=[io.Model.Output(tooltip="An ordinary MODEL that samples faster.")],
             hidden=[io.Hidden.unique_id],
@@ -56,9 +57,11 @@ class LoadCompiledCache(io.ComfyNode):
         return True
 
     @classmethod
-    def execute(cls, model: Any, cache: str = AUTO, on_miss: str = _ON_MISS[0]) -> io.NodeOutput:
+    def execute(
+        cls, model: Any, cache: str = AUTO, on_miss: str = _ON_MISS[0], precision: str = "default"
+    ) -> io.NodeOutput:
         stop = on_miss == "stop"
-        options = Options.resolve("background")
+        options = Options.resolve("background", precision=precision)
         options = replace(options, on_miss="stop" if stop else "eager")
         if not compatibility.can_attach("the model runs uncompiled"):
             if stop:

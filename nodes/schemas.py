@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from warmstart.options import WHEN
+from warmstart.options import PRECISIONS, WHEN
 
 CATEGORY = "Warmstart"
 _COSMETIC = ("advanced", "search_aliases")
@@ -30,5 +30,18 @@ def when_input() -> Any:
             "background samples uncompiled until the code is ready. before_sampling waits, so "
             "that the first image has the same bits as later ones. auto is background, unless "
             "WARMSTART_WHEN says otherwise."
+        ),
+    )
+
+
+def precision_input() -> Any:
+    return io.Combo.Input(
+        "precision",
+        options=list(PRECISIONS),
+        default="default",
+        optional=True,
+        tooltip=(
+            "default gives the picture that you would get without this node. fp8 is faster and "
+            "needs less VRAM, but changes the picture. It needs an RTX 40 series, an H100 or later."
         ),
     )

@@ -10,6 +10,8 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
+from warmstart.fusion.operators import ROPE
+
 OVERRIDE = "optimized_attention_override"
 _CHOSEN = ("optimized_attention", "optimized_attention_masked")
 # All compute the same function. Some pick their chunks from free memory, which no trace can keep.
@@ -58,7 +60,10 @@ def _swap(old: object, new: object) -> None:
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     kitchen = torch.ops.comfy_kitchen
-    forms: dict[str, Callable[..., Any]] = {"apply_rope": _rotate_both, "apply_rope1": _rotate}
+    forms: dict[str, Callable[..., Any]] = {
+        "apply_rope": _rotate_both, "apply_rope1": _rotate,
+        "rms_rope": _norm_and_rotate_both, "rms_rope1": _rotate,
+    }  # fmt: skip
     return {
         getattr(kitchen, name).default: form
         for name, form in forms.items()
@@ -67,16 +72,29 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _rotate_both(q: Tensor, k: Tensor, matrices: Tensor) -> Any:
-    rotated = _rotate(q, matrices), _rotate(k, matrices)
+    return _pair(_rotate(q, matrices), _rotate(k, matrices))
+
+
+def _norm_and_rotate_both(
+    q: Tensor, k: Tensor, matrices: Tensor, q_norm: Tensor, k_norm: Any = None, eps: float = 1e-6
+) -> Any:
+    k_norm = q_norm if k_norm is None else k_norm
+    return _pair(_rotate(q, matrices, q_norm, eps), _rotate(k, matrices, k_norm, eps))
+
+
+def _pair(*rotated: Any) -> Any:
     return NotImplemented if any(x is NotImplemented for x in rotated) else rotated
 
 
-def _rotate(x: Tensor, matrices: Tensor) -> Any:
-    """Multiplies each adjacent pair of channels by its 2x2 matrix."""
-    if matrices.ndim != x.ndim + 2 or matrices.shape[-3:] != (x.shape[-1] // 2, 2, 2):
+def _rotate(x: Tensor, matrices: Tensor, norm: Tensor | None = None, eps: float = 1e-6) -> Any:
+    """Multiplies each adjacent pair of channels by its 2x2 matrix, which all heads share."""
+    if x.ndim != 4 or matrices.shape[3:] != (x.shape[3] // 2, 2, 2):
         return NotImplemented
-    if any(have not in (1, need) for have, need in zip(matrices.shape, x.shape[:-1], strict=False)):
+    heads_first = matrices.shape[2] != 1
+    if heads_first:
+        x, matrices = x.transpose(1, 2), matrices.transpose(1, 2)
+    sizes = zip(matrices.shape, (*x.shape[:2], 1), strict=False)
+    if any(have not in (1, need) for have, need in sizes):
         return NotImplemented
-    pairs = x.to(matrices.dtype).unflatten(-1, (-1, 1, 2))
-    rotated = matrices[..., 0] * pairs[..., 0] + matrices[..., 1] * pairs[..., 1]
-    return rotated.flatten(-2).to(x.dtype)
+    rotated = ROPE([x], [] if norm is None else [norm], eps, matrices.squeeze(2))
+    return rotated.transpose(1, 2) if heads_first else rotated

@@ -34,6 +34,8 @@ class Switch:
         self.deferred: Refill | None = None
 
     def __call__(self, stale: dict[str, nn.Module]) -> None:
+        if self._options.precision == "fp8":  # its copies are made from streamed weights
+            return
         patcher, model = self._patcher, self._patcher.model.diffusion_model
         name = type(patcher.model).__name__
         kept = engine().kept_for(model, name, family_of(model).name, patcher.load_device)

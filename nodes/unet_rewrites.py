@@ -3,10 +3,17 @@
 from typing import Any
 
 from comfy.ldm.modules.attention import SpatialTransformer
-from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
+from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock, Upsample
 from torch import Tensor, nn
 
-from warmstart.channels_last import ChannelsLast, is_pointwise, to_map, to_tokens
+from warmstart.channels_last import (
+    ChannelsLast,
+    is_plain_3x3,
+    is_pointwise,
+    to_map,
+    to_tokens,
+    transposed,
+)
 from warmstart.families import Rewrite
 
 
@@ -64,6 +71,17 @@ def _transformer(
     return ops.add(to_map(tokens, x), x, block.proj_out.bias)
 
 
+def _is_plain_upsample(block: Any) -> bool:
+    plain = type(block) is Upsample and block.use_conv and _is_stock(block.conv, nn.Conv2d)
+    return plain and is_plain_3x3(block.conv)
+
+
+def _upsample(
+    ops: ChannelsLast, block: Any, x: Tensor, output_shape: Any = None, derived: Any = None
+) -> Tensor:
+    return ops.upsample(block.conv, x, output_shape and output_shape[2:], derived)
+
+
 def _is_head(layers: Any) -> bool:
     return _is_made_of(layers, nn.GroupNorm, nn.SiLU, nn.Conv2d)
 
@@ -76,6 +94,7 @@ def _head(ops: ChannelsLast, layers: Any, x: Tensor) -> Tensor:
 ALL = (
     Rewrite(_is_plain_res_block, _res_block, worth_a_graph=True),
     Rewrite(_is_plain_transformer, _transformer, inner_list="transformer_blocks"),
+    Rewrite(_is_plain_upsample, _upsample, derive=transposed),
     Rewrite(_is_head, _head),
     Rewrite(lambda layer: _is_stock(layer, nn.Conv2d), ChannelsLast.conv),
 )

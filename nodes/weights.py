@@ -38,13 +38,20 @@ def hold(patcher: Any, device: torch.device, step_memory: float) -> Iterator[Has
         yield epoch
 
 
-def _pin(patcher: Any, device: torch.device, step_memory: float, stack: ExitStack) -> Hashable:
+def contents(patcher: Any) -> Hashable:
     # Hook LoRAs are written into the weights in place, between two calls of one step.
     hooked = patcher.hook_patches or patcher.current_hooks is not None
-    contents = object() if hooked else patcher.model.current_weight_patches_uuid
+    return object() if hooked else patcher.model.current_weight_patches_uuid
+
+
+def _vbar(patcher: Any, device: torch.device) -> Any:
     vbar = patcher.model.dynamic_vbars.get(device) if patcher.is_dynamic() else None
-    if vbar is None or vbar.offset == 0:
-        return (contents,)
+    return vbar if vbar is not None and vbar.offset else None
+
+
+def _pin(patcher: Any, device: torch.device, step_memory: float, stack: ExitStack) -> Hashable:
+    if (vbar := _vbar(patcher, device)) is None:
+        return (contents(patcher),)
     # Pinned pages cannot make way for activations, so pin only if both fit. The patcher counts
     # every page that could be evicted as free, ours included.
     size = vbar.offset
@@ -55,7 +62,25 @@ def _pin(patcher: Any, device: torch.device, step_memory: float, stack: ExitStac
     if serials is None:
         return None
     stack.callback(vbar.unpin, vbar.base_addr, size)  # an eviction waits for work in flight
-    return (contents, bytes(serials))
+    return (contents(patcher), bytes(serials))
+
+
+@contextmanager
+def streaming(patcher: Any, device: torch.device) -> Iterator[None]:
+    """Empties the model's pages, and keeps them empty meanwhile."""
+    with ExitStack() as stack:
+        with relying_on_internals():
+            if (vbar := _vbar(patcher, device)) is not None:
+                stack.callback(vbar.prioritize)  # which lifts the watermark again
+                vbar.free_memory(vbar.max_size)
+                vbar.set_watermark(0)
+        yield
+
+
+def is_steady(slots: Sequence[Slot]) -> bool:
+    """Eager makes a weight anew for each call if it passes through a function."""
+    with relying_on_internals():
+        return not any(op.weight_function or op.bias_function for op in _ops(slots))
 
 
 def evict_idle(device: torch.device, size: float) -> None:
@@ -72,9 +97,9 @@ def evict_idle(device: torch.device, size: float) -> None:
 def in_place(slots: Sequence[Slot], device: torch.device, dtype: torch.dtype) -> list[Any] | None:
     """Call it inside `hold`. None if eager makes one of these weights anew for each call."""
     with relying_on_internals():
-        ops = _ops(slots)
-        if any(op.weight_function or op.bias_function for op in ops):
+        if not is_steady(slots):
             return None
+        ops = _ops(slots)
         fill([op for op in ops if hasattr(op, "_v") and not _is_filled(op)], device, dtype)
         tensors = [unwrapped(_home(slot)) for slot in slots]
     for slot, tensor in zip(slots, tensors, strict=True):

@@ -10,7 +10,6 @@ from torch import fx
 from ..errors import Unsupported
 
 _SIZE_MODULES = ("_operator", "math", "builtins", "torch")
-_OWN = {"attention": "warmstart.attention", "call_out": "warmstart.callouts"}
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -35,7 +34,8 @@ def _name(target: Any) -> str:
         if torch.Tag.nondeterministic_seeded in target.tags:
             raise Unsupported(f"it draws random numbers ({target})")
         return f"op:{target}"
-    if getattr(target, "__module__", None) not in _SIZE_MODULES:
+    module = str(getattr(target, "__module__", ""))
+    if module not in _SIZE_MODULES and not module.startswith("warmstart."):
         raise Unsupported(f"it calls {target}, which cannot be compiled")
     return f"{target.__module__}:{target.__name__}"
 
@@ -56,12 +56,13 @@ def _encode(value: Any, positions: dict[fx.Node, int]) -> Any:
 
 def import_operators(nodes: list[dict[str, Any]]) -> None:
     """Call it before tracing `run`, or a tensor made by an import would join the graph."""
+    importlib.import_module("warmstart.fusion.patterns")
     for node in nodes:
         if node["target"].startswith("op:"):
             namespace, operator, _ = node["target"][3:].split(".")
             if not hasattr(getattr(torch.ops, namespace), operator):
                 # By convention a package registers its operators under its own name.
-                importlib.import_module(_OWN[operator] if namespace == "warmstart" else namespace)
+                importlib.import_module(namespace)
 
 
 def run(nodes: list[dict[str, Any]], inputs: Sequence[Any]) -> Any:

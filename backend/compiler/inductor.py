@@ -10,10 +10,14 @@ from typing import Any
 import torch
 import torch._inductor.compile_fx  # loading needs it too, and it takes seconds
 from torch._inductor import config
+from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import PyCodeCache, torch_key
+from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.virtualized import V
 
 from .. import callouts, scratch
+from ..fusion.rehearsal import rehearse
 from . import graph_format
 from .symbols import Symbols
 
@@ -30,6 +34,20 @@ _SETTINGS = {
 }
 # A patch may keep a tensor that it is given, or return one that it keeps.
 _NO_REUSE = {"allow_buffer_reuse": False, "inplace_buffers": False}
+
+
+_WIDEST_ROW = 8192
+
+
+class _WholeRows(InductorChoices):
+    """A norm keeps a token in registers. By default it reads one of over 1024 channels twice."""
+
+    @staticmethod
+    def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
+        inner = features.get_reduction_hint() == ReductionHint.INNER
+        if inner and V.graph.sizevars.statically_known_leq(features.reduction_numel, _WIDEST_ROW):
+            return True
+        return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction)
 
 
 def hash_libraries() -> None:
@@ -91,11 +109,13 @@ def build(job: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
     with (
         torch.no_grad(),
         config.patch(_SETTINGS | (_NO_REUSE if split else {})),
+        V.set_choices_handler(_WholeRows() if job["whole_rows"] else InductorChoices()),
         torch._functorch.config.patch(enable_autograd_cache=True),
         # A hit in Inductor's own cache would skip the passes that add guards.
         torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex),  # type: ignore[attr-defined]
     ):
         graph = symbols.trace(function, inputs)
+        rehearse(graph.graph, device, Path(job["kernel_folder"]))
         with torch._guards.tracing(torch._guards.TracingContext(symbols.mode)):
             artifact = torch._inductor.standalone_compile(
                 graph, inputs, dynamic_shapes="from_tracing_context"

@@ -66,7 +66,10 @@ def convolve(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -
 
 def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copy each second tensor into the first, in few launches."""
-    if pairs:
+    if pairs and pairs[0][0].dtype.itemsize == 1:  # fp8, which not every torch copies in groups
+        for target, source in pairs:
+            target.copy_(source)
+    elif pairs:
         torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 

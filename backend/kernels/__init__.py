@@ -1,5 +1,6 @@
-"""Channels-last kernels for convolution blocks. Their tensors are (samples, rows, channels)."""
+"""Warmstart's own kernels. `reference` says what each computes; channels are always innermost."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,27 +21,38 @@ class Kernels(NamedTuple):
     residual_add: Callable[..., Tensor]
     rms_norm: Callable[..., Tensor]
     softmax: Callable[..., tuple[Tensor, Tensor]]
+    silu_linear: Callable[..., Tensor]
+    geglu: Callable[..., Tensor]
+    rope: Callable[..., Tensor]
+    attend: Callable[..., Tensor]
+    quantise: Callable[..., tuple[Tensor, Tensor]]
+
+
+_IN_GROUP_NORM = ("gather_moments", "add_with_moments")  # the others have a module of their name
+
+
+def references() -> Kernels:
+    return Kernels(*(getattr(reference, name) for name in Kernels._fields))
 
 
 def load(device: torch.device, cache: Path | None = None) -> Kernels:
     """Triton kernels on a GPU, with binaries kept in `cache`; their references on a CPU."""
     if device.type == "cpu":
-        return Kernels(*(getattr(reference, name) for name in Kernels._fields))
+        return references()
     if lack := toolchain.missing_for_kernels(device):
         raise Unsupported(lack)
     try:
-        from .group_norm import add_with_moments, gather_moments, group_norm
         from .launch import Launcher
-        from .residual_add import residual_add
-        from .rms_norm import rms_norm
-        from .softmax import softmax
 
         launcher = Launcher(cache)
+        found = Kernels(*(partial(_function(name), launcher) for name in Kernels._fields))
         probe = torch.zeros(1, 1, 32, dtype=torch.float16, device=device)
-        residual_add(launcher, probe, probe, probe[0, 0])
+        found.residual_add(probe, probe, probe[0, 0])
     except Exception as error:
         raise Unsupported(f"Triton does not work here ({summary(error)})") from error
-    functions: list[Callable[..., Any]] = [
-        group_norm, gather_moments, add_with_moments, residual_add, rms_norm, softmax
-    ]  # fmt: skip
-    return Kernels(*(partial(function, launcher) for function in functions))
+    return found
+
+
+def _function(name: str) -> Any:
+    module = "group_norm" if name in _IN_GROUP_NORM else name
+    return getattr(importlib.import_module(f".{module}", __name__), name)

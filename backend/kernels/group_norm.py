@@ -2,7 +2,8 @@
 
 Groups of 10 or 30 channels do not suit a tile, so statistics are gathered for each channel and
 merged afterwards. A shift only moves a channel's mean, so it costs no pass over the data.
-`reference.gather_moments` describes the statistics.
+`reference.gather_moments` describes the statistics. A small map is bound by its launches instead,
+and takes one, with a program for each group.
 """
 
 from typing import Any
@@ -12,10 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Launcher
+from .launch import Launcher, power_of_two
 
 _TILE_ROWS, _TILE_CHANNELS = 32, 64
-_MERGED_CHUNKS = 128  # at a time
+_MERGED = 2048  # moments at a time
+_GROUP_TILE, _GROUPS_AT_ONCE, _SMALL_ROWS = 8192, 128, 1024
 _PROGRAMS = 1024  # enough to fill a large GPU
 
 
@@ -158,6 +160,58 @@ def _gn_apply(
     tl.store(out + offsets, value.to(out.dtype.element_ty), mask)
 
 
+@triton.jit(do_not_specialize=["rows", "eps", "by_channel", "by_sample", "silu"])
+def _gn_small(
+    x: tl.tensor,
+    out: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    channel_shift: tl.tensor,
+    sample_shift: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    eps: tl.tensor,
+    by_channel: tl.tensor,
+    by_sample: tl.tensor,
+    silu: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    ALL_WIDTH: tl.constexpr,
+) -> None:
+    sample, member = tl.program_id(1), tl.arange(0, ALL_WIDTH)[None, :]
+    channel, used = tl.program_id(0) * WIDTH + member, member < WIDTH
+    origin = sample * rows * channels + channel
+    scale = tl.load(weight + channel, used, other=0.0).to(tl.float32)
+    after = tl.load(bias + channel, used, other=0.0).to(tl.float32)
+    sample_shift += sample * channels
+    shift = tl.load(channel_shift + channel, used & (by_channel > 0), other=0.0).to(tl.float32)
+    shift += tl.load(sample_shift + channel, used & (by_sample > 0), other=0.0).to(tl.float32)
+    # Distances from the first row's mean stay accurate when the mean is large.
+    shift -= tl.sum(tl.load(x + origin, used, other=0.0).to(tl.float32) + shift) / WIDTH
+    total = tl.zeros((ROWS, ALL_WIDTH), tl.float32)
+    squares = tl.zeros((ROWS, ALL_WIDTH), tl.float32)
+    start = rows * 0
+    while start < rows:
+        row = start + tl.arange(0, ROWS)[:, None]
+        mask = (row < rows) & used
+        value = tl.where(mask, tl.load(x + origin + row * channels, mask).to(tl.float32) + shift, 0)
+        total += value
+        squares += value * value
+        start += ROWS
+    mean = tl.sum(total) / (rows * WIDTH)
+    scale *= tl.rsqrt(tl.maximum(tl.sum(squares) / (rows * WIDTH) - mean * mean, 0.0) + eps)
+    start = rows * 0
+    while start < rows:
+        row = start + tl.arange(0, ROWS)[:, None]
+        mask = (row < rows) & used
+        value = tl.load(x + origin + row * channels, mask).to(tl.float32) + shift
+        value = (value - mean) * scale + after
+        if silu > 0:
+            value *= tl.sigmoid(value)
+        tl.store(out + origin + row * channels, value.to(out.dtype.element_ty), mask)
+        start += ROWS
+
+
 def group_norm(
     launch: Launcher,
     x: Tensor,
@@ -174,19 +228,38 @@ def group_norm(
 ) -> Tensor:
     x, weight, bias = x.contiguous(), weight.contiguous(), bias.contiguous()
     samples, rows, channels = x.shape
+    width, out = channels // groups, x if in_place else torch.empty_like(x)
+    tile_width = max(16, power_of_two(width))
+    shifts = (
+        weight if channel_shift is None else channel_shift.contiguous(),
+        weight if sample_shift is None else sample_shift.expand(samples, channels).contiguous(),
+    )
+    shifted = channel_shift is not None, sample_shift is not None
+    if moments is None and not in_place:
+        kinds = [tensor.dtype for tensor in (x, weight, *shifts)]
+        if launch.is_new(group_norm, x.device, channels, groups, silu, *shifted, *kinds):
+            for count in (1, _SMALL_ROWS + 1):
+                group_norm(
+                    launch, x.new_zeros(1, count, channels), groups, weight, bias, eps, silu=silu,
+                    channel_shift=channel_shift, sample_shift=shifts[1][:1] if shifted[1] else None,
+                )  # fmt: skip
+        if rows * -(-samples * groups // _GROUPS_AT_ONCE) <= _SMALL_ROWS:
+            launch(
+                _gn_small, (groups, samples, 1), x, out, weight, bias, *shifts, rows, channels,
+                float(eps), *map(int, (*shifted, silu)), warps=16,
+                WIDTH=width, ROWS=max(_GROUP_TILE // tile_width, 1), ALL_WIDTH=tile_width,
+            )  # fmt: skip
+            return out
     if moments is None:
         # One allocation: each is a pair of nodes in a CUDA graph.
         moments, affine = _gather(launch, x, spare=samples * 2 * channels)
     else:
         affine = x.new_empty(samples * 2 * channels, dtype=torch.float32)
-    width, out = channels // groups, x if in_place else torch.empty_like(x)
     launch(
-        _gn_merge, (groups, samples, 1), moments, affine, weight,
-        weight if channel_shift is None else channel_shift.contiguous(),
-        weight if sample_shift is None else sample_shift.expand(samples, channels).contiguous(),
+        _gn_merge, (groups, samples, 1), moments, affine, weight, *shifts,
         moments.shape[1], width, channels, float(eps),
-        CHANNEL_SHIFT=channel_shift is not None, SAMPLE_SHIFT=sample_shift is not None,
-        CHUNKS=_MERGED_CHUNKS, WIDTH=max(16, 1 << (width - 1).bit_length()),
+        CHANNEL_SHIFT=shifted[0], SAMPLE_SHIFT=shifted[1],
+        CHUNKS=max(_MERGED // tile_width, 1), WIDTH=tile_width,
     )  # fmt: skip
     tiles = -(-rows // _TILE_ROWS) * -(-channels // _TILE_CHANNELS)
     launch(

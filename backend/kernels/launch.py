@@ -9,6 +9,11 @@ from torch import Tensor
 from .binaries import kept_in
 
 
+def power_of_two(size: int) -> int:
+    """The smallest that holds `size`."""
+    return 1 << (size - 1).bit_length()
+
+
 class Launcher:
     """Keeps each compiled form of a kernel, and passes it plain addresses.
 
@@ -21,9 +26,22 @@ class Launcher:
         self._cache = cache
         self._compiled: dict[Hashable, Any] = {}
         self._special: dict[Hashable, list[int]] = {}  # the arguments whose values pick a form
+        self._met: set[Hashable] = set()
+
+    def is_new(self, *kind: Hashable) -> bool:
+        """True once. A kernel whose form follows the size then builds all its forms at once."""
+        new = kind not in self._met
+        self._met.add(kind)
+        return new
 
     def __call__(
-        self, kernel: Any, grid: tuple[int, int, int], *args: Any, warps: int = 4, **constants: Any
+        self,
+        kernel: Any,
+        grid: tuple[int, int, int],
+        *args: Any,
+        warps: int = 4,
+        stages: int = 3,
+        **constants: Any,
     ) -> None:
         """`constants` are the kernel's last parameters, in their order."""
         if not args[0].is_cuda:  # Triton's interpreter
@@ -31,16 +49,25 @@ class Launcher:
             return
         values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
         if (special := self._special.get(kernel.fn)) is None:
-            general = [parameter.do_not_specialize for parameter in kernel.params]
-            special = self._special[kernel.fn] = [i for i in range(len(args)) if not general[i]]
+            plain = [i for i, value in enumerate(values) if type(value) is int]
+            special = [i for i in plain if not kernel.params[i].do_not_specialize]
+            self._special[kernel.fn] = special
+        # What Triton tells apart: a pointer's type or an integer's width, alignment, and ones.
         traits = [
-            (getattr(args[i], "dtype", None), values[i] % 16 == 0, values[i] == 1) for i in special
+            (
+                getattr(args[i], "dtype", None) or args[i] < 2**31,
+                values[i] % 16 == 0,
+                values[i] == 1,
+            )
+            for i in special
         ]
-        key = (kernel.fn, args[0].device, warps, *traits, *constants.values())
+        key = (kernel.fn, args[0].device, warps, stages, *traits, *constants.values())
         compiled = self._compiled.get(key)
         if compiled is None:
             with kept_in(self._cache):
-                compiled = kernel.warmup(*args, grid=grid, num_warps=warps, **constants)
+                compiled = kernel.warmup(
+                    *args, grid=grid, num_warps=warps, num_stages=stages, **constants
+                )
                 compiled[grid]  # loads the binary and builds its launcher
             self._compiled[key] = compiled
         compiled[grid](*values, *constants.values())

@@ -1,8 +1,13 @@
 """What each kernel computes, in plain PyTorch."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+FP8, FP8_MOST = torch.float8_e4m3fn, 448.0
+LEAST_BOUND = 1e-12  # so that a row of zeros has a scale
 
 
 def group_norm(
@@ -85,6 +90,58 @@ def softmax(scores: Tensor, keys: int, scale: float, dtype: torch.dtype) -> tupl
     used = scores[:, :keys]
     weights = torch.exp((used - used.amax(1, keepdim=True)) * scale).to(dtype)
     return F.pad(weights, (0, scores.shape[1] - keys)), weights.sum(1, True, dtype=scores.dtype)
+
+
+def silu_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.linear(F.silu(x), weight, bias)
+
+
+def geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A linear layer's first half, times the GELU of its second."""
+    value, gate = F.linear(x, weight, bias).chunk(2, -1)
+    return value * F.gelu(gate)
+
+
+def rope(
+    parts: Sequence[Tensor], weights: Sequence[Tensor], eps: float, matrices: Tensor
+) -> Tensor:
+    """Joins parts of (samples, tokens, heads, channels), and rotates each pair of channels.
+
+    `matrices` are (samples or 1, tokens or 1, pairs, 2, 2). With `weights`, each part first has an
+    RMS norm, over a head or over all heads: as many channels as its weight has.
+    """
+    wide = [_wide(part) for part in parts]
+    for index, weight in enumerate(weights):
+        rows = wide[index].flatten(2).unflatten(2, (-1, len(weight)))
+        wide[index] = F.rms_norm(rows, weight.shape, _wide(weight), eps).reshape(wide[index].shape)
+    pairs, matrices = torch.cat(wide, 1).unflatten(3, (-1, 1, 2)), matrices[:, :, None]
+    rotated = matrices[..., 0] * pairs[..., 0] + matrices[..., 1] * pairs[..., 1]
+    return rotated.flatten(3).to(parts[0].dtype).contiguous()
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Attention on (samples, tokens, heads, channels)."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).contiguous()
+
+
+def quantise(x: Tensor, before: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Rows of `before` followed by the tanh GELU of `x`, in fp8, and the scale of each row.
+
+    GELU makes nothing larger, so the scale can come from `x` itself.
+    """
+    given = [_wide(part) for part in (before, x) if part is not None]
+    scales = row_scales(torch.cat(given, 1))
+    values = torch.cat([*given[:-1], F.gelu(given[-1], approximate="tanh")], 1)
+    return (values / scales).to(FP8), scales
+
+
+def dequantise(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return (weight.float() * scales).to(dtype)
+
+
+def row_scales(x: Tensor) -> Tensor:
+    return x.abs().amax(-1, keepdim=True).float().clamp_min(LEAST_BOUND) / FP8_MOST
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.controlnets.controlnet import ControlNetModel, ControlNetOutput
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel, UNet2DConditionOutput
+from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from ..channels_last import ChannelsLast
+from ..channels_last import ChannelsLast, is_plain_3x3, transposed
 from ..families import Family, Rewrite
 from ..host import Arguments
 
@@ -65,6 +66,18 @@ def _resnet(ops: ChannelsLast, block: Any, input_tensor: Tensor, temb: Tensor) -
     return ops.res_block(layers, block.time_emb_proj, block.conv_shortcut, input_tensor, temb)
 
 
+def _is_plain_upsample(block: Any) -> bool:
+    plain = type(block) is Upsample2D and block.interpolate and block.norm is None
+    conv = getattr(block, "conv", None)
+    return plain and _is_stock(conv, nn.Conv2d) and is_plain_3x3(block.conv)
+
+
+def _upsample(
+    ops: ChannelsLast, block: Any, x: Tensor, output_size: Any = None, derived: Any = None
+) -> Tensor:
+    return ops.upsample(block.conv, x, output_size, derived)
+
+
 def _norm(ops: ChannelsLast, layer: Any, x: Tensor) -> Tensor:
     result: Tensor = ops.norm(layer, x) if x.ndim == 4 else layer.forward(x)
     return result
@@ -75,6 +88,7 @@ FAMILY = Family(
     (BasicTransformerBlock,),
     (
         Rewrite(_is_plain_resnet, _resnet, worth_a_graph=True),
+        Rewrite(_is_plain_upsample, _upsample, derive=transposed),
         Rewrite(lambda layer: _is_stock(layer, nn.GroupNorm), _norm),
         Rewrite(lambda layer: _is_stock(layer, nn.Conv2d), ChannelsLast.conv),
     ),

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..channels_last import transposed
 from ..compiler.modules import convolve
 from ..host import Host
 from ..kernels import Kernels
@@ -90,7 +91,7 @@ class Operations:
             doubled = F.interpolate(given, scale_factor=2.0, mode="nearest")
             weight, bias = self.weights.of_convolution(layer)
             return from_maps(convolve(layer, doubled, weight, None), bias)
-        weight, bias = self.weights.of_convolution(layer, forms.transposed)
+        weight, bias = self.weights.of_convolution(layer, transposed)
         return from_maps(F.conv_transpose2d(given, weight, stride=2, padding=1), bias)
 
     def downsample(self, layer: Any, x: Features) -> Features:

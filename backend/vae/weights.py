@@ -69,12 +69,6 @@ def side_by_side(weight: Tensor) -> Tensor:
     return weight.transpose(1, 2).flatten(1, 2)
 
 
-def transposed(weight: Tensor) -> Tensor:
-    """Doubling pixels and a 3x3 convolution, as one transposed 4x4 one with 4/9 of the work."""
-    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
-    return F.avg_pool2d(wide.flip(2, 3), 2, 1, 1, divisor_override=1).transpose(0, 1)
-
-
 def one_sided(weight: Tensor) -> Tensor:
     """A 4x4 kernel that ignores the near edges' padding, so no padded copy of a map is needed."""
     return F.pad(weight, (1, 0, 1, 0))

@@ -100,7 +100,7 @@ def test_only_the_devices_module_asks_for_memory_frees_it_or_waits_for_a_device(
 
 def test_each_new_tensor_names_its_device():
     making = re.compile(r"torch\.(empty|empty_strided|zeros|ones|full|randn?|arange|(as_)?tensor)")
-    for path in (path for path in SOURCES if path.parent.name != "vae"):
+    for path in SOURCES:
         for call in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(call, ast.Call) and making.fullmatch(ast.unparse(call.func)):
                 assert "device" in {word.arg for word in call.keywords}, (path, call.lineno)

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 
 @pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -18,3 +19,16 @@ def launcher(device):
     from warmstart.kernels.launch import Launcher
 
     return Launcher()
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16], ids=str)
+def dtype(request, device):
+    if device == "cpu" and request.param == torch.bfloat16:
+        pytest.skip("Triton's interpreter does not compute in bf16")
+    return request.param
+
+
+@pytest.fixture
+def loops(device):
+    if device == "cpu" and pytest.importorskip("triton").__version__.startswith("3.6."):
+        pytest.skip("this Triton's interpreter cannot run `range` over a value")

@@ -6,7 +6,9 @@ from support.workflows import error
 from warmstart.kernels import reference
 
 pytest.importorskip("triton")
+from warmstart.kernels import group_norm as module
 from warmstart.kernels.group_norm import add_with_moments, gather_moments, group_norm
+from warmstart.kernels.launch import Launcher
 
 ROUNDING = {torch.float32: 2e-6, torch.float16: 4e-4, torch.bfloat16: 4e-3}
 
@@ -31,6 +33,13 @@ def test_reference_is_torchs_group_norm_of_the_shifted_input():
     assert error(result, exact(shifted, 32, weight, bias, silu=True)) < 2e-6
 
 
+@pytest.fixture(params=["one launch", "three launches"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(module, "_SMALL_ROWS", 0 if request.param == "three launches" else 4096)
+    monkeypatch.setattr(Launcher, "is_new", lambda *_: False)
+
+
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("dtype", ROUNDING)
 @pytest.mark.parametrize(
     "shape", [(2, 35, 320, 32), (1, 1, 96, 4), (3, 130, 72, 3), (1, 64, 160, 2)]
@@ -48,6 +57,7 @@ def test_kernel_matches_reference(device, launcher, dtype, shape, fused):
     assert error(result, expected) < ROUNDING[dtype]
 
 
+@pytest.mark.usefixtures("either_way")
 def test_large_mean_does_not_swamp_the_variance(device, launcher):
     x, weight, bias, *_ = inputs(1, 2100, 32, device=device)
     x += 3000
@@ -78,8 +88,6 @@ def test_strip_is_normalised_with_the_moments_of_the_whole(device, launcher):
 
 @pytest.mark.gpu
 def test_more_than_two_to_the_31_elements():
-    from warmstart.kernels.launch import Launcher
-
     tile, weight, bias, shift, _ = inputs(1, 1000, 128, torch.bfloat16, "cuda")
     x = tile.repeat(1, 17000, 1)
     assert x.numel() > 2**31
@@ -90,6 +98,7 @@ def test_more_than_two_to_the_31_elements():
         assert error(result[:, -1000:], expected) < ROUNDING[torch.bfloat16]
 
 
+@pytest.mark.usefixtures("either_way")
 def test_flat_input_gives_the_bias(device, launcher):
     x, weight, bias, *_ = inputs(1, 70, 64, torch.float16, device)
     result = group_norm(launcher, x.fill_(512), 4, weight, bias, 1e-5)
@@ -99,8 +108,6 @@ def test_flat_input_gives_the_bias(device, launcher):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(2, 128 * 128, 320), (2, 125 * 125, 960), (16, 64, 2560)])
 def test_unet_sizes_on_the_gpu(shape):
-    from warmstart.kernels.launch import Launcher
-
     x, weight, bias, *_ = inputs(*shape, torch.float16, "cuda")
     result = group_norm(Launcher(), x, 32, weight, bias, 1e-5, silu=True)
     assert error(result, exact(x, 32, weight, bias, silu=True)) < ROUNDING[torch.float16]
@@ -108,8 +115,6 @@ def test_unet_sizes_on_the_gpu(shape):
 
 @pytest.mark.gpu
 def test_new_size_compiles_no_kernel(tmp_path):
-    from warmstart.kernels.launch import Launcher
-
     launcher = Launcher(tmp_path)
     binaries = []
     for samples, rows in [(2, 4096), (1, 1), (3, 777), (1, 16)]:

@@ -1,0 +1,175 @@
+"""Traces ComfyUI's own blocks, and runs each rewritten graph as it is, without the compiler."""
+
+from collections import Counter
+
+import comfy.ops
+import pytest
+import torch
+import torch.nn.functional as F
+from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
+from comfy.ldm.modules.attention import BasicTransformerBlock
+from comfy.ldm.qwen_image.model import QwenImageTransformerBlock
+from comfy.ldm.wan.model import WanAttentionBlock
+from comfy.model_patcher import ModelPatcher
+from torch import nn
+
+from plugin.nodes.host import ComfyHost
+from plugin.nodes.progress import Progress
+from support.workflows import error
+from warmstart import fp8
+from warmstart.blueprint import Blueprint
+from warmstart.callouts import Exchange
+from warmstart.compiler import graph_format
+from warmstart.fusion import operators
+from warmstart.fusion.marks import marking
+from warmstart.options import FUSIONS
+from warmstart.request import Request, Weights
+from warmstart.signature import Call
+from warmstart.status import Status
+from warmstart.structure import Classes, Structure
+from warmstart.tracing import trace
+
+CPU, OPS, WIDTH = torch.device("cpu"), comfy.ops.disable_weight_init, 64
+
+
+def tokens(count, width=WIDTH):
+    return torch.randn(2, count, width)
+
+
+def rotations(*shape):
+    return torch.randn(*shape, 16, 2, 2) * 0.7
+
+
+class Overwriting(nn.Module):
+    """Each pattern, with a write to its input between its first node and its last."""
+
+    def __init__(self):
+        super().__init__()
+        self.gated, self.last = OPS.Linear(WIDTH, 2 * WIDTH), OPS.Linear(2 * WIDTH, WIDTH)
+        self.qkv = nn.ModuleList(OPS.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
+        self.norm = OPS.RMSNorm(32, eps=1e-6)
+
+    def forward(self, x, matrices):
+        x = x + 1
+        value, gate = self.gated(x).chunk(2, -1)
+        q, k, v = (layer(x).unflatten(2, (2, 32)).transpose(1, 2) for layer in self.qkv)
+        normed, both = self.norm(x.unflatten(2, (2, 32))), torch.cat([x, x * x], -1)
+        x.mul_(3)
+        last = self.last(both)
+        both.mul_(2)
+        rotated = torch.ops.comfy_kitchen.apply_rope1(normed, matrices)
+        return value * F.gelu(gate), F.scaled_dot_product_attention(q, k, v), rotated, x + last
+
+
+# The block, its arguments, and what its graph must then call.
+BLOCKS = {
+    "unet": (
+        lambda: BasicTransformerBlock(WIDTH, 2, 32, context_dim=48, operations=OPS),
+        lambda: dict(x=tokens(9), context=tokens(5, 48)),
+        {"project_and_attend": 2, "geglu": 1, "add_linear": 1},
+    ),
+    "flux double": (
+        lambda: DoubleStreamBlock(WIDTH, 2, 4, qkv_bias=True, operations=OPS),
+        lambda: dict(img=tokens(9), txt=tokens(5), vec=tokens(1), pe=rotations(2, 1, 14)),
+        {"linear_gelu": 2, "rope": 2, "_rms_norm": 0, "rsqrt": 0},
+    ),
+    "flux single": (
+        lambda: SingleStreamBlock(WIDTH, 2, operations=OPS),
+        lambda: dict(x=tokens(9), vec=tokens(1), pe=rotations(2, 1, 9)),
+        {"linear_gelu": 1, "linear_of_both": 1, "_rms_norm": 0, "_linear": 2, "rsqrt": 0},
+    ),
+    "wan": (
+        lambda: WanAttentionBlock(
+            "t2v_cross_attn", WIDTH, 128, 2, operation_settings={"operations": OPS}
+        ),
+        lambda: dict(
+            x=tokens(9), e=tokens(6)[:, None], freqs=rotations(1, 9, 1), context=tokens(5)
+        ),
+        {"linear_gelu": 1, "rope": 2, "_rms_norm": 2},
+    ),
+    "qwen": (
+        lambda: QwenImageTransformerBlock(WIDTH, 2, 32, operations=OPS),
+        lambda: dict(
+            hidden_states=tokens(9), encoder_hidden_states=tokens(5), temb=tokens(1)[:, 0],
+            encoder_hidden_states_mask=None, image_rotary_emb=rotations(2, 1, 14),
+        ),
+        {"linear_gelu": 2, "rope": 2, "_rms_norm": 0, "rsqrt": 0, "clone": 0},
+    ),
+    "overwriting": (
+        Overwriting,
+        lambda: dict(x=tokens(9), matrices=rotations(1, 9, 1)),
+        {"geglu": 0, "project_and_attend": 0, "linear_of_both": 0, "add_linear": 0, "_rms_norm": 1},
+    ),
+}  # fmt: skip
+
+
+@torch.no_grad()
+def traced(name, fusions, in_fp8=False):
+    """How often the graph calls each function, and its error."""
+    torch.manual_seed(0)
+    make, arguments, _ = BLOCKS[name]
+    block, kwargs = make().eval(), arguments()
+    for weight in block.parameters():
+        weight.normal_(std=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5)
+    patcher = ModelPatcher(block, CPU, CPU)
+    host = ComfyHost(patcher, torch.float32, Progress(None))
+    structure = Structure(block, host, classes := Classes(host))
+    weights = [slot.stored() for slot in structure.slots]
+    weights = fp8.narrowed(weights, fp8.picks(block, structure.slots) if in_fp8 else [])
+    if name != "overwriting":
+        kwargs["transformer_options"] = {}
+    prepared = host.block_arguments(block, ((), kwargs), Exchange())
+    request = Request(
+        structure, prepared, Weights(weights), host=host, classes=classes, flags=(), run=None,
+        fusions=fusions,
+    )  # fmt: skip
+    nodes = trace(Blueprint(request)).job["nodes"]
+    result = graph_format.run(nodes, [*(x.clone() for x in request.call.tensors), *weights])
+    expected = Call(block(**kwargs)).tensors
+    names = (node["target"].removesuffix(".default").replace(":", ".") for node in nodes)
+    return Counter(n.rpartition(".")[2] for n in names), max(map(error, result, expected))
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_patterns_are_found_and_keep_the_result(name):
+    calls, distance = traced(name, FUSIONS)
+    assert {function: calls[function] for function in BLOCKS[name][2]} == BLOCKS[name][2]
+    assert distance < 1e-5
+
+
+@pytest.mark.parametrize("name", ["unet", "flux single"])
+def test_patterns_can_be_turned_off(name):
+    calls, distance = traced(name, ())
+    assert not calls.keys() & {"geglu", "linear_gelu", "project_and_attend", "add_linear"}
+    assert distance < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "products", "quantised", "with_gelu"),
+    [("flux single", 2, 1, 1), ("qwen", 12, 6, 2), ("unet", 10, 7, 0)],
+)
+def test_fp8_quantises_each_input_once(monkeypatch, name, products, quantised, with_gelu):
+    monkeypatch.setattr(fp8, "_LEAST_SIDE", 16)
+    calls, distance = traced(name, FUSIONS, in_fp8=True)
+    found = calls["scaled_linear"], calls["quantised"], calls["quantised_gelu"], calls["dequantise"]
+    assert found == (products, quantised, with_gelu, 0)
+    assert 1e-3 < distance < 0.06
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
+def test_neighbouring_weights_make_one_product_with_the_same_bits(order):
+    x, together = tokens(9).round(), torch.randn(3, WIDTH, WIDTH).round() / 8
+    weights, fused = [together[index] for index in order], operators.Fused(None, Status())
+    expected = operators.PROJECT_AND_ATTEND(x, None, [w.clone() for w in weights], 2, None)
+    with fused.active():
+        for _ in range(2):
+            assert torch.equal(operators.PROJECT_AND_ATTEND(x, None, weights, 2, None), expected)
+    assert list(fused.same_bits.values()) == [True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_norm_without_an_epsilon_gets_torchs(dtype):
+    x, weight = (tokens(3) * 3e-4).to(dtype), torch.ones(WIDTH, dtype=dtype)
+    with marking():
+        marked = F.rms_norm(x, [WIDTH], weight)
+    assert torch.equal(marked, F.rms_norm(x, [WIDTH], weight))
