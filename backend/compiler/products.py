@@ -37,7 +37,7 @@ def joined(matrices: Sequence[Tensor]) -> Tensor | None:
             return None
     size = len(matrices) * first.nbytes
     storage = torch._C._construct_storage_from_data_pointer(first.data_ptr(), first.device, size)
-    return first.new_empty(0).set_(storage, 0, (len(matrices) * len(first), first.shape[1]))
+    return first.new_empty(0).set_(storage).view(-1, first.shape[1])
 
 
 def is_capturing(x: Tensor) -> bool:

@@ -169,7 +169,11 @@ def _normed_parts(node: Node, swapped: bool) -> Iterator[tuple[Node, bool, Node]
             yield from _normed_parts(part, swapped)
     elif calls(node, RMS_NORM):
         yield node, swapped, node
-    elif calls(node, aten.view.default) and not swapped and calls(norm := nodes.viewed(node), RMS_NORM):
+    elif (
+        calls(node, aten.view.default)
+        and not swapped
+        and calls(norm := nodes.viewed(node), RMS_NORM)
+    ):
         across_heads = str(value(norm).shape[:-1]) == str(value(node).shape[:2])
         yield (node, False, norm) if across_heads else None
     else:

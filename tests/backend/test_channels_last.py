@@ -4,11 +4,12 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
 from support.toys import Session, ToyHost
-from warmstart.channels_last import ChannelsLast
+from warmstart.channels_last import ChannelsLast, transposed
 from warmstart.families import Family, Rewrite
 
 CPU = torch.device("cpu")
@@ -65,6 +66,28 @@ def test_padding_mode_set_in_place_takes_effect(engine):
         assert_rewritten(step)
         step.model[0].padding_mode = "circular"
         assert_rewritten(step)
+
+
+@pytest.mark.parametrize("size", [None, (10, 14), (9, 13)])
+@pytest.mark.parametrize("disabled", [(), ("copies",)])
+def test_upsampling_follows_its_weight_with_or_without_a_copy(engine, size, disabled):
+    class Upsample(nn.Sequential):
+        def forward(self, x):
+            return self[0](F.interpolate(x, size or (10, 14)))
+
+    def forward(ops, block, x, derived=None):
+        assert derived is None or derived.shape[2:] == (4, 4)
+        return ops.upsample(block[0], x, size, derived)
+
+    host, net = ToyHost(CPU), nn.Sequential(Upsample(model()[0]))
+    rewrite = Rewrite(lambda block: isinstance(block, Upsample), forward, derive=transposed)
+    kind = Family("toy", (nn.Identity,), (rewrite,), replayable=True)
+    for _ in range(2):
+        with Session(engine, net, host=host, family=kind, disabled=disabled) as step:
+            assert_close(step(IMAGE), net(IMAGE))
+            assert step.counted["kernel_calls"] == 1
+            assert step.report.copy_bytes == (0 if disabled else 8 * 8 * 16 * 4)
+        net[0][0].weight.neg_()
 
 
 def test_hook_sees_the_usual_layout(engine):

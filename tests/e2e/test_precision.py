@@ -13,3 +13,12 @@ def test_error_in_bf16_is_close_to_eagers_own(cpu_server, model):
     )
     assert ours.counted["compiled_calls"] > 0 == ours.counted["eager_calls"]
     assert 1e-4 < error(ours.latent, exact.latent) <= 1.5 * error(eager.latent, exact.latent) < 0.1
+
+
+def test_device_without_fp8_says_so_and_gives_the_default(cpu_server):
+    asked, usual = (
+        cpu_server.run(text_to_image("small_flux", [(COMPILE[0], inputs)]))
+        for inputs in ({"precision": "fp8"}, {})
+    )
+    assert asked.counted["compiled_calls"] > 0 and asked.latent.equal(usual.latent)
+    assert "not fp8: it needs an NVIDIA GPU" in " ".join(cpu_server.status()["messages"])

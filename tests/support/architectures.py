@@ -118,11 +118,18 @@ FULL_SIZE = {
     "sd35_large": replace(_sd35(38, 0, 192), tokens=154),
     "z_image": _z_image(3840, 30),
     "kontext": replace(_kontext(128, 3072, 19, 38), tokens=256),
+    "flux_dev": replace(_kontext(0, 3072, 19, 38), tokens=256, options=_POOLED | {"guidance": 4.0}),
+    "short_flux": _kontext(6, 3072, 2, 2),
     "short_qwen": _qwen(24, 2),
     "short_z_image": _z_image(3840, 2),
 }
 #: These run on another's file.
-SAME_FILE = {"qwen_edit": "qwen", "kontext": "flux", "tiny_kontext": "small_flux"}
+SAME_FILE = {
+    "qwen_edit": "qwen",
+    "kontext": "flux",
+    "flux_dev": "flux",
+    "tiny_kontext": "small_flux",
+}
 
 TINY = {
     "wan21": _wan(),

@@ -343,4 +343,4 @@ def FillVram(model, leave_mib, from_step):
     return _wrapped(model, sample=sample, predict=predict)
 
 
-from . import families  # noqa: E402, F401  (it adds its nodes)
+from . import contenders, families  # noqa: E402, F401  (they add their nodes)

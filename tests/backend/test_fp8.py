@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from support import toys
+from support.workflows import error
+from warmstart import fp8
+from warmstart.kernels import reference
+
+CPU = torch.device("cpu")
+
+
+class Patching(toys.ToyHost):
+    epoch = loans = 0
+
+    def weights_epoch(self):
+        return self.epoch
+
+    def lend(self, slots):
+        self.loans += 1
+        return super().lend(slots)
+
+
+def test_copies_follow_the_weights_and_give_the_same_bits_as_none(engine, monkeypatch):
+    monkeypatch.setattr(fp8, "_LEAST_SIDE", toys.WIDTH)
+    model, x, host = toys.Stack(), toys.tokens(), Patching(CPU, torch.float32)
+
+    def checked(step, compiles=0):
+        result = step(x)
+        assert (step.counted["compiled_calls"], step.counted["compiles"]) == (2, compiles)
+        assert 1e-3 < error(result, model(x)) < 0.03 and step.report.fp8_layers == 4
+        return result
+
+    with toys.Session(engine, model, host=host, precision="fp8") as step:
+        first = checked(step, compiles=1)
+        assert 0 < step.report.copy_bytes < sum(w.nbytes for w in model.parameters()) / 2
+        assert torch.equal(checked(step), first) and host.loans == 2
+        model.blocks[0].up.weight.neg_()
+        host.epoch += 1
+        changed = checked(step)
+        assert error(changed, first) > 0.05
+        host.free_memory = lambda: 2**28
+        assert torch.equal(checked(step), changed) and step.report.copy_bytes == 0
+
+
+def test_weights_that_were_stored_in_fp8_keep_their_values():
+    stored = (torch.randn(32, 64) * torch.logspace(-2, 2, 32)[:, None]).to(reference.FP8)
+    stored = torch.cat([stored.bfloat16(), torch.zeros(1, 64, dtype=torch.bfloat16)])
+    (restored,) = fp8.restored(fp8.narrowed([stored], [0]), 1, torch.bfloat16)
+    assert torch.equal(restored, stored)
+
+
+@pytest.mark.gpu
+def test_card_says_whether_it_has_fp8():
+    has_units = torch.cuda.get_device_capability() >= (8, 9)
+    assert (fp8.missing(torch.device("cuda", 0)) is None) == has_units

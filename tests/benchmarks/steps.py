@@ -1,0 +1,204 @@
+"""The time of a step: beside the other ways of compiling, in fp8, by part, and over many sizes.
+
+    python dev.py benchmark steps [--models sd15 sdxl] [--stages peers fp8 parts sizes]
+
+It needs one NVIDIA GPU with 80 GB. The models of one call are compiled side by side, so they must
+fit the card together. Results are merged into `--out`. docs/performance.md has the method.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from support import card
+from support.architectures import SAME_FILE
+from support.card import MIB
+from support.models import write_at_once
+from support.server import JobFailed, Server
+from support.workflows import COMPILE, error, stored_as, text_to_image
+
+
+class Job(NamedTuple):
+    settings: dict
+    parts: tuple[str, ...] = ()  # of Warmstart, which apply to it
+    large: bool = False  # only one copy of it fits beside the others
+
+
+def _square(side, **settings):
+    # Prompts of equal length share a batch.
+    return dict(width=side, height=side, prompt="fox " * 61, negative="fog " * 61, **settings)
+
+
+_UNET = ("geglu", "qkv", "norms", "sums", "attention", "kernels", "graphs")
+_TRANSFORMER = ("gelu", "rope", "norms", "attention")
+JOBS = {
+    "sd15": Job(_square(512), _UNET),
+    "sdxl": Job(_square(1024), _UNET),
+    "flux_dev": Job(_square(1024), (*_TRANSFORMER, "sums"), large=True),
+    "wan21": Job(_square(480, frames=33) | {"width": 832}, _TRANSFORMER),
+    "qwen": Job(_square(1024, cfg=1.0), large=True),
+    **{name: Job(_square(1024), large=True) for name in ("sd35_large", "z_image", "kontext")},
+    "sd35_medium": Job(_square(1024)),
+}
+PEERS = {
+    "stock": ("TorchCompileModel", {"backend": "inductor"}),
+    "blocks": ("TorchCompile", {"way": "blocks"}),
+    "max-autotune": ("TorchCompile", {"way": "max-autotune"}),
+}
+PEER_FLAGS = ("--disable-dynamic-vram", "--disable-cuda-malloc", "--highvram")
+SIZES = [(256, 1), (256, 8), (1024, 8), (2048, 1)]  # sides and batches
+REPEATS, SECONDS = 3, 1.0  # of a long job's extra steps
+
+
+def ours(without="", **settings):
+    return [("Without", {"parts": without}), (COMPILE[0], settings)]
+
+
+class Contender:
+    def __init__(self, model, name, server, nodes, edit=None):
+        self.model, self.name, self.server, self.nodes = model, name, server, nodes
+        self._edit, self._seeds = edit, itertools.count(2)
+        self.is_ours, self.ready = any(kind == COMPILE[0] for kind, _ in nodes), False
+
+    def sample(self, steps, **settings):
+        settings = JOBS[self.model].settings | {"seed": next(self._seeds)} | settings
+        workflow = text_to_image(self.model, self.nodes, steps=steps, edit=self._edit, **settings)
+        result = self.server.run(workflow)
+        if self.is_ours:
+            counted = result.counted
+            assert counted["eager_calls"] == 0 < counted["compiled_calls"], self.server.status()
+        return result
+
+    def measure(self):
+        latent = self.sample(4, seed=1).latent
+        rough = self.sample(6).running / 6  # by its end, any graph that pays at once has been made
+        extra = min(max(round(SECONDS / rough), 3), 150)
+        steps = []
+        for _ in range(REPEATS):
+            short, long = (self.sample(count).running for count in (2, 2 + extra))
+            steps.append(round((long - short) / extra * 1000, 2))
+        vram = card.used_by(self.server) // MIB
+        return {"step_ms": statistics.median(steps), "each": steps, "vram_mib": vram}, latent
+
+
+def enter(model, args, start):
+    """The contenders on one model, in a list for each server."""
+    server, job = start(), JOBS[model]
+    own = [Contender(model, "eager", server, []), Contender(model, "warmstart", server, ours())]
+    if "parts" in args.stages:
+        own += [Contender(model, f"without {part}", server, ours(part)) for part in job.parts]
+    if "fp8" in args.stages and job.large:
+        own.append(Contender(model, "fp8", server, ours(precision="fp8")))
+        own.append(Contender(model, "ComfyUI's fp8", server, [], stored_as("fp8_e4m3fn_fast")))
+    peers = [name for name in args.peers if "peers" in args.stages]
+    teams = [own]
+    for names in [peers] if job.large else [peers[:-1], peers[-1:]]:  # the last takes longest
+        if names:
+            server = start(*PEER_FLAGS)
+            teams.append([Contender(model, name, server, [PEERS[name]]) for name in names])
+    return teams
+
+
+def warm_up(team, files, after=None):
+    """Compiles for each. A large model's peers wait until the team before has left the card."""
+    files.result()
+    team[0].server.__enter__()
+    if after is not None:
+        after.result()
+    for contender in (contender for contender in team if contender.nodes):
+        try:
+            seconds = contender.sample(3).seconds
+        except JobFailed as failure:
+            print(f"{contender.model}, {contender.name}: {str(failure)[:300]}", flush=True)
+            continue
+        contender.ready = True
+        print(f"{contender.model}, {contender.name}: compiled in {seconds:.0f} s", flush=True)
+    if team[0].name == "eager":
+        team[0].server.free()
+
+
+def sizes(eager, compiled):
+    """Seconds for the first and the third 4-step job at each size."""
+    for side, batch in SIZES:
+        for contender in (eager, compiled):
+            shape = {"width": side, "height": side, "batch": batch, "frames": 5}
+            times = [contender.sample(4, **shape).running]
+            # Only short steps are captured, and so differ between the second job and the third.
+            times += [contender.sample(4, **shape).running for _ in range(1 + (times[0] < 2))]
+            figures = {"first_seconds": round(times[0], 3), "later_seconds": round(times[-1], 3)}
+            yield f"{batch} x {side}: {contender.name}", figures
+
+
+def measure(teams, args):
+    """Each alone on the card, the peers first."""
+    for team in sorted(teams, key=lambda team: team[0].name == "eager"):
+        model, expected = team[0].model, None
+        for contender in (
+            contender for contender in team if contender.ready or not contender.nodes
+        ):
+            if "fp8" in contender.name:
+                contender.server.free()  # or the VRAM of the one before would count
+            figures, latent = contender.measure()
+            expected = latent if contender.name == "eager" else expected
+            if expected is not None:
+                figures["from_eager"] = round(error(latent, expected), 5)
+            yield model, contender.name, figures
+            if contender.name == "warmstart" and "sizes" in args.stages:
+                yield from ((model, *row) for row in sizes(team[0], contender))
+        team[0].server.stop()
+
+
+def run(args, work, cleanup):
+    numbers = itertools.count()
+
+    def start(*flags):
+        base = work / str(next(numbers))
+        env = {"TORCHINDUCTOR_CACHE_DIR": base / "inductor", "TRITON_CACHE_DIR": base / "triton"}
+        server = Server(base, args.folder.resolve(), *flags, env=env)
+        cleanup.callback(server.stop)
+        return server
+
+    pool, teams, deadline = ThreadPoolExecutor(64), {}, time.monotonic() + args.limit
+    for model in args.models:
+        files, first = pool.submit(write_at_once, args.folder, [SAME_FILE.get(model, model)]), None
+        for team in enter(model, args, start):
+            future = pool.submit(warm_up, team, files, first if model == "qwen" else None)
+            teams[future], first = team, first or future
+    finished, late = wait(teams, max(deadline - time.monotonic(), 0))
+    for future in late:
+        print(f"{teams[future][0].model}: a server was still compiling, and is left out")
+        teams[future][0].server.stop()
+    for future in finished:
+        future.result()
+    yield from measure([team for future, team in teams.items() if future in finished], args)
+
+
+def main():
+    stages = ["peers", "fp8", "parts", "sizes"]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", nargs="+", choices=JOBS, default=["sd15", "sdxl"])
+    parser.add_argument("--stages", nargs="*", choices=stages, default=stages)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--limit", type=float, default=3600, help="seconds for compiling")
+    parser.add_argument("--folder", type=Path, default=Path(".dev/full-size"), help="for models")
+    parser.add_argument("--out", type=Path, default=Path(".dev/steps.json"))
+    args = parser.parse_args()
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    results = json.loads(args.out.read_bytes()) if args.out.exists() else {}
+    results |= {model: {"machine": card.describe()} for model in args.models}
+    with tempfile.TemporaryDirectory() as work, ExitStack() as cleanup:
+        for model, name, figures in run(args, Path(work), cleanup):
+            print(f"{model}, {name}: {figures}", flush=True)
+            results[model][name] = figures
+            args.out.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

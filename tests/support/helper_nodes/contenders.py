@@ -1,0 +1,32 @@
+"""For benchmarks: the other ways of compiling a model, and Warmstart with a part left out."""
+
+import os
+
+import torch
+from comfy_api.torch_helpers import set_torch_compile_wrapper
+from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
+
+from . import node
+
+_BLOCKS = ("TransformerBlock", "StreamBlock", "AttentionBlock", "JointBlock", "ResBlock")
+
+
+@node("MODEL", model="MODEL", way="STRING")
+def TorchCompile(model, way):
+    """For one fixed size: each block by itself, or the whole model in one of torch's modes."""
+    clone, settings = model.clone(), {"options": {"guard_filter_fn": skip_torch_compile_dict}}
+    if way == "blocks":
+        named = model.model.named_modules()
+        settings["keys"] = [name for name, part in named if type(part).__name__.endswith(_BLOCKS)]
+    else:
+        settings["options"] |= torch._inductor.list_mode_options(way)
+    torch._dynamo.config.recompile_limit = 64
+    set_torch_compile_wrapper(clone, "inductor", dynamic=False, **settings)
+    return clone
+
+
+@node("MODEL", model="MODEL", parts="STRING")
+def Without(model, parts):
+    """For the Compile Model that comes next."""
+    os.environ["WARMSTART_DISABLE"] = parts
+    return model
