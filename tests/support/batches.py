@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from . import CHECKOUT, comfyui_path
+from .processes import wait_until
 from .server import furnish
 from .workflows import Workflow
 
@@ -48,6 +49,17 @@ def summary(process, status=0):
     printed, _ = process.communicate(timeout=900)
     assert process.returncode == status, printed
     return json.loads(printed)
+
+
+def held_at(step, count, folder, process):
+    """Waits until that many ComfyUIs have come to a step of the Hold node. Returns their ids."""
+
+    def found():
+        assert process.poll() is None, process.stdout.read()
+        return [int(path.name.partition("-")[2]) for path in folder.glob(f"{step}-*")]
+
+    wait_until(lambda: len(found()) >= count)
+    return found()
 
 
 def results(folder):

@@ -68,20 +68,12 @@ def story(tmp_path_factory, model_folder):
     jobs = [{"step": "wait"}] * 8
     arguments = [*files(folder, held(folder), jobs), "--store", seen.store, "--ray", "--workers", 2]
 
-    def waiting(step, count):
-        def found():
-            assert process.poll() is None
-            return [int(path.name.partition("-")[2]) for path in folder.glob(f"{step}-*")]
-
-        processes.wait_until(lambda: len(found()) >= count)
-        return found()
-
     with trap() as (variables, was_called):
         process = batches.command(*arguments, *seen.start, env=variables)
         try:
-            waiting("wait1", 2)
+            batches.held_at("wait1", 2, folder, process)
             (folder / "wait1.go").touch()
-            victim, _ = waiting("wait2", 2)
+            victim, _ = batches.held_at("wait2", 2, folder, process)
             seen.family = psutil.Process(process.pid).children(recursive=True)
             seen.sockets, seen.commands = [], []
             for member in (psutil.Process(process.pid), *seen.family):
@@ -91,7 +83,7 @@ def story(tmp_path_factory, model_folder):
             seen.tokens = [k for k in psutil.Process(victim).environ() if "RAY_AUTH" in k]
             psutil.Process(victim).parent().kill()
             processes.wait_until(lambda: processes.is_gone(victim))
-            waiting("wait2", 3)  # the restarted worker has finished a job
+            batches.held_at("wait2", 3, folder, process)  # the restarted worker has finished a job
             seen.family += psutil.Process(process.pid).children(recursive=True)
             (folder / "wait2.go").touch()
             seen.summary = batches.summary(process)
