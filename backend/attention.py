@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from . import fingerprint, turns
+from . import checks, fingerprint, turns
 from .compiler.capture import stall
-from .kernels import Kernels
+from .kernels import Kernels, reference
 from .store import Store
 
 # The first is ComfyUI's own choice. Each falls back to the others for inputs that it rejects.
@@ -42,10 +42,9 @@ _tuner: ContextVar["tuple[AttentionTuner, bool] | None"] = ContextVar("warmstart
 
 
 def suits_own_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Heads of 128 are what the libraries' kernels were tuned for."""
-    width, alike = q.shape[3], q.shape[1::2] == k.shape[1::2] == v.shape[1::2]
-    odd = width != 128 and width <= 160 and width % 8 == 0
-    return alike and odd and q.dtype.itemsize == 2 and min(q.numel(), k.numel()) > 0
+    """These are the heads of the UNets, on which it was measured."""
+    alike = q.shape[1::2] == k.shape[1::2] == v.shape[1::2] and q.dtype.itemsize == 2
+    return alike and q.shape[3] in (40, 64, 80, 160) and 0 < k.shape[2] <= reference.MOST_KEYS
 
 
 class AttentionTuner:
@@ -115,7 +114,9 @@ def _build_both_kernels(q: Tensor, k: Tensor) -> None:
 def _microseconds(name: str, run: Callable[[str], Tensor], repeats: int = 3) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     try:
-        run(name)
+        result = run(name)
+        if name == _OWN:
+            checks.compare(result, run(_DEFAULT))
         stall(milliseconds=1)
         start.record()
         for _ in range(repeats):
@@ -149,13 +150,7 @@ def attend(
     if (active := _tuner.get()) is None:
         return run(_DEFAULT)
     tuner, own = active
-    own = (
-        own
-        and mask is None
-        and not causal
-        and (scale is None or scale > 0)
-        and suits_own_kernel(q, k, v)
-    )
+    own = own and mask is None and not causal and suits_own_kernel(q, k, v)
     kernels: Any = tuner.kernels(q.device) if own else None
     return run(tuner.choose(q, k, mask is not None, kernels is not None, run))
 

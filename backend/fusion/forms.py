@@ -4,9 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..compiler import products
 from ..kernels import reference
-from .operators import ACCUMULATE, QUANTISE
+from .operators import ACCUMULATE, QUANTISE, SCALED_LINEAR
 
 
 def add_linear(skip: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -39,5 +38,5 @@ def scaled_linear(
     given: list[Tensor], weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     x, x_scales = (part.flatten(0, -2).contiguous() for part in given)
-    product = products.scaled_linear(x, x_scales, weight, scales, bias)
+    product = SCALED_LINEAR(x, x_scales, weight, scales, bias)
     return product.view(*given[0].shape[:-1], len(weight)).to(dtype)

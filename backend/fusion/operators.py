@@ -147,6 +147,11 @@ QUANTISE = define(
     _kernel("quantise"),
     _quantised_like,
 )
+SCALED_LINEAR = define(
+    "scaled_linear(Tensor x, Tensor x_scales, Tensor w, Tensor w_scales, Tensor? bias) -> Tensor",
+    products.scaled_linear,
+    lambda x, _, weight, *__: x.new_empty(x.shape[0], len(weight), dtype=torch.bfloat16),
+)
 DEQUANTISE = define(
     "dequantise(Tensor weight, Tensor scales, ScalarType dtype) -> Tensor", reference.dequantise
 )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 FP8, FP8_MOST = torch.float8_e4m3fn, 448.0
 LEAST_BOUND = 1e-12  # so that a row of zeros has a scale
+MOST_KEYS = 128  # of `attend`
 
 
 def group_norm(

@@ -4,6 +4,7 @@ import torch
 from support import toys
 from support.workflows import error
 from warmstart import fp8
+from warmstart.compiler import products
 from warmstart.kernels import reference
 
 CPU = torch.device("cpu")
@@ -47,6 +48,17 @@ def test_weights_that_were_stored_in_fp8_keep_their_values():
     stored = torch.cat([stored.bfloat16(), torch.zeros(1, 64, dtype=torch.bfloat16)])
     (restored,) = fp8.restored(fp8.narrowed([stored], [0]), 1, torch.bfloat16)
     assert torch.equal(restored, stored)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 6, 265, 4352])
+def test_scaled_product_takes_any_number_of_rows(rows):
+    if lack := fp8.missing(torch.device("cuda", 0)):
+        pytest.skip(lack)
+    x, weight = (torch.randn(n, 3072, device="cuda", dtype=torch.bfloat16) for n in (rows, 9216))
+    x8, weight8, x_scales, scales = fp8.narrowed([x, weight], [0, 1])
+    result = products.scaled_linear(x8, x_scales, weight8, scales, weight[:, 0].contiguous())
+    assert error(result, x.float() @ weight.float().T + weight[:, 0]) < 0.05
 
 
 @pytest.mark.gpu

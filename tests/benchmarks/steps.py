@@ -12,7 +12,7 @@ import json
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -175,9 +175,12 @@ def run(args, work, cleanup):
     for future in late:
         print(f"{teams[future][0].model}: a server was still compiling, and is left out")
         teams[future][0].server.stop()
-    for future in finished:
-        future.result()
-    yield from measure([team for future, team in teams.items() if future in finished], args)
+    for future in filter(Future.exception, finished):
+        print(f"{teams[future][0].model}: a server failed: {future.exception()!r}")
+    ready = [
+        team for future, team in teams.items() if future in finished and not future.exception()
+    ]
+    yield from measure(ready, args)
 
 
 def main():

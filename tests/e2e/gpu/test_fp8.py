@@ -19,6 +19,7 @@ def sample(server, model_folder):
         settings = {"width": 256, "height": 256, "steps": 6} | settings
         result = server.run(text_to_image(MODEL, nodes, **settings))
         if FP8 in nodes:
+            assert not report(server)["uncompiled"], server.status()["messages"]
             assert result.counted["eager_calls"] == 0 < result.counted["compiled_calls"]
             assert report(server)["fp8_layers"] == 2 * 8 + 2 * 2
         return result
