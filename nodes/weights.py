@@ -27,6 +27,7 @@ from .compatibility import relying_on_internals
 from .layers import CAST, is_comfy_op, unwrapped
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_SMALL = 2**15  # elements; ComfyUI leaves a norm's weights in their file's type, so we cast a copy
 
 
 @contextmanager
@@ -102,11 +103,14 @@ def in_place(slots: Sequence[Slot], device: torch.device, dtype: torch.dtype) ->
         ops = _ops(slots)
         fill([op for op in ops if hasattr(op, "_v") and not _is_filled(op)], device, dtype)
         tensors = [unwrapped(_home(slot)) for slot in slots]
-    for slot, tensor in zip(slots, tensors, strict=True):
+    for index, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):
         if tensor is None or tensor.device != device:
             return None
-        if _is_cast(slot) and tensor.dtype not in (compute_dtype(slot.module, dtype), *_FP8):
-            return None
+        wanted = compute_dtype(slot.module, dtype) if _is_cast(slot) else tensor.dtype
+        if tensor.dtype not in (wanted, *_FP8):
+            if tensor.numel() > _SMALL:
+                return None
+            tensors[index] = tensor.to(wanted)
     return tensors
 
 

@@ -36,7 +36,7 @@ _SETTINGS = {
 _NO_REUSE = {"allow_buffer_reuse": False, "inplace_buffers": False}
 
 
-_WIDEST_ROW = 8192
+_NARROWEST_ROW, _WIDEST_ROW = 1024, 8192
 
 
 class _WholeRows(InductorChoices):
@@ -44,8 +44,10 @@ class _WholeRows(InductorChoices):
 
     @staticmethod
     def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
-        inner = features.get_reduction_hint() == ReductionHint.INNER
-        if inner and V.graph.sizevars.statically_known_leq(features.reduction_numel, _WIDEST_ROW):
+        width = V.graph.sizevars.simplify(features.reduction_numel)
+        hint = features.get_reduction_hint()
+        along_rows = hint in (ReductionHint.INNER, ReductionHint.DEFAULT)
+        if along_rows and width.is_number and _NARROWEST_ROW <= width <= _WIDEST_ROW:
             return True
         return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction)
 

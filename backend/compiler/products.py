@@ -22,10 +22,10 @@ def scaled_linear(
     if not x.is_cuda:
         product = F.linear(x.float() * x_scales, weight.float() * scales)
         return (product if bias is None else product + bias).bfloat16()
-    bias = None if bias is None else bias.bfloat16()
     return torch._scaled_mm(
-        x, weight.T, x_scales, scales.T, bias, out_dtype=torch.bfloat16, use_fast_accum=True
-    )
+        x, weight.T, x_scales, scales.T, None if bias is None else bias.bfloat16(),
+        out_dtype=torch.bfloat16, use_fast_accum=True,
+    )  # fmt: skip
 
 
 def joined(matrices: Sequence[Tensor]) -> Tensor | None:

@@ -1,10 +1,12 @@
+import itertools
+
 import pytest
 import torch
 
 from support import toys
 from support.workflows import error
 from warmstart import fp8
-from warmstart.compiler import products
+from warmstart.fusion.operators import SCALED_LINEAR
 from warmstart.kernels import reference
 
 CPU = torch.device("cpu")
@@ -51,14 +53,15 @@ def test_weights_that_were_stored_in_fp8_keep_their_values():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 6, 265, 4352])
-def test_scaled_product_takes_any_number_of_rows(rows):
+@pytest.mark.parametrize("depth", [3072, 12288, 15360])
+def test_scaled_product_takes_any_number_of_rows(depth):
     if lack := fp8.missing(torch.device("cuda", 0)):
         pytest.skip(lack)
-    x, weight = (torch.randn(n, 3072, device="cuda", dtype=torch.bfloat16) for n in (rows, 9216))
-    x8, weight8, x_scales, scales = fp8.narrowed([x, weight], [0, 1])
-    result = products.scaled_linear(x8, x_scales, weight8, scales, weight[:, 0].contiguous())
-    assert error(result, x.float() @ weight.float().T + weight[:, 0]) < 0.05
+    for rows, width in itertools.product([1, 6, 77, 265, 271, 4173], [3072, 12288, 21504]):
+        x, weight = (torch.randn(n, depth, device="cuda").bfloat16() for n in (rows, width))
+        x8, weight8, x_scales, scales = fp8.narrowed([x, weight], [0, 1])
+        result = SCALED_LINEAR(x8, x_scales, weight8, scales, weight[:, 0].contiguous())
+        assert error(result, x @ weight.T + weight[:, 0]) < 0.05
 
 
 @pytest.mark.gpu
