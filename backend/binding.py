@@ -28,6 +28,7 @@ def bind(units: Sequence[Unit], host: Host, derived: DerivedWeights, *, repack: 
             to_repack.append((place, weight))
         elif host.moves_between_runs(slots[index]):
             to_move.append((place, weight))
+    passing = set()  # units with a weight that would be freed while a graph still reads it
     for wanted in (to_move, to_repack):
         missing = derived.missing_bytes(wanted)
         has_room = missing == 0 or memory.find_room(host, missing)
@@ -37,10 +38,12 @@ def bind(units: Sequence[Unit], host: Host, derived: DerivedWeights, *, repack: 
                 loans[unit][index] = derived.copy(place, weight)
             elif index >= len(unit.structure.slots):
                 del loans[unit][index]
+            elif wanted is to_move and weight.dtype != unit.structure.slots[index].stored().dtype:
+                passing.add(unit)
     derived.commit()
 
     for unit, tensors in loans.items():
-        unit.held = _bound(unit, tensors)
+        unit.held = None if unit in passing else _bound(unit, tensors)
 
 
 def bind_in_fp8(

@@ -131,6 +131,7 @@ class Host:
         return nullcontext([slot.stored() for slot in slots])
 
     def moves_between_runs(self, slot: Slot) -> bool:
+        """Also true if `in_place` gives a copy in another type, which lasts only for the run."""
         return False
 
     def free_memory(self) -> float:

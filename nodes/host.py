@@ -126,7 +126,9 @@ class ComfyHost(Host):
         return weights.lend(slots, self.device, self.compute_dtype or torch.float32)
 
     def moves_between_runs(self, slot: Slot) -> bool:
-        return bool(self._patcher.is_dynamic()) and not hasattr(slot.module, "_v")
+        if self._patcher.is_dynamic():
+            return not hasattr(slot.module, "_v")
+        return weights.is_cast_anew(slot, self.compute_dtype or torch.float32)
 
     def reclaim(self, size: float) -> None:
         weights.evict_idle(self.device, size)

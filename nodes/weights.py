@@ -27,7 +27,6 @@ from .compatibility import relying_on_internals
 from .layers import CAST, is_comfy_op, unwrapped
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_SMALL = 2**15  # elements; ComfyUI leaves a norm's weights in their file's type, so we cast a copy
 
 
 @contextmanager
@@ -106,12 +105,19 @@ def in_place(slots: Sequence[Slot], device: torch.device, dtype: torch.dtype) ->
     for index, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):
         if tensor is None or tensor.device != device:
             return None
-        wanted = compute_dtype(slot.module, dtype) if _is_cast(slot) else tensor.dtype
-        if tensor.dtype not in (wanted, *_FP8):
-            if tensor.numel() > _SMALL:
-                return None
-            tensors[index] = tensor.to(wanted)
+        if is_cast_anew(slot, dtype):
+            tensors[index] = tensor.to(compute_dtype(slot.module, dtype))
+        elif _is_cast(slot) and tensor.dtype not in (compute_dtype(slot.module, dtype), *_FP8):
+            return None
     return tensors
+
+
+def is_cast_anew(slot: Slot, dtype: torch.dtype) -> bool:
+    """ComfyUI leaves a norm's weights in their file's type. `in_place` gives a copy of those."""
+    if not _is_cast(slot) or hasattr(slot.module, "_v"):
+        return False
+    weight = slot.stored()
+    return weight.ndim == 1 and weight.dtype not in (compute_dtype(slot.module, dtype), *_FP8)
 
 
 def fill(ops: Sequence[Any], device: torch.device, dtype: torch.dtype | None = None) -> None:

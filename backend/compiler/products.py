@@ -1,10 +1,13 @@
 """Matrix products that torch has only in private form."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_FEW_ROWS = 128  # for some such fp8 products with a bias, cuBLAS has no fast accumulation
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -22,10 +25,17 @@ def scaled_linear(
     if not x.is_cuda:
         product = F.linear(x.float() * x_scales, weight.float() * scales)
         return (product if bias is None else product + bias).bfloat16()
-    return torch._scaled_mm(
-        x, weight.T, x_scales, scales.T, None if bias is None else bias.bfloat16(),
-        out_dtype=torch.bfloat16, use_fast_accum=True,
-    )  # fmt: skip
+    bias = None if bias is None else bias.bfloat16()
+    product = partial(
+        torch._scaled_mm, x, weight.T, x_scales, scales.T, bias, out_dtype=torch.bfloat16
+    )
+    if len(x) > _FEW_ROWS:
+        try:
+            return product(use_fast_accum=True)
+        except RuntimeError as error:
+            if "NOT_SUPPORTED" not in str(error):
+                raise
+    return product()
 
 
 def joined(matrices: Sequence[Tensor]) -> Tensor | None:

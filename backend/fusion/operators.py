@@ -36,7 +36,6 @@ class Fused:
         self._failed: set[tuple[str, torch.device]] = set()
         #: By shape: whether one product over several weights has the bits of one for each.
         self.same_bits: dict[Hashable, bool] = {}
-        self.needs_padding: set[Hashable] = set()  # shapes of fp8 products
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -105,22 +104,6 @@ def _project_and_attend(
     return attention.attend(q, k, v, None, False, scale)
 
 
-def _scaled_linear(x: Tensor, x_scales: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    """cuBLAS has no kernel for some counts of rows."""
-    fused, kind = _current.get(), (x.device, len(x), weight.shape)
-    known = set() if fused is None else fused.needs_padding
-    if kind not in known:
-        try:
-            return products.scaled_linear(x, x_scales, weight, *rest)
-        except RuntimeError as error:
-            if "NOT_SUPPORTED" not in str(error):
-                raise
-        known.add(kind)
-    padding = (0, 0, 0, -len(x) % 128)
-    padded = F.pad(x.view(torch.uint8), padding).view(x.dtype)
-    return products.scaled_linear(padded, F.pad(x_scales, padding), weight, *rest)[: len(x)]
-
-
 def _attended_like(x: Tensor, _: Any, weights: Sequence[Tensor], heads: int, __: Any) -> Tensor:
     return x.new_empty(*x.shape[:2], heads, len(weights[0]) // heads).transpose(1, 2)
 
@@ -166,7 +149,7 @@ QUANTISE = define(
 )
 SCALED_LINEAR = define(
     "scaled_linear(Tensor x, Tensor x_scales, Tensor w, Tensor w_scales, Tensor? bias) -> Tensor",
-    _scaled_linear,
+    products.scaled_linear,
     lambda x, _, weight, *__: x.new_empty(x.shape[0], len(weight), dtype=torch.bfloat16),
 )
 DEQUANTISE = define(

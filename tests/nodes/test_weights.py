@@ -50,6 +50,12 @@ def test_weight_that_needs_a_cast_is_lent_for_one_call():
     assert (in_place(layer), lend(layer).dtype) == (None, torch.float32)
 
 
+def test_norm_of_another_type_is_held_as_a_copy():
+    norm = comfy.ops.manual_cast.LayerNorm(4, dtype=torch.float16).requires_grad_(False)
+    assert in_place(norm)[0].dtype == torch.float32 and norm.weight.dtype == torch.float16
+    assert weights.is_cast_anew(slots(norm)[0], torch.float32)
+
+
 def test_layers_with_arithmetic_of_their_own_are_left_to_comfyui():
     assert not layers.is_opaque(linear())
     assert layers.is_opaque(comfy.ops.fp8_ops.Linear(4, 4))
