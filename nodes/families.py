@@ -1,10 +1,11 @@
-"""The model families that have a tuned path. Any other model gets the general one."""
+"""The families whose steps are replayed. Any other model has only its blocks compiled."""
 
 from comfy.cldm.cldm import ControlNet
 from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
 from comfy.ldm.flux.model import Flux
 from comfy.ldm.modules.attention import BasicTransformerBlock
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
 from torch import nn
 
 from warmstart.families import Family
@@ -15,6 +16,7 @@ _TUNED = {
     UNetModel: Family("UNet", (BasicTransformerBlock,), unet_rewrites.ALL, replayable=True),
     ControlNet: Family("UNet", (BasicTransformerBlock,), unet_rewrites.ALL, replayable=True),
     Flux: Family("Flux", (DoubleStreamBlock, SingleStreamBlock), replayable=True),
+    QwenImageTransformer2DModel: Family("Qwen-Image", replayable=True),
 }
 
 

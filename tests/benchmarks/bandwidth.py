@@ -1,7 +1,9 @@
-"""Times a kernel on feature maps, beside the PyTorch that ComfyUI runs and beside a plain copy."""
+"""Times a kernel beside the PyTorch that it replaces, and on feature maps beside a plain copy."""
+
+from functools import partial
 
 import torch
-from triton.testing import do_bench
+from triton.testing import do_bench, do_bench_cudagraph
 
 import support
 
@@ -29,3 +31,19 @@ def report(name, passes, make, shapes, dtype=torch.bfloat16):
             f"{name} {shape}: eager {eager:.0f} us, ours {ours:.0f} us, "
             f"{rate:.0f} GB/s, {rate / copying:.0%} of a copy's {copying:.0f}"
         )
+
+
+def beside_reference(name, cases):
+    """For kernels too short to time one by one. Each case is a list of the kernel's arguments."""
+    support.load_plugin()
+    from warmstart import kernels
+
+    both = kernels.references(), kernels.load(torch.device("cuda", 0))
+    for label, arguments in cases.items():
+        calls = (partial(getattr(source, name), *arguments) for source in both)
+        eager, ours = (do_bench_cudagraph(c, rep=5, return_mode="median") * 1000 for c in calls)
+        print(f"{name} {label}: PyTorch {eager:.1f} us, ours {ours:.1f} us")
+
+
+def noise(*shape, dtype=torch.float16):
+    return torch.randn(shape, dtype=dtype, device="cuda")

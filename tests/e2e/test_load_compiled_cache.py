@@ -18,7 +18,7 @@ def test_node_lists_the_store_by_readable_names(cpu_server, compare):
     compare()
     info = cpu_server.request(f"/object_info/{NODE}")[NODE]
     order = info["input_order"]
-    assert (order["required"], order["optional"]) == (["model", "cache"], ["on_miss"])
+    assert (order["required"], order["optional"]) == (["model", "cache"], ["on_miss", "precision"])
     cache = info["input"]["required"]["cache"][1]
     assert cache["options"][0] == cache["default"] == "auto" and NAME in cache["options"]
 

@@ -17,7 +17,7 @@ def test_node_keeps_its_released_interface(cpu_server):
     info = cpu_server.request("/object_info/WarmstartCompileModel")["WarmstartCompileModel"]
     assert (info["input_order"]["required"], info["input_order"]["optional"]) == (
         ["model"],
-        ["when"],
+        ["when", "precision"],
     )
     assert (info["display_name"], info["output"]) == ("Compile Model", ["MODEL"])
     when = info["input"]["optional"]["when"][1]

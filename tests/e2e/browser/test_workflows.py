@@ -105,6 +105,14 @@ def test_node_is_added_from_the_search_box_by_an_alias_and_shows_its_help(ui, no
     ui.page.get_by_role("button", name="Toggle properties panel").click()
 
 
+def test_workflow_saved_without_a_precision_gets_the_default(ui):
+    workflow = templates.read("SD1.5")
+    (node,) = (node for node in workflow["nodes"] if node["type"] == COMPILE[0])
+    del node["inputs"][2:], node["widgets_values"][1:]
+    ui.load(workflow)
+    assert ui.prompt() == templates.read("SD1.5", templates.FOLDER / "api")
+
+
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_template_opens_and_runs_and_so_does_its_api_version(ui, name, tmp_path):
     ui.page.locator(".templates-tab-button").click()

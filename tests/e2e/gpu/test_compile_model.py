@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import models
 from support.server import Server
 from support.workflows import COMPILE, error, lora, text_to_image
 
@@ -18,6 +19,16 @@ def test_samples_on_the_tuned_path(compare, server, model):
     again = compare(model, seed=2, prompt="a blue fox")
     assert again.counted["replays"] == again.counted["compiled_calls"]  # from the first step on
     assert_replayed(server, again)
+
+
+def test_qwen_image_is_replayed_and_keeps_its_patches(compare, server, model_folder):
+    models.write(model_folder, "tiny_qwen")
+    settings = {"negative": "a bad photo", "steps": 6, "tolerance": 3e-2}
+    assert_replayed(server, compare("tiny_qwen", **settings))
+    assert_replayed(server, compare("tiny_qwen", prompt="a blue hen", **settings))
+    for amount in (0.5, -2.0):
+        patch = ("FamilyPatch", {"kind": "qwen", "amount": amount})
+        assert compare("tiny_qwen", [patch], **settings).counted["replays"] == 0
 
 
 def test_short_job_gets_a_graph_only_when_its_size_comes_back(compare):
