@@ -2,14 +2,16 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Iterable, Iterator, Sequence
+from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .errors import Unsupported
-from .values import SCALARS, Sealed
+from .values import LIBRARIES, SCALARS, Sealed, package_of
 
 Template = tuple[Any, ...]
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
@@ -67,6 +69,11 @@ class Call:
             return ("dict", tuple(zip(value, map(self._flatten, value.values()), strict=True)))
         if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
             return ("dataclass", kind, self._flatten(vars(value)))
+        if fields := _slots(kind):
+            # Its methods are the block's code, so replacing one makes another signature.
+            methods = tuple(item for item in vars(kind).values() if type(item) is FunctionType)
+            given = {name: getattr(value, name) for name in fields if hasattr(value, name)}
+            return ("record", kind, self._flatten(given), methods)
         return self._flatten(Hidden(f"an argument of type {kind.__name__}", value))
 
     def with_tensors(self, tensors: list[Tensor]) -> "Call":
@@ -85,9 +92,23 @@ class Call:
         seals = [Sealed(h.name, uses) if h.stand_in is None else h.stand_in for h in self.hidden]
         return fill(self.template, tensors, ints, seals)
 
+    def is_like(self, other: "Call") -> bool:
+        """Whether both hold the very same leaves, in the same places."""
+        own, others = ([*c.tensors, *(h.value for h in c.hidden)] for c in (self, other))
+        return self.template == other.template and all(map(operator.is_, own, others))
+
     def sizes(self) -> tuple[int, ...]:
         """The numbers that compiled code treats as symbols, in the order that guards use."""
         return (*self.ints, *(size for t in self.tensors for size in t.shape if size > 1))
+
+
+def _slots(kind: type) -> Sequence[str]:
+    """The fields of a class that can have no others, unless it is a library's."""
+    members = vars(kind)
+    closed = "__slots__" in members and "__dict__" not in members and kind.__bases__ == (object,)
+    if not closed or package_of(kind.__module__) in LIBRARIES:
+        return ()
+    return [name for name, member in members.items() if type(member) is MemberDescriptorType]
 
 
 def fill(
@@ -112,6 +133,11 @@ def _fill(node: Template, tensors: Sequence[Tensor], leaves: dict[str, Iterator[
     if kind == "dataclass":
         instance = object.__new__(node[1])
         vars(instance).update(_fill(node[2], tensors, leaves))
+        return instance
+    if kind == "record":
+        instance = object.__new__(node[1])
+        for name, value in _fill(node[2], tensors, leaves).items():
+            object.__setattr__(instance, name, value)  # it may be frozen
         return instance
     return _SEQUENCES[kind]([_fill(item, tensors, leaves) for item in node[1]])
 

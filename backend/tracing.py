@@ -45,14 +45,14 @@ def trace(blueprint: Blueprint) -> Trace:
         twin = blueprint.twin(fp8.restored(tensors[first_weight:], blueprint.slots, dtype))
         args, kwargs = call.rebuild_sealed(tensors, ints, recorder.refusals)
         state, arguments = watch_state(twin), Watch(containers_in((args, kwargs)))
-        before = [version(tensor) for tensor in tensors]
+        given, before = Call((args, kwargs)), [version(tensor) for tensor in tensors]
         with attention.redirected(), callouts.tracing(), host.tracing(), marking():
             result = Call(recorder.call(twin.forward, *args, **kwargs))
         mutated = [i for i, tensor in enumerate(tensors) if version(tensor) != before[i]]
         if state.changed() or any(index >= first_weight for index in mutated):
             raise Unsupported("it keeps state between calls")
-        if arguments.changed():
-            raise Unsupported("it changes a list or dictionary that it is given")
+        if arguments.changed() or not given.is_like(Call((args, kwargs))):
+            raise Unsupported("it changes a list, a dictionary or an object that it is given")
         found.update(mutated=mutated, output=_storable(result))
         return result.tensors
 

@@ -17,7 +17,10 @@ BOOKKEEPING = frozenset(
 )
 CAST = ("weight", "bias")  # the parameters that a layer fetches through ComfyUI
 # How many tokens each expert gets depends on their values, which no trace can follow.
-_EXPERTS = ("comfy.ldm.hidream.model.MOEFeedForwardSwiGLU",)
+_EXPERTS = (
+    "comfy.ldm.hidream.model.MOEFeedForwardSwiGLU",
+    "comfy.ldm.hunyuan3dv2_1.hunyuandit.MoEBlock",
+)
 _STOCK_OPS = frozenset(
     op
     for family in (comfy.ops.disable_weight_init, comfy.ops.manual_cast)

@@ -1,6 +1,7 @@
 """Each test makes the one change that its guard exists for, and expects eager's result."""
 
 import functools
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -324,6 +325,23 @@ def test_unsafe_trace_is_refused(engine, block, reason):
         assert_eager(step, reason, tokens())
     assert engine.snapshot()["counters"]["traces"] == 1
     assert len(engine.snapshot()["messages"]) == 1
+
+
+@dataclass
+class Note:
+    last: object = None
+
+
+class Noting(toys.Block):
+    def forward(self, x, note):
+        note.last = super().forward(x)
+        return note.last
+
+
+def test_block_that_writes_to_an_object_that_it_is_given_runs_eagerly(engine):
+    with Session(engine, Stack(Noting)) as step:
+        assert step(tokens(), note := Note()) is note.last
+    assert ["an object that it is given" in text for text in step.report.uncompiled] == [True]
 
 
 def test_object_argument_is_not_baked_in(engine):

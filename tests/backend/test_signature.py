@@ -1,4 +1,5 @@
 import random
+import uuid
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,30 @@ def test_call_is_rebuilt_in_fresh_containers():
     assert again[0][0] is again[1]["pair"].first is x
     assert (again[0][1:], again[1]["pair"].second, again[1]["size"]) == ([5, None], marker, x.shape)
     assert call.sizes() == (5, 2, 3, 2, 3)
+
+
+class Packed:
+    __slots__ = ("count", "data", "unset")
+
+    def __init__(self, data, count):
+        self.data, self.count = data, count
+
+    def expand(self):
+        return self.data.repeat(self.count)
+
+
+def test_object_with_slots_is_taken_apart_and_its_methods_are_in_the_signature(monkeypatch):
+    x = torch.zeros(3)
+    call = Call(Packed(x, 4), symbolic_ints=True)
+    assert (call.sizes(), call.hidden) == ((4, 3), [])
+    assert call.rebuild().expand().shape == (12,)
+    assert not hasattr(call.rebuild(), "unset")
+    monkeypatch.setattr(Packed, "expand", lambda self: self.data)
+    assert Call(Packed(x, 4), symbolic_ints=True).template != call.template
+
+
+def test_object_with_slots_from_a_library_stays_hidden():
+    assert Call(uuid.uuid4()).template == Call(uuid.uuid4()).template
 
 
 def test_values_that_python_calls_equal_have_their_own_signatures():

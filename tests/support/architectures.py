@@ -23,6 +23,7 @@ class Architecture:
     #: False if the stock loader would assume the real width, whatever the file has.
     detected: bool = False
     first_frame: bool = False  # it is given, and so has a timestep of its own
+    sound: Callable[[int], tuple[int, ...]] | None = None  # a second latent, from the frames
 
 
 def _image(channels, factor=8):
@@ -160,6 +161,15 @@ TINY = {
         ),
         _sequence(8, 16), 768, {"conditioning_lyrics": (1, TOKENS)},
     ),
+    "ace_step15": Architecture(
+        "ACEStep15",
+        dict(
+            audio_model="ace1.5", hidden_size=256, num_dit_layers=2, num_lyric_layers=2,
+            num_timbre_layers=2, num_heads=2, num_kv_heads=1, intermediate_size=256, fsq_dim=256,
+            encoder_hidden_size=256, encoder_intermediate_size=256, encoder_num_heads=2,
+        ),
+        _sequence(64), 1024, {"conditioning_lyrics": (1, TOKENS, 1024)},
+    ),
     "auraflow": Architecture(
         "AuraFlow",
         dict(dim=512, global_conddim=512, n_heads=2, n_layers=4, n_double_layers=2,
@@ -200,6 +210,12 @@ TINY = {
         ),
         _still(16), 1024,
     ),
+    "ernie": Architecture(
+        "ErnieImage",
+        dict(image_model="ernie", hidden_size=256, num_attention_heads=2, num_layers=2,
+             ffn_hidden_size=512),
+        _image(128, 16), 3072,
+    ),
     "flux2": Architecture(
         "Flux2",
         _flux_like(
@@ -224,6 +240,12 @@ TINY = {
              depth_single_blocks=2),
         _sequence(64), 1536,
     ),
+    "hunyuan3d21": Architecture(
+        "Hunyuan3Dv2_1",
+        dict(image_model="hunyuan3d2_1", hidden_size=256, num_heads=2, depth=7, num_moe_layers=2,
+             num_experts=3, guidance_cond_proj_dim=None),
+        _sequence(64), 1024,
+    ),
     "hunyuan_dit": Architecture(
         "HunyuanDiT",
         dict(image_model="hydit", hidden_size=176, num_heads=2, depth=6),
@@ -243,6 +265,26 @@ TINY = {
         "Kandinsky5",
         dict(image_model="kandinsky5", model_dim=128, ff_dim=256, num_visual_blocks=2),
         _video(16), 3584, _POOLED,
+    ),
+    "krea2": Architecture(
+        "Krea2",
+        dict(image_model="krea2", features=256, heads=2, kvheads=1, layers=2, txtdim=256,
+             txtlayers=3, txtheads=2, txtkvheads=2),
+        _still(16), 3 * 256,
+    ),
+    "lens": Architecture(
+        "Lens",
+        dict(image_model="lens", num_layers=2, num_attention_heads=2, enc_hidden_dim=128),
+        _image(128, 16), 4 * 128, _MASK,
+    ),
+    "ltx2": Architecture(
+        "LTXAV",
+        dict(
+            image_model="ltxav", num_attention_heads=2, audio_num_attention_heads=2, num_layers=2,
+            cross_attention_dim=256, audio_cross_attention_dim=128, caption_channels=256,
+            connector_num_attention_heads=2,
+        ),
+        _video(128, 32), 512, first_frame=True, sound=lambda frames: (8, frames, 16),
     ),
     "ltxv": Architecture(
         "LTXV",

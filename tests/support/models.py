@@ -133,7 +133,8 @@ def _transformer(architecture):
             beside |= NumberConditioner(768).state_dict(prefix=prefix)
     config = getattr(comfy.supported_models, architecture.config)(architecture.settings)
     config.set_inference_dtype(torch.bfloat16, None)
-    model = config.get_model(dict(beside), device=_META).diffusion_model
+    device = "cpu" if architecture.config == "ACEStep15" else _META  # it reads its own buffers
+    model = config.get_model(dict(beside), device=device).diffusion_model
     return _shapes(model) | {name: tuple(tensor.shape) for name, tensor in beside.items()}
 
 

@@ -104,10 +104,8 @@ def text_to_image(
 
     size = {"width": width, "height": height, "batch_size": batch}
     if architecture:
-        shape, cfg = (batch, *architecture.latent(height, width, frames)), cfg or architecture.cfg
-        latent = graph.add("SeededLatent", shape=" ".join(map(str, shape)), seed=0)
-        if architecture.first_frame:
-            latent = graph.add("KeepFirstFrame", latent=latent)
+        latent = _seeded_latent(graph, architecture, batch, height, width, frames)
+        cfg = cfg or architecture.cfg
     elif "wan" in model:
         latent = graph.add("EmptyHunyuanLatentVideo", length=frames, **size)
     else:
@@ -122,6 +120,8 @@ def text_to_image(
     if edit is not None:
         edit(graph, inputs)
     samples = graph.add("KSampler", **inputs)
+    if architecture and architecture.sound:
+        samples = graph.add("LTXVSeparateAVLatent", av_latent=samples)
     graph.add("SaveLatent", samples=samples, filename_prefix="latent")
     if decode:
         image = graph.add("VAEDecode", samples=samples, vae=vae)
@@ -130,6 +130,19 @@ def text_to_image(
         else:
             graph.add("SaveImage", images=image, filename_prefix=decode)
     return graph
+
+
+def _seeded_latent(graph, architecture, batch, height, width, frames):
+    def add(shape):
+        return graph.add("SeededLatent", shape=" ".join(map(str, (batch, *shape))), seed=0)
+
+    latent = add(architecture.latent(height, width, frames))
+    if architecture.first_frame:
+        latent = graph.add("KeepFirstFrame", latent=latent)
+    if architecture.sound:
+        sound = add(architecture.sound(frames))
+        latent = graph.add("LTXVConcatAVLatent", video_latent=latent, audio_latent=sound)
+    return latent
 
 
 def two_experts(nodes=(), high="tiny_wan22_high", low="tiny_wan22_low", *, steps=4, **settings):

@@ -35,7 +35,7 @@ def SeededPrompt(text, width, least, options):
         shape = [tokens if size == -1 else size for size in value]
         if "mask" in name:
             return (torch.arange(shape[1]) < used)[None].long()
-        if "lyrics" in name:
+        if "lyrics" in name and len(shape) == 2:
             return torch.randint(64, shape, generator=generator)
         noise = torch.randn(shape, generator=generator)
         return SimpleNamespace(penultimate_hidden_states=noise) if "vision" in name else noise
