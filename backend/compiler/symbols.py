@@ -1,5 +1,6 @@
 """Symbolic sizes and fake tensors, and the guards that a trace or a compile puts on the sizes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch._dynamo.source import LocalSource
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.overrides import TorchFunctionMode
 
 from ..signature import dense_strides
 
@@ -40,7 +42,11 @@ class Symbols:
     def trace(
         self, function: Callable[..., Any], inputs: Sequence[Any], decompositions: Any = None
     ) -> torch.fx.GraphModule:
-        graph: torch.fx.GraphModule = make_fx(function, decompositions, "symbolic")(*inputs)
+        def traced(*given: Any) -> Any:
+            with _FixingDivisors():
+                return function(*given)
+
+        graph: torch.fx.GraphModule = make_fx(traced, decompositions, "symbolic")(*inputs)
         return graph
 
     def guards(self) -> str:
@@ -48,6 +54,25 @@ class Symbols:
         if not self.sizes:
             return "True"
         return self._shapes.produce_guards_expression(self.sizes, ignore_static=False) or "True"
+
+
+class _FixingDivisors(TorchFunctionMode):
+    """Fixes a size by which a reshape divides a fixed width, such as a count of heads.
+
+    Left a symbol, it would make each later step of the trace slow, and the kernels too.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.view, Tensor.reshape, torch.reshape) and len(args) > 1:
+            shape = args[1] if isinstance(args[1], tuple | list) else args[1:]
+            symbolic = [size for size in shape if isinstance(size, torch.SymInt)]
+            if symbolic and any(type(size) is int and size == -1 for size in shape):
+                whole = math.prod(s.node.expr for s in args[0].shape if isinstance(s, torch.SymInt))
+                above, below = (whole / math.prod(s.node.expr for s in symbolic)).as_numer_denom()
+                for size in symbolic:
+                    if above.is_number and size.node.expr in below.free_symbols:
+                        int(size)  # which adds the guard
+        return func(*args, **(kwargs or {}))
 
 
 def meaning(size: Any) -> int | str:

@@ -161,6 +161,19 @@ def test_size_of_one_is_a_variant_compiled_once(warm_engine):
         assert_compiled(step, tokens(1, 9))
 
 
+class SplitsHeads(toys.Block):
+    def forward(self, x, gains):
+        heads = self.up(x).reshape(x.shape[0], x.shape[1], gains.shape[0], -1)
+        return self.down((heads * gains[:, None]).flatten(2))
+
+
+def test_count_of_heads_that_comes_with_an_input_is_fixed_and_the_other_sizes_are_not(engine):
+    with Session(engine, Stack(SplitsHeads)) as step:
+        assert_compiled(step, tokens(), torch.arange(2.0), compiles=1)
+        assert_compiled(step, tokens(3, 9), torch.arange(2.0))
+        assert_compiled(step, tokens(), torch.arange(4.0), compiles=1)
+
+
 def test_branch_on_a_size_is_guarded(engine):
     with Session(engine, Stack(toys.Branching)) as step:
         assert_compiled(step, tokens(2, 6), compiles=1)
