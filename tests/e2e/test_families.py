@@ -19,7 +19,7 @@ MORE_FAMILIES = {
     "cogvideox": (2, 1), "cosmos": (2, 1), "cosmos_predict2": (2, 1), "flux2": (4, 2),
     "hidream": (4, 2), "hunyuan3d": (4, 2), "hunyuan_dit": (6, 2), "hunyuan_video": (6, 3),
     "kandinsky5": (4, 2), "ltxv": (2, 1), "lumina2": (7, 3), "mochi": (3, 2), "omnigen2": (6, 2),
-    "pixart": (2, 1), "stable_audio": (2, 2), "ace_step15": (10, 4), "ernie": (2, 1),
+    "pixart": (2, 1), "stable_audio": (3, 1), "ace_step15": (10, 4), "ernie": (2, 1),
     "hunyuan3d21": (7, 3), "krea2": (6, 2), "lens": (2, 1), "ltx2": (2, 1),
 }  # fmt: skip
 on_request = pytest.mark.skipif(not os.environ.get("ALL_FAMILIES"), reason="set ALL_FAMILIES=1")

@@ -317,7 +317,7 @@ TINY = {
         4096,
     ),
     "stable_audio": Architecture(
-        "StableAudio", dict(audio_model="dit1.0", embed_dim=768, num_heads=12, depth=2),
+        "StableAudio", dict(audio_model="dit1.0", embed_dim=768, num_heads=12, depth=3),
         _sequence(64), 768,
     ),
 }  # fmt: skip
