@@ -68,7 +68,8 @@ class _FixingDivisors(TorchFunctionMode):
             symbolic = [size for size in shape if isinstance(size, torch.SymInt)]
             if symbolic and any(type(size) is int and size == -1 for size in shape):
                 whole = math.prod(s.node.expr for s in args[0].shape if isinstance(s, torch.SymInt))
-                above, below = (whole / math.prod(s.node.expr for s in symbolic)).as_numer_denom()
+                inferred: Any = whole / math.prod(size.node.expr for size in symbolic)
+                above, below = inferred.as_numer_denom()
                 for size in symbolic:
                     if above.is_number and size.node.expr in below.free_symbols:
                         int(size)  # which adds the guard

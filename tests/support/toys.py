@@ -189,8 +189,8 @@ class Straying(Block):
     """Does part of its work on another device."""
 
     def forward(self, x):
-        torch.arange(4, device="cpu" if x.is_cuda else "meta").sin()
-        return super().forward(x)
+        stray = torch.arange(WIDTH, device="cpu" if x.is_cuda else "meta").sin()
+        return super().forward(x) + torch.zeros_like(stray, device=x.device)
 
 
 class TwoFaced(Block):
