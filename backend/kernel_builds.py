@@ -82,7 +82,8 @@ def build(device: torch.device, folder: Path, dtype: torch.dtype, norms: Norms) 
         norm(silu=True)
         norm(silu=True, channel_shift=vector, sample_shift=x.new_zeros(2, channels))
         found.residual_add(x, x, vector)
-        found.silu_linear(x[0], x[1], vector)
+    square = torch.zeros(16, 16, dtype=dtype, device=device)
+    found.silu_linear(square, square, square[0])
 
 
 def start_triton(device: torch.device, folder: Path) -> None:

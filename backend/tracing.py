@@ -72,6 +72,7 @@ def trace(blueprint: Blueprint) -> Trace:
             if type(error).__name__ not in _ON_DATA:
                 raise
             raise Unsupported("what it does depends on the values in a tensor") from None
+        graph_format.require_pure(graph, host.device)  # before unused nodes are removed
         fuse(graph, blueprint.fusions)
 
     positions: dict[str, int] = {}
@@ -93,7 +94,7 @@ def trace(blueprint: Blueprint) -> Trace:
             }
             for shape, layout in zip(shapes, layouts, strict=True)
         ],
-        "nodes": graph_format.encode(graph, host.device),
+        "nodes": graph_format.encode(graph),
     }
     return Trace(job, symbols.guards(), list(positions.values()), **found)
 

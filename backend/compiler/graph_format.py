@@ -13,16 +13,22 @@ _SIZE_MODULES = ("_operator", "math", "builtins", "torch")
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 
-def encode(graph: fx.Graph, device: torch.device) -> list[dict[str, Any]]:
+def require_pure(graph: fx.Graph, device: torch.device) -> None:
     """Raises `Unsupported` unless the graph is a pure function that stays on `device`."""
-    positions = {node: index for index, node in enumerate(graph.nodes)}
-    nodes = []
     for node in graph.nodes:
         if node.op == "get_attr":
             raise Unsupported("it uses a tensor that is neither an input nor one of its weights")
         value = node.meta.get("val")
         if isinstance(value, torch.Tensor) and value.device != device:
             raise Unsupported(f"part of it runs on {value.device}, not on {device}")
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            raise Unsupported(f"it draws random numbers ({node.target})")
+
+
+def encode(graph: fx.Graph) -> list[dict[str, Any]]:
+    positions = {node: index for index, node in enumerate(graph.nodes)}
+    nodes = []
+    for node in graph.nodes:
         target = _name(node.target) if node.op == "call_function" else node.op
         kwargs = {name: _encode(item, positions) for name, item in node.kwargs.items()}
         nodes.append({"target": target, "args": _encode(node.args, positions), "kwargs": kwargs})
@@ -31,8 +37,6 @@ def encode(graph: fx.Graph, device: torch.device) -> list[dict[str, Any]]:
 
 def _name(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload):
-        if torch.Tag.nondeterministic_seeded in target.tags:
-            raise Unsupported(f"it draws random numbers ({target})")
         return f"op:{target}"
     module = str(getattr(target, "__module__", ""))
     if module not in _SIZE_MODULES and not module.startswith("warmstart."):
