@@ -27,7 +27,7 @@ from support.workflows import COMPILE, error, stored_as, text_to_image
 
 class Job(NamedTuple):
     settings: dict
-    parts: tuple[str, ...] = ()  # of Warmstart, which apply to it
+    parts: tuple[str, ...] = ()  # of Warmstart, to leave out one at a time
     large: bool = False  # only one copy of it fits beside the others
 
 
@@ -37,12 +37,12 @@ def _square(side, **settings):
 
 
 _UNET = ("geglu", "qkv", "norms", "sums", "attention", "kernels", "graphs")
-_TRANSFORMER = ("gelu", "rope", "norms", "attention")
+_FLUX = ("gelu", "rope", "norms", "sums", "attention")
 JOBS = {
-    "sd15": Job(_square(512), _UNET),
+    "sd15": Job(_square(512)),
     "sdxl": Job(_square(1024), _UNET),
-    "flux_dev": Job(_square(1024), (*_TRANSFORMER, "sums"), large=True),
-    "wan21": Job(_square(480, frames=33) | {"width": 832}, _TRANSFORMER),
+    "flux_dev": Job(_square(1024), _FLUX, large=True),
+    "wan21": Job(_square(480, frames=33) | {"width": 832}),
     "qwen": Job(_square(1024, cfg=1.0), large=True),
     **{name: Job(_square(1024), large=True) for name in ("sd35_large", "z_image", "kontext")},
     "sd35_medium": Job(_square(1024)),
@@ -92,11 +92,11 @@ def enter(model, args, start):
     """The contenders on one model, in a list for each server."""
     server, job = start(), JOBS[model]
     own = [Contender(model, "eager", server, []), Contender(model, "warmstart", server, ours())]
-    if "parts" in args.stages:
-        own += [Contender(model, f"without {part}", server, ours(part)) for part in job.parts]
     if "fp8" in args.stages and job.large:
         own.append(Contender(model, "fp8", server, ours(precision="fp8")))
         own.append(Contender(model, "ComfyUI's fp8", server, [], stored_as("fp8_e4m3fn_fast")))
+    if "parts" in args.stages:
+        own += [Contender(model, f"without {part}", server, ours(part)) for part in job.parts]
     peers = [name for name in args.peers if "peers" in args.stages]
     teams = [own]
     for names in [peers] if job.large else [peers[:-1], peers[-1:]]:  # the last takes longest

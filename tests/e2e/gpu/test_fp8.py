@@ -32,6 +32,7 @@ def report(server):
 
 
 def test_picture_is_near_eagers_and_eagers_stays_as_it_was(sample):
+    sample()  # a server's very first job has other bits than the rest, also without us
     before, ours, again, after = (sample(*nodes) for nodes in ([], [FP8], [FP8], []))
     assert 5e-3 < error(ours.latent, before.latent) < 0.1
     assert ours.latent.equal(again.latent) and again.counted["replays"] > 0
@@ -56,4 +57,4 @@ def test_copies_replace_the_weights_in_vram_and_go_when_unloaded(server, sample,
         used.append(card.used_by(server))
     assert used[1] < used[0] - report(server)["copy_bytes"] / 4
     server.free()
-    assert report(server)["copy_bytes"] == 0
+    assert not any(model["copy_bytes"] for model in server.status()["models"])
