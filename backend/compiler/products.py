@@ -23,8 +23,8 @@ def scaled_linear(
 ) -> Tensor:
     """Both matrices are fp8, with a column of scales. The result is bf16."""
     if not x.is_cuda:
-        product = F.linear(x.float() * x_scales, weight.float() * scales)
-        return (product if bias is None else product + bias).bfloat16()
+        wide = F.linear(x.float() * x_scales, weight.float() * scales)
+        return (wide if bias is None else wide + bias).bfloat16()
     bias = None if bias is None else bias.bfloat16()
     product = partial(
         torch._scaled_mm, x, weight.T, x_scales, scales.T, bias, out_dtype=torch.bfloat16
