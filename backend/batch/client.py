@@ -16,6 +16,7 @@ from .workflow import Prompt
 _PATIENCE = 300.0  # seconds; a busy node can keep the server from answering
 _LOOKS_A_JOB = 5  # each look takes Python's lock from the sampler
 _PAUSES = (0.002, 0.2)
+_PAUSE_IF_LAST = 0.02  # with a job queued behind this one, a late look leaves no GPU idle
 _CHECK_QUEUE_EVERY = 2.0
 
 
@@ -62,7 +63,7 @@ class Client:
         return self._json("/object_info")
 
     def counters(self) -> dict[str, int]:
-        """None without the plugin."""
+        """Empty without the plugin."""
         try:
             return dict(self._json("/warmstart/status", patience=10)["counters"])
         except Lost:
@@ -83,7 +84,6 @@ class Client:
         return ticket
 
     def result(self, ticket: str) -> Finished:
-        """Waits for it. The next job is queued by now, so a late look leaves no GPU idle."""
         record = self._wait(ticket)
         events = dict(record["status"]["messages"])
         stamps = [event["timestamp"] for event in events.values()]
@@ -112,7 +112,7 @@ class Client:
         while (record := self._json(f"/history/{ticket}").get(ticket)) is None:
             if not queued:
                 raise Lost("the job vanished from ComfyUI's queue")
-            time.sleep(pause)
+            time.sleep(pause if len(self._queued) > 1 else min(pause, _PAUSE_IF_LAST))
             pause = min(pause * 1.2, _PAUSES[1])
             if time.monotonic() - checked > _CHECK_QUEUE_EVERY:
                 lists = self._json("/queue").values()

@@ -64,6 +64,7 @@ class Crew:
 
     def close(self) -> None:
         self._closed = True
+        self._planned.set()
         for worker in self._workers:
             worker.close()
 
@@ -83,8 +84,9 @@ class Crew:
 
     def _serve(self, worker: Worker) -> None:
         try:
-            while self._start(worker) and not self._work(worker):
-                pass
+            finished = False
+            while not finished and self._start(worker):
+                finished = self._work(worker)
         except CannotStart as error:
             who = f"{worker.name} cannot start: " if len(self._workers) > 1 else ""
             self._events.put(CannotStart(f"{who}{error}"))

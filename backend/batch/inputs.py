@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ _SHORT_NAMES = {
     "noise_seed": "seed", "lora_name": "lora", "ckpt_name": "checkpoint", "unet_name": "checkpoint",
     "sampler_name": "sampler",
 }  # fmt: skip
+_HOW_TO_NAME = "Write NODE.input, or begin the name with # if it is only a note"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Input:
 
 def plain(name: str) -> str:
     """Without the differences that people do not mean: case, and spaces for underscores."""
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
 
 
 class Inputs:
@@ -53,7 +55,7 @@ class Inputs:
             raise ValueError(f"{name!r:.60} fits several inputs. Write one of: {options}")
         if not found:
             close = difflib.get_close_matches(plain(name)[:80], self._named, n=1)
-            advice = f"The nearest is {self._named[close[0]][0]}" if close else "Write NODE.input"
+            advice = f"The nearest is {self._named[close[0]][0]}" if close else _HOW_TO_NAME
             raise ValueError(f"the workflow has no input {name!r:.60}. {advice}")
         return found[0]
 

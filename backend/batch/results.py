@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-import threading
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,13 +24,10 @@ class Results:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / NAME
-        self._lock = threading.Lock()
         folder.mkdir(parents=True, exist_ok=True)
         self._claim = _claim(folder)
         try:
             self._records = _read(self.path)
-            self._rewrite()  # without the half line of a killed run
-            self._file = self.path.open("ab", buffering=0)
         except BaseException:
             self._claim.close()
             raise
@@ -48,9 +44,7 @@ class Results:
                 done[job.key] |= {"job": job.number, "line": job.line}
             else:
                 done.pop(job.key, None)
-        self._file.close()
-        self._rewrite()
-        self._file = self.path.open("ab", buffering=0)
+        self._rewrite()  # which also drops the half line of a killed run
         return [job for job in jobs if job.key not in done]
 
     def _is_whole(self, file: dict[str, Any]) -> bool:
@@ -59,7 +53,7 @@ class Results:
         except OSError:
             return False
 
-    def record(self, job: Job, finished: Finished, worker: str | None) -> dict[str, Any]:
+    def record(self, job: Job, finished: Finished, worker: str | None) -> None:
         stem = "_".join(filter(None, (f"{job.number:05}", _slug(job.label), job.key[:8])))
         files = []
         for position, file in enumerate(finished.files, 1):
@@ -72,15 +66,13 @@ class Results:
             "files": files, "outputs": finished.outputs, "seconds": finished.seconds,
             "worker": worker, "line": job.line, "key": job.key,
         }  # fmt: skip
-        with self._lock:
-            self._file.write(_line(record))
-            self._records[job.key] = record
-        return record
+        with self.path.open("ab") as lines:
+            lines.write(_line(record))
+        self._records[job.key] = record
 
     def close(self) -> None:
-        with self._lock, self._claim:
-            self._file.close()
-            with suppress(OSError):  # it is complete as it is, only not in order
+        with self._claim, suppress(OSError):  # it is complete as it is, only not in order
+            if self._records:
                 self._rewrite()
 
     def _rewrite(self) -> None:

@@ -31,9 +31,8 @@ def is_note(column: str) -> bool:
 
 
 def split(content: str, suffix: str, is_column: Callable[[str], bool]) -> Table:
-    if suffix not in (".csv", ".tsv") and re.match(r"\s*[{[]", content):
-        return Table([], _json_rows(content))
-    if suffix in (".json", ".jsonl", ".ndjson"):
+    looks_like_json = suffix not in (".csv", ".tsv") and re.match(r"\s*[{[]", content)
+    if looks_like_json or suffix in (".json", ".jsonl", ".ndjson"):
         return Table([], _json_rows(content))
     lines = io.StringIO(content).readlines()
     start, delimiter = _find_header(lines, is_column)
@@ -67,15 +66,13 @@ def _json_row(line: int, record: Any) -> Row:
 def _find_header(lines: list[str], is_column: Callable[[str], bool]) -> tuple[int, str]:
     """The line and delimiter that give the most columns. Titles and `sep=;` may come before it."""
     filled = (number for number, line in enumerate(lines) if line.strip(" \n,;\t|"))
-    best, found = (-1, -1), (0, ",")
-    for number in itertools.islice(filled, _LINES_TO_HEADER):
-        for delimiter in _DELIMITERS:
-            cells = _cells(lines[number], delimiter)
-            known = sum(map(is_column, cells))
-            score = known, len(cells) if known or number <= found[0] or best[0] < 0 else 0
-            if score[0] > best[0] or (number == found[0] and score > best):
-                best, found = score, (number, delimiter)
-    return found
+
+    def fit(candidate: tuple[int, str]) -> tuple[int, int, int]:
+        cells = _cells(lines[candidate[0]], candidate[1])
+        return sum(map(is_column, cells)), -candidate[0], len(cells)
+
+    candidates = itertools.product(itertools.islice(filled, _LINES_TO_HEADER), _DELIMITERS)
+    return max(candidates, key=fit, default=(0, ","))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Reads the files that a user hands to a batch."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,10 @@ def read(path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path.name}, line {line}, is not {error.encoding}. {remedy}") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    # Pasted from a chat, with its fence. The lines keep their numbers.
+    fenced = text.lstrip().startswith("```") and text.rstrip().endswith("\n```")
+    return re.sub(r"```.*", "", text.rstrip().removesuffix("```"), count=1) if fenced else text
 
 
 def parse_json(text: str) -> Any:
@@ -39,6 +43,7 @@ def parse_json(text: str) -> Any:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"gives {key!r:.60} two values")
+        found[key] = value
     return found

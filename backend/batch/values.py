@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -68,4 +69,4 @@ def _choice(text: str, choices: tuple[Any, ...]) -> Any:
 
 
 def _loosely(name: str) -> str:
-    return name.replace("\\", "/").casefold()
+    return unicodedata.normalize("NFC", name).replace("\\", "/").casefold()

@@ -43,8 +43,8 @@ class Running:
     def __init__(self, url: str) -> None:
         self.name, self._client = url, Client(url)
         self._before: dict[str, int] | None = None
-        self.node_types = self._client.node_types
-        self.submit, self.result = self._client.submit, self._client.result
+        self.node_types, self.submit = self._client.node_types, self._client.submit
+        self.result = self._client.result
 
     def start(self) -> None:
         deadline = time.monotonic() + (0 if self._before is None else _TIME_TO_RETURN)

@@ -35,7 +35,7 @@ class Actor(Started):
             self._exchange.receive([first_bundle])
         self.start()
 
-    def wait_for_request(self) -> int:
+    def wait_for_request(self) -> int | None:
         return self._exchange.wait_for_request()
 
     def grant(self, bundles: Sequence[bytes]) -> bytes | None:

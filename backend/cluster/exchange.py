@@ -1,6 +1,8 @@
 """A worker's store, and the place where its ComfyUI asks for a turn. See `turns`."""
 
+import queue
 import secrets
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing import AuthenticationError
@@ -12,6 +14,8 @@ from .. import turns, upkeep
 from ..store import DRAFT_NAME, Store
 from .pool import pack, unpack
 
+_LONGEST_WAIT = 5.0  # seconds
+
 
 class Exchange:
     """The store starts empty, so that no choice from another time can differ from the others'."""
@@ -19,7 +23,8 @@ class Exchange:
     def __init__(self, folder: Path) -> None:
         self._store, key = Store(folder / "store"), secrets.token_bytes(32)
         self._listener = Listener(("127.0.0.1", 0), authkey=key)
-        self._asking: Any = None
+        self._asking: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._asked = threading.Event()
         self._shared: set[Path] = set()
         #: How many of the pool's bundles it has.
         self.count = 0
@@ -27,6 +32,13 @@ class Exchange:
             "WARMSTART_CACHE_DIR": str(self._store.root),
             turns.VARIABLE: f"{key.hex()} {self._listener.address[1]}",
         }
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        while True:
+            with suppress(ConnectionError, EOFError, AuthenticationError):
+                self._asking.put(self._listener.accept())
+                self._asked.set()
 
     def receive(self, bundles: Sequence[bytes]) -> None:
         own = self._files() - self._shared
@@ -35,18 +47,18 @@ class Exchange:
             self.count += 1
         self._shared = self._files() - own
 
-    def wait_for_request(self) -> int:
-        while self._asking is None:
-            with suppress(ConnectionError, EOFError, AuthenticationError):
-                self._asking = self._listener.accept()
-        return self.count
+    def wait_for_request(self) -> int | None:
+        """The `count`, if a turn is wanted. It returns soon, in case the caller is cut off."""
+        if self._asking.empty():
+            self._asked.wait(_LONGEST_WAIT)
+        self._asked.clear()
+        return None if self._asking.empty() else self.count
 
     def grant(self, bundles: Sequence[bytes]) -> bytes | None:
         """Lasts as long as the turn, and returns the next bundle of the pool if it made one."""
-        asking, self._asking = self._asking, None
-        if asking is None:  # this actor has been restarted since
+        if self._asking.empty():  # this actor has been restarted since
             return None
-        with asking:
+        with self._asking.get() as asking:
             self.receive(bundles)
             with suppress(OSError, EOFError):
                 asking.send_bytes(turns.NEWS if bundles else turns.NO_NEWS)

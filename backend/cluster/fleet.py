@@ -31,7 +31,7 @@ def placed(
         # Ray would give each one thread, and torch would give each all of them.
         threads = max(int(cores() if local else resources.get("CPU", 0)) // count, 1)
         overrides = {"OMP_NUM_THREADS": str(threads)}
-        overrides |= {k: env[k] for k in ("OMP_NUM_THREADS", "WARMSTART_DISABLE") if k in env}
+        overrides |= {k: v for k, v in env.items() if k in overrides or k.startswith("WARMSTART_")}
         settings = Settings(install, env if local else None, overrides, logs if local else None)
         say(f"Starting {count} ComfyUI{'s' * (count > 1)} from {install.folder}, on Ray.")
         yield [Remote(f"worker {n}", settings, gpus, pool) for n in range(1, count + 1)]

@@ -64,7 +64,8 @@ class Remote:
     def _grant_turns(self) -> None:
         while not self._closed:
             try:
-                count = self._call("wait_for_request")
+                if (count := self._call("wait_for_request")) is None:
+                    continue
                 with self._pool.turn:  # a worker that dies with it ends this call, and so its turn
                     if made := self._call("grant", self._pool.bundles[count:]):
                         self._pool.add(made)

@@ -23,6 +23,7 @@ _OBJECT_STORE_BYTES = 512 * 2**20  # it would reserve 30% of the RAM; larger res
 _LONGEST_TEMP_PATH = 25  # Ray adds about 80 letters for its sockets, which may have 107
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # a call after the end would start a Ray with its defaults
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # it would upload the current folder
 }
 _OURS_ONLY = {

@@ -1,7 +1,7 @@
 """What `warmstart run` adds to a job, beside the same jobs put straight into ComfyUI's queue.
 
 It needs no GPU. A `second` job sleeps for 1 s and saves a 1024² picture. A `queue` job saves an
-8² one, so its time is nearly all dispatch.
+8² one, so its time is nearly all dispatch. "Idle" is the time for which a worker ran no job.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import psutil
 from support import batches
 from support.server import Server
 
-KINDS = {"second": (batches.squares(1024, seconds=1.0), 30), "queue": (batches.squares(), 10_000)}
+KINDS = {"second": (batches.squares(1024, seconds=1.0), 40), "queue": (batches.squares(), 10_000)}
 WAYS = {
     "direct": None, "server": [], "started": [], "ray": ["--ray"],
     "ray2": ["--ray", "--workers", 2],
@@ -31,10 +31,13 @@ def direct(server, workflow, count):
         prompt = copy.deepcopy(workflow)
         prompt["1"]["inputs"]["color"] = count + number
         prompt[prompt.find("SaveImage")]["inputs"]["filename_prefix"] = f"{number // 100}/square"
-        last = server.queue(prompt)
+        server.queue(prompt)
     while server.request("/prompt")["exec_info"]["queue_remaining"]:
         time.sleep(2)
-    return {"seconds": server.history(last)[1]["execution_success"]["timestamp"] / 1000 - started}
+    history = server.request(f"/history?max_items={count}").values()
+    stamps = [[event["timestamp"] / 1000 for _, event in r["status"]["messages"]] for r in history]
+    seconds = max(map(max, stamps)) - started
+    return {"seconds": seconds, "idle": seconds - sum(max(job) - min(job) for job in stamps)}
 
 
 def timed(arguments):
@@ -54,6 +57,8 @@ def through_command(folder, workflow, count, more):
     summary, whole, peak = timed(arguments)
     assert summary["done"] == len(list(folder.glob("out/*.png"))) == count
     found = {"seconds": summary["seconds"], "with start and end": whole, "peak MiB": peak / 2**20}
+    busy = sum(record["seconds"] for record in batches.results(folder / "out"))
+    found["idle"] = summary["seconds"] * len(summary["workers"]) - busy
     if "--server" in more:
         again, found["seconds to resume"], _ = timed(arguments)
         assert again["done_earlier"] == count
@@ -68,6 +73,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         base = Path(name, "base")
         with Server(base, name, "--cpu", packs=[batches.NODES]) as server:
+            server.history(server.queue(batches.squares()))  # its first job is slower
             for kind, way in ((kind, way) for kind in args.kinds for way in args.ways):
                 workflow, count = KINDS[kind]
                 if way == "direct":
@@ -77,6 +83,7 @@ def main():
                     more = ["--server", f"127.0.0.1:{server.port}"] if way == "server" else more
                     found = through_command(Path(name, f"{kind}-{way}"), workflow, count, more)
                 found["ms a job"] = 1000 * found["seconds"] / count
+                found["idle ms a job"] = 1000 * found.pop("idle") / count
                 print(kind, way, json.dumps({k: round(v, 1) for k, v in found.items()}), flush=True)
 
 

@@ -58,9 +58,11 @@ def inputs(made):
         ("spaces.csv", CLEAN.replace(",seed,", " , seed , ").replace(",1,", ", 1.0 , ")),
         ("joined.csv", CLEAN.replace("7.5\n", "7.5\n\ufeffprompt,seed,cfg\n")),
         ("long-names.csv", CLEAN.replace("prompt,seed,cfg", "Prompt.text,7.seed,ksampler.CFG")),
+        ("from-a-chat.csv", f"```csv\n{CLEAN}```\n"),
         ("lines.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, AS_JSON))),
         ("list.json", json.dumps(AS_JSON, indent=2)),
     ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
 )
 def test_a_file_as_people_save_it_gives_the_same_jobs(read, name, content):
     made = read(content, name)
@@ -122,6 +124,7 @@ def test_a_bad_line_of_json_is_one_bad_job(read):
     [
         ("prompt,sead\na,1\n", "has no input 'sead'. The nearest is 7.seed"),
         ("promt;sead\na;1\n", "has no input 'promt'. The nearest is 4.text"),
+        ("prompt,remarks\na,b\n", "begin the name with #"),
         ("text\na\n", r"Write one of: 4.text \(Prompt\), 5.text \(Negative prompt\)"),
         ("seed,7.seed\n1,2\n", "'seed' and '7.seed' both set 7.seed"),
         ("7.model\n1\n", "has no input '7.model'"),
@@ -136,6 +139,10 @@ def test_a_bad_line_of_json_is_one_bad_job(read):
 def test_a_file_that_cannot_be_understood_is_refused_whole(read, content, cause):
     with pytest.raises(ValueError, match=cause):
         read(content)
+
+
+def test_nan_is_refused_as_a_value_and_not_as_json(read):
+    assert "7.cfg is 'NaN'" in read('{"cfg": NaN}', "jobs.jsonl")[0].problem
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
@@ -154,14 +161,14 @@ def test_a_model_file_may_be_named_loosely(read):
 
 
 @pytest.mark.parametrize("name", templates.NAMES)
-def test_both_formats_of_a_template_are_the_same_workflow(load, name):
+def test_both_formats_of_a_template_are_the_same_workflow(load, node_types, name):
     api, converted = load(name), load(name, templates.FOLDER)
     assert {node: spec["inputs"] for node, spec in converted.nodes.items()} == {
         node: spec["inputs"] for node, spec in api.nodes.items()
     }
     for spec in api.nodes.values():  # so that the prompt has to be found by its links
         del spec["_meta"]
-    untitled = workflow.Workflow(api.nodes, api._types)
+    untitled = workflow.Workflow(api.nodes, node_types)
     assert untitled.inputs.find("prompt") == converted.inputs.find("prompt")
     assert untitled.inputs.find("seed").name == "seed"
 

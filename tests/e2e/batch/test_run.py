@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from support import CHECKOUT, batches, processes
 from support.batches import files, results, squares
-from support.workflows import COMPILE, Workflow, error, lora, text_to_image
+from support.workflows import COMPILE, Workflow, error, lora, switch, text_to_image
 from warmstart.batch import crew, hiring
 from warmstart.batch.results import Results
 
@@ -36,18 +36,22 @@ def queue_is_empty(server):
 
 
 def test_each_job_gives_the_picture_of_its_own_row(run, url, cpu_server, tmp_path):
-    rows = [("a fox", 1, 1.0), ("a hen", 2, 0.5), ("a cat", 1, 1.0)]
-    jobs = [{"prompt": prompt, "seed": seed, "strength_model": s} for prompt, seed, s in rows]
-    graph = text_to_image("small_flux", [lora("small_flux_lora"), COMPILE], steps=5)
+    """Prompts, sizes and LoRAs all change, and the last row is the first again."""
+    rows = [("a fox", 1, 64, "small_flux_lora"), ("hen " * 300, 2, 96, "None")]
+    rows += [("a cat", 3, 80, "small_flux_lora"), rows[0]]
+    columns = "prompt", "seed", "EmptySD3LatentImage.width", "lora"
+    jobs = [dict(zip(columns, row, strict=True)) for row in rows]
+    graph = text_to_image("small_flux", [switch("small_flux_lora"), COMPILE], steps=5)
     done = run(*files(tmp_path, graph, jobs), "--set", "KSampler.steps=2", "--server", url)
     counted = done["workers"][0]["counters"]
-    assert counted["eager_calls"] == 0 < counted["compiled_calls"]
-    for record, (prompt, seed, strength) in zip(results(tmp_path / "out"), rows, strict=True):
-        nodes = [lora("small_flux_lora", strength)]
-        plain = cpu_server.run(text_to_image("small_flux", nodes, prompt=prompt, seed=seed))
-        ours = load_file(tmp_path / "out" / record["files"][0]["name"])["latent_tensor"]
-        assert error(ours, plain.latent) < 1e-4
-        assert record["name"] == prompt
+    assert counted["eager_calls"] == 0 < counted["compiled_calls"] and counted["compiles"] <= 2
+    names = [record["files"][0]["name"] for record in results(tmp_path / "out")]
+    latents = [load_file(tmp_path / "out" / name)["latent_tensor"] for name in names]
+    for ours, (prompt, seed, width, name) in zip(latents, rows, strict=True):
+        nodes = [] if name == "None" else [lora(name)]
+        plain = text_to_image("small_flux", nodes, prompt=prompt, seed=seed, width=width)
+        assert error(ours, cpu_server.run(plain).latent) < 1e-4
+    assert torch.equal(latents[0], latents[-1])
 
 
 def test_bad_jobs_are_reported_and_the_rest_finish(run, url, tmp_path):
@@ -89,6 +93,14 @@ def test_text_stays_text(run, url, cpu_server, tmp_path):
     ]  # fmt: skip
     assert colors(tmp_path / "out") == list(range(len(texts)))
     assert len(list(tmp_path.rglob("*.png"))) == len(texts)
+
+
+def test_a_locale_without_unicode_runs_and_resumes(url, tmp_path):
+    arguments = [*files(tmp_path, squares(), [{"name": "red 狐"}]), "--server", url]
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for field in ("done", "done_earlier"):
+        assert batches.summary(batches.command(*arguments, env=ascii_only))[field] == 1
+    assert results(tmp_path / "out")[0]["name"] == "red 狐"
 
 
 def test_previews_and_shown_text_count_where_nothing_is_saved(run, url, tmp_path):
