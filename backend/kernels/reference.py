@@ -94,7 +94,7 @@ def softmax(scores: Tensor, keys: int, scale: float, dtype: torch.dtype) -> tupl
 
 
 def silu_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.linear(F.silu(x), weight, bias)
+    return F.linear(F.silu(x), weight.to(x.dtype), bias.to(x.dtype))
 
 
 def geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ def test_error_in_bf16_is_close_to_eagers_own(cpu_server, model):
         for nodes in ([], [BF16], [BF16, COMPILE])
     )
     assert ours.counted["compiled_calls"] > 0 == ours.counted["eager_calls"]
+    assert cpu_server.status()["models"][-1]["uncompiled"] == {}
     assert 1e-4 < error(ours.latent, exact.latent) <= 1.5 * error(eager.latent, exact.latent) < 0.1
 
 
