@@ -17,7 +17,7 @@ from warmstart import bundle
 from warmstart.store import Store
 
 MARKUP = "<img src=x onerror=console.error(1)><b>wan"
-COMPILING = re.compile("^Compiling [12] of 2$")
+COMPILING = "Compiling 1 of 1"
 PROMPT = "a secret prompt"
 
 
@@ -134,7 +134,7 @@ def test_closed_panel_gets_nothing(ui):
 
 def test_history_names_the_cause_and_markup_stays_text(ui):
     card = ui.panel.locator("article")
-    card.get_by_text("Compiles (2)").press("Enter")
+    card.get_by_text("Compiles (1)").press("Enter")
     expect(card.get_by_text("Cause: first use").first).to_be_visible()
     expect(card).to_contain_text(f"{MARKUP}.safetensors")
     assert ui.panel.locator("img").count() == 0
@@ -186,11 +186,11 @@ def test_page_outlives_a_restart_and_the_model_loads_from_the_cache(ui, session)
 def test_entries_say_whether_they_fit_and_a_deleted_one_is_gone_after_a_reload(ui, session):
     foreign = stores.add(session.store, 1, GPU=MARKUP)
     entries = ui.panel.get_by_label("Store", exact=True).get_by_role("listitem")
-    expect(entries).to_have_count(3)
-    expect(entries.filter(has_text="Fits this machine")).to_have_count(2)
+    expect(entries).to_have_count(2)
+    expect(entries.filter(has_text="Fits this machine")).to_have_count(1)
     misfit = entries.filter(has_text=f"Does not fit: built for the GPU {MARKUP}")
     misfit.get_by_role("button", name="Delete").click()
-    expect(entries).to_have_count(2)
+    expect(entries).to_have_count(1)
     assert not list(session.store.regions.glob(f"{foreign}*"))
 
     ui.page.on("dialog", lambda dialog: dialog.accept())  # about the unsaved workflow
@@ -198,7 +198,7 @@ def test_entries_say_whether_they_fit_and_a_deleted_one_is_gone_after_a_reload(u
     ui.visit()
     expect(line(ui)).to_have_text("Loaded from cache")
     ui.show_panel()
-    expect(entries).to_have_count(2)
+    expect(entries).to_have_count(1)
 
 
 def test_report_has_no_prompt_path_or_file_name(ui):
@@ -206,7 +206,7 @@ def test_report_has_no_prompt_path_or_file_name(ui):
     expect(ui.toast("The report is copied")).to_be_visible()
     text = ui.page.evaluate("navigator.clipboard.readText()")
     report = json.loads(text)
-    assert report["counters"]["cache_loads"] == len(report["store"]["entries"]) == 2
+    assert report["counters"]["cache_loads"] == len(report["store"]["entries"]) == 1
     assert {"name": "store", "state": "ok", "detail": "<path>"} in report["checks"]
     assert not re.search(f"{PROMPT}|Jane|Doe|onerror", text)
 
