@@ -4,8 +4,8 @@ The compiler treats the operator as opaque, so the choice is no part of compiled
 kernels' conditions on sizes add no guards.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import checks, fingerprint, turns
 from .compiler.capture import stall
+from .custom_ops import define, holding
 from .kernels import Kernels, reference
 from .store import Store
 
@@ -56,13 +57,8 @@ class AttentionTuner:
         self._store, self.kernels = store, kernels
         self.choices: dict[tuple[torch.device, str], str] = {}
 
-    @contextmanager
-    def active(self, *, own_kernel: bool = True) -> Iterator[None]:
-        token = _tuner.set((self, own_kernel))
-        try:
-            yield
-        finally:
-            _tuner.reset(token)
+    def active(self, *, own_kernel: bool = True) -> AbstractContextManager[None]:
+        return holding(_tuner, (self, own_kernel))
 
     def choose(
         self, q: Tensor, k: Tensor, masked: bool, own: bool, run: Callable[[str], Tensor]
@@ -163,14 +159,11 @@ def _result_like(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
 
 
-_library = torch.library.Library("warmstart", "FRAGMENT")
-_library.define(
+OPERATOR = define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale) -> Tensor",
-    tags=(torch.Tag.needs_exact_strides,),
+    attend,
+    _result_like,
 )
-_library.impl("attention", attend, "CompositeExplicitAutograd")
-torch.library.register_fake("warmstart::attention", _result_like, lib=_library)
-OPERATOR = torch.ops.warmstart.attention.default
 
 
 def _redirect(

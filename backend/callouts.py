@@ -7,7 +7,7 @@ import functools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .custom_ops import define, holding
 from .errors import Unsupported, is_out_of_memory
 from .signature import Call, fill
 
@@ -59,13 +60,8 @@ class Exchange:
         self.callouts.clear()
         self.answers.clear()
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+    def active(self) -> AbstractContextManager[None]:
+        return holding(_current, self)
 
     def call(self, callout: Callout, args: Sequence[Any]) -> Results:
         """From the block's own Python, which takes over what compiled code was already told."""
@@ -202,10 +198,4 @@ def results_like(text: str, tensors: list[Tensor], numbers: list[Any]) -> list[T
     return [tensors[0].new_empty(shape, dtype=dtype) for dtype, shape in forms]
 
 
-_library = torch.library.Library("warmstart", "FRAGMENT")
-_library.define(
-    "call_out(str site, Tensor[] tensors, SymInt[] numbers) -> Tensor[]",
-    tags=(torch.Tag.needs_exact_strides,),
-)
-_library.impl("call_out", call_out, "CompositeExplicitAutograd")
-torch.library.register_fake("warmstart::call_out", results_like, lib=_library)
+define("call_out(str site, Tensor[] tensors, SymInt[] numbers) -> Tensor[]", call_out, results_like)

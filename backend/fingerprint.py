@@ -18,6 +18,7 @@ _ENGINE_FILES = (
     "attention.py",
     "blueprint.py",
     "callouts.py",
+    "custom_ops.py",
     "fp8.py",
     "provenance.py",
     "signature.py",

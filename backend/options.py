@@ -43,8 +43,12 @@ class Options:
 
 
 def store_override() -> Path | None:
+    return path_in("WARMSTART_CACHE_DIR")
+
+
+def path_in(variable: str) -> Path | None:
     # A `set NAME="..."` line in a Windows batch file keeps its quotes.
-    chosen = os.environ.get("WARMSTART_CACHE_DIR", "").strip().strip('"')
+    chosen = os.environ.get(variable, "").strip().strip('"')
     return Path(chosen).expanduser().absolute() if chosen else None
 
 

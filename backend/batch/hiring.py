@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..options import store_override, user_store
+from ..options import path_in, store_override, user_store
 from ..store import Store
 from .client import Client, Lost
 from .launch import OURS, Install
@@ -66,8 +66,8 @@ def _usual_server() -> str | None:
 
 
 def _folder(args: argparse.Namespace) -> Path:
-    if chosen := args.comfyui or os.environ.get("COMFYUI_PATH", "").strip().strip('"'):
-        return Path(chosen).expanduser().absolute()
+    if chosen := args.comfyui or path_in("COMFYUI_PATH"):
+        return Path(chosen)
     near = [args.checkout.parent.parent] if args.checkout else []
     for folder in (*near, Path.cwd(), Path.cwd() / "ComfyUI"):
         if (folder / "main.py").is_file() and (folder / "comfy").is_dir():

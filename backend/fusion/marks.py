@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .operators import define
+from ..custom_ops import define
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

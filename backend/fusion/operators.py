@@ -1,7 +1,7 @@
 """The operators that patterns put in a graph. The compiler treats them as opaque."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,21 +11,12 @@ from torch import Tensor
 
 from .. import attention
 from ..compiler import products
+from ..custom_ops import define, holding
 from ..errors import is_out_of_memory, summary
 from ..kernels import Kernels, reference
 from ..status import Status
 
-_library = torch.library.Library("warmstart", "FRAGMENT")
 _current: ContextVar["Fused | None"] = ContextVar("warmstart_fused", default=None)
-
-
-def define(schema: str, run: Callable[..., Any], like: Callable[..., Any] | None = None) -> Any:
-    """`like` gives an empty result with the same strides, if `run` cannot take fake tensors."""
-    name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"warmstart::{name}", like or run, lib=_library)
-    return getattr(torch.ops.warmstart, name).default
 
 
 class Fused:
@@ -37,13 +28,8 @@ class Fused:
         #: By shape: whether one product over several weights has the bits of one for each.
         self.same_bits: dict[Hashable, bool] = {}
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+    def active(self) -> AbstractContextManager[None]:
+        return holding(_current, self)
 
     def call(self, name: str, device: torch.device, *args: Any) -> Any:
         """A kernel that Triton cannot build here costs its own gain, and not the block's."""
