@@ -1,6 +1,5 @@
 """Runs the denoising steps of one model for one sampling run."""
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -11,8 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import memory, toolchain
-from .binding import bind, bind_in_fp8, unbind
+from . import outcomes, toolchain
 from .compiler import modules, precision
 from .engine import Engine
 from .errors import Unsupported, is_out_of_memory, summary
@@ -20,13 +18,13 @@ from .families import Family
 from .fusion import patterns
 from .host import Arguments, Host
 from .kernel_builds import norms_of
+from .loan import Loan
 from .options import Options
 from .override import Override
 from .pacing import Pacer
 from .plan import Plan
 from .request import RunScope, form_of
 from .signature import Call
-from .status import IN_BACKGROUND
 from .step import Step
 
 _LONG_RUN = 40.0  # seconds; by then a few more for tracing are not noticed
@@ -59,9 +57,7 @@ class Run:
         self._last_counts: Counter[str] | None = Counter()  # None if something was
         self._pacer, self._fusions = Pacer(host.device), patterns.chosen(options, host.device)
         self._plan: Plan | None = None
-        self._bound: Hashable = None  # the plan and the epoch of the weights that the units have
-        self._resident = False  # every weight is held, as a replay needs
-        self._frugal = False  # memory ran out, so nothing is held or copied any more
+        self._loan = Loan(engine, self._kept, host, options)
 
     def step(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -71,17 +67,34 @@ class Run:
             self.skip(reason)
             return forward(*args, **kwargs)
         with self._kept.turn:
-            backlog, host = self._engine.backlog, self._host
-            if backlog.needs_vram and not self._frugal:
+            backlog, host, loan = self._engine.backlog, self._host, self._loan
+            if backlog.needs_vram and not loan.frugal:
                 backlog.share_vram(host)
             if self._scope.background and (self._all_eager or self._last_counts is not None):
                 result = self._step_aside_or_in(forward, args, kwargs)
             else:
                 result = self._planned_step(forward, args, kwargs)
             is_long = time.monotonic() - self._started > _LONG_RUN
-            if backlog.pending and (not host.attend(backlog) or is_long) and not self._frugal:
+            if backlog.pending and (not host.attend(backlog) or is_long) and not loan.frugal:
                 backlog.catch_up(idle=False)
             return result
+
+    def skip(self, reason: str) -> None:
+        """Record that a whole step runs as it would without us."""
+        outcomes.note_skipped(self.report, self._engine.status, reason)
+
+    def resume(self, plan: Plan) -> None:
+        """Start from the plan of an earlier run. It is checked like any other."""
+        self._plan = plan
+
+    def close(self) -> Plan | None:
+        """Gives the weights back. The plan that it returns still refers to the model."""
+        plan, self._plan = self._plan, None
+        self._engine.queue.rest()
+        self._loan.end(plan)
+        if (backlog := self._engine.backlog).pending and not self._host.attend(backlog):
+            backlog.catch_up(idle=True)
+        return plan
 
     def _step_aside_or_in(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -112,38 +125,15 @@ class Run:
         if self._plan is None:
             return forward(*args, **kwargs)
         call = self._pure_call(self._plan, (args, kwargs))
-        was_frugal = self._frugal
+        was_frugal = self._loan.frugal
         try:
             return self._step(self._plan, forward, (args, kwargs), call)
         except Exception as error:
             # Only a step that runs nobody else's code can be run a second time unnoticed.
             if was_frugal or isinstance(call, str) or not is_out_of_memory(error):
                 raise
-        self._economise()
+        self._loan.economise()
         return self._step(self._plan, forward, call.rebuild(), call)
-
-    def skip(self, reason: str) -> None:
-        """Record that a whole step runs as it would without us."""
-        self.report.state, self.report.replay = "uncompiled", f"off: {reason}"
-        self.report.compiled_blocks, self.report.uncompiled = 0, {reason: self.report.blocks}
-        self._engine.status.count({"eager_calls": 1})
-        self._engine.status.say_once(f"{self.report.name} runs uncompiled: {reason}.")
-
-    def resume(self, plan: Plan) -> None:
-        """Start from the plan of an earlier run. It is checked like any other."""
-        self._plan = plan
-
-    def close(self) -> Plan | None:
-        """Gives the weights back. The plan that it returns still refers to the model."""
-        plan, self._plan = self._plan, None
-        if plan is not None:
-            unbind(plan.units)
-        self._engine.queue.rest()
-        if not memory.may_keep_between_runs(self._host):
-            self._kept.release()
-        if (backlog := self._engine.backlog).pending and not self._host.attend(backlog):
-            backlog.catch_up(idle=True)
-        return plan
 
     def _pure_call(self, plan: Plan, arguments: Arguments) -> Call | str:
         """The step's arguments if it is a function of them alone, or else the reason."""
@@ -157,58 +147,41 @@ class Run:
     def _step(
         self, plan: Plan, forward: Callable[..., Any], arguments: Arguments, call: Call | str
     ) -> Any:
-        step = self._new_step(plan, arguments)
+        step, loan, graphs = self._new_step(plan, arguments), self._loan, self._kept.graphs
         with ExitStack() as stack:
-            stack.callback(self._finish, step)
+            stack.callback(self._finish, plan, step)
             try:
-                epoch = self._epoch(stack)
+                loan.hold(plan, stack)
             except Unsupported as error:
                 self.skip(str(error))
                 return forward(*arguments[0], **arguments[1])
-            if epoch is None or (self._kept.holds_memory and memory.under_pressure(self._host)):
-                self._give_way(plan)
-            if epoch is not None and stack.enter_context(self._host.arriving_weights()):
-                unbind(plan.units)
-                epoch = self._bound = self._kept.filled_for = None
-                self._resident = False
-            state = None if epoch is None else (plan.token, epoch)
             obstacle = call if isinstance(call, str) else self._replay_obstacle()
             pure = call if isinstance(call, Call) and obstacle is None else None
-            graphs = self._kept.graphs
+            repack = self._options.uses("copies") and not isinstance(step.convolutions, str)
 
             # The usual step of a repeated job is a replay, which needs no unit to have its weights.
-            if state is not None and state != self._kept.filled_for:
-                self._bind(plan, state, step)
-            is_current = state is not None and state == self._kept.filled_for
+            is_current = loan.refresh(plan, repack=repack)
             if is_current and pure and (result := graphs.replay(step, pure)) is not None:
                 self.report.replay = "on"
                 return result
 
-            if is_current and state != self._bound:
-                self._bind(plan, state, step)
+            loan.hand_out(plan, repack=repack)
             if self._options.uses("attention"):
                 own_kernel = self._options.uses("kernels")
                 stack.enter_context(self._engine.attention.active(own_kernel=own_kernel))
             stack.enter_context(self._engine.fused.active())
             launch = partial(self._launch, plan, forward)
-            if pure is None or not self._resident:
-                if self._resident and self._family.replayable and not self._replay_obstacle():
-                    step.block_graphs = self._kept.block_graphs
-                result = launch(step, arguments)
-                how = "by block" if step.counts["block_replays"] else "off"
-                self.report.replay = f"{how}: {obstacle or 'the weights are not all ready in VRAM'}"
+            if pure is not None and loan.resident:
+                first = partial(launch, step, arguments)
+                result, self.report.replay = graphs.run(step, pure, first, launch)
                 return result
-            first = partial(launch, step, arguments)
-            result, self.report.replay = graphs.run(step, pure, first, launch)
-            return result
 
-    def _epoch(self, stack: ExitStack) -> Hashable | None:
-        """None if each block must borrow its weights for each call."""
-        if self._frugal:
-            return None
-        if self._options.precision == "fp8":
-            return "fp8", self._host.weights_epoch()
-        return stack.enter_context(self._host.hold_weights())
+            if loan.resident and self._family.replayable and not self._replay_obstacle():
+                step.block_graphs = self._kept.block_graphs
+            result = launch(step, arguments)
+            how = "by block" if step.counts["block_replays"] else "off"
+            self.report.replay = f"{how}: {obstacle or 'the weights are not all ready in VRAM'}"
+            return result
 
     def _new_step(self, plan: Plan, arguments: Arguments) -> Step:
         convolutions: Any = "WARMSTART_DISABLE turns kernels off"
@@ -228,7 +201,7 @@ class Run:
             convolutions=convolutions,
             verdicts=self._engine.verdicts,
             usual_layout=plan.patched is not None or self._host.shows_activations(arguments),
-            economise=self._economise,
+            economise=self._loan.economise,
             unsettled=obstacle,
         )
 
@@ -253,39 +226,6 @@ class Run:
         results = Call(result)
         return results.with_tensors([tensor.contiguous() for tensor in results.tensors]).rebuild()
 
-    def _economise(self) -> None:
-        self._engine.status.say_once("VRAM ran out, so the run goes on without graphs and copies.")
-        self._frugal = True
-        self._engine.backlog.give_way(self._host.device)
-        self._engine.release_all(self._host.device)
-
-    def _give_way(self, plan: Plan) -> None:
-        unbind(plan.units)
-        self._engine.release_all(self._host.device)
-        self._bound, self._resident = None, False
-
-    def _bind(self, plan: Plan, state: Hashable, step: Step) -> None:
-        repack = self._options.uses("copies") and not isinstance(step.convolutions, str)
-        filled, self._kept.filled_for = self._kept.filled_for == state, None
-        try:
-            if self._options.precision == "fp8":
-                self._kept.pristine.release()
-                bind_in_fp8(plan.units, self._host, self._kept.derived, filled=filled)
-            else:
-                bind(plan.units, self._host, self._kept.derived, repack=repack)
-        except Exception as error:
-            if not isinstance(error, Unsupported) and not is_out_of_memory(error):
-                raise
-            self._engine.status.say_once(f"weights are borrowed block by block: {summary(error)}.")
-            self._frugal = True
-            self._give_way(plan)
-            return
-        identity = plan.identity()
-        if not self._kept.graphs.keep_only(identity):
-            self._kept.block_graphs.release()
-        self._bound = self._kept.filled_for = state
-        self._resident = identity is not None
-
     def _replay_obstacle(self) -> str | None:
         if self._host.device.type != "cuda":
             return "it needs a CUDA device"
@@ -293,37 +233,16 @@ class Run:
             return "WARMSTART_DISABLE turns graphs off"
         return None
 
-    def _finish(self, step: Step) -> None:
+    def _finish(self, plan: Plan, step: Step) -> None:
         self._engine.queue.rest()
         self._engine.status.count(step.counts)
         self._kept.update_report()
-        if self._plan is not None and not self._plan.units:
+        if not plan.units:
             self.skip("it has no repeated blocks")
-        if not step.outcomes:
-            return
-        report = self.report
-        reasons = Counter(reason for reason in step.outcomes.values() if reason is not None)
-        awaited = {*self._scope.eager_calls.values(), *filter(None, self._no_kernels.values())}
-        self._last_counts = step.counts if set(step.outcomes.values()) <= awaited else None
-        report.blocks, report.uncompiled = len(step.outcomes), dict(reasons)
-        report.compiled_blocks = report.blocks - reasons.total()
-        some = "partly compiled" if report.compiled_blocks else "uncompiled"
-        report.state = some if reasons else "compiled"
-        report.fp8_layers = self._fp8_layers(step)
-        report.detail = f"{report.fp8_layers} layers in fp8" if report.fp8_layers else ""
-        for reason, count in reasons.items():
-            message = (
-                f"{count} of {report.blocks} blocks of {report.name} run uncompiled: {reason}."
-            )
-            self._engine.status.say_once(
-                message, logging.INFO if reason == IN_BACKGROUND else logging.WARNING
-            )
-
-    def _fp8_layers(self, step: Step) -> int:
-        if self._plan is None or self._options.precision != "fp8":
-            return 0
-        compiled = (u for u in self._plan.units if step.outcomes.get(id(u.module), "") is None)
-        return sum(len(unit.fp8_picks) for unit in compiled)
+        if step.outcomes:
+            outcomes.note_blocks(self.report, self._engine.status, step, plan.units)
+            awaited = {*self._scope.eager_calls.values(), *filter(None, self._no_kernels.values())}
+            self._last_counts = step.counts if set(step.outcomes.values()) <= awaited else None
 
 
 def rules_everything_out(device: torch.device) -> str | None:

@@ -1,0 +1,100 @@
+"""Keeps the units of one run supplied with weights, and lets go of them when memory is short."""
+
+from collections.abc import Hashable
+from contextlib import ExitStack
+
+from . import memory
+from .binding import bind, bind_in_fp8, unbind
+from .engine import Engine, Kept
+from .errors import Unsupported, is_out_of_memory, summary
+from .host import Host
+from .options import Options
+from .plan import Plan
+
+
+class Loan:
+    """Each step calls `hold`, then `refresh`, and `hand_out` unless it is replayed.
+
+    A unit that is handed nothing borrows its own weights for each call.
+    """
+
+    def __init__(self, engine: Engine, kept: Kept, host: Host, options: Options) -> None:
+        self._engine, self._kept, self._host, self._options = engine, kept, host, options
+        self.resident = False  # every unit has its weights, as a capture needs
+        self.frugal = False  # memory ran out, so nothing is held or copied any more
+        #: The plan and the epoch of the weights: those of this step, and those that the units have.
+        self._held: Hashable = None
+        self._handed_out: Hashable = None
+
+    def hold(self, plan: Plan, step_end: ExitStack) -> None:
+        """Has the host keep the weights in place, if they fit. Raises `Unsupported`."""
+        epoch = self._epoch(step_end)
+        if epoch is None or (self._kept.holds_memory and memory.under_pressure(self._host)):
+            self._give_way(plan)
+        if epoch is not None and step_end.enter_context(self._host.arriving_weights()):
+            self._take_back(plan)
+            epoch = self._kept.filled_for = None
+        self._held = None if epoch is None else (plan.token, epoch)
+
+    def refresh(self, plan: Plan, *, repack: bool) -> bool:
+        """Whether our copies, and so the graphs that read them, now have this step's weights."""
+        if self._held is not None and not self._is_filled():
+            self._bind(plan, repack)
+        return self._is_filled()
+
+    def hand_out(self, plan: Plan, *, repack: bool) -> None:
+        if self._is_filled() and self._held != self._handed_out:
+            self._bind(plan, repack)
+
+    def economise(self) -> None:
+        """Gives up all optional memory on the device, for the rest of the run."""
+        self._engine.status.say_once("VRAM ran out, so the run goes on without graphs and copies.")
+        self.frugal = True
+        self._engine.backlog.give_way(self._host.device)
+        self._engine.release_all(self._host.device)
+
+    def end(self, plan: Plan | None) -> None:
+        if plan is not None:
+            self._take_back(plan)
+        if not memory.may_keep_between_runs(self._host):
+            self._kept.release()
+
+    def _epoch(self, step_end: ExitStack) -> Hashable | None:
+        if self.frugal:
+            return None
+        if self._options.precision == "fp8":
+            return "fp8", self._host.weights_epoch()
+        return step_end.enter_context(self._host.hold_weights())
+
+    def _is_filled(self) -> bool:
+        return self._held is not None and self._held == self._kept.filled_for
+
+    def _bind(self, plan: Plan, repack: bool) -> None:
+        kept = self._kept
+        filled, kept.filled_for = self._is_filled(), None
+        try:
+            if self._options.precision == "fp8":
+                kept.pristine.release()
+                bind_in_fp8(plan.units, self._host, kept.derived, filled=filled)
+            else:
+                bind(plan.units, self._host, kept.derived, repack=repack)
+        except Exception as error:
+            if not isinstance(error, Unsupported) and not is_out_of_memory(error):
+                raise
+            self._engine.status.say_once(f"weights are borrowed block by block: {summary(error)}.")
+            self.frugal = True
+            self._give_way(plan)
+            return
+        identity = plan.identity()
+        if not kept.graphs.keep_only(identity):
+            kept.block_graphs.release()
+        self._handed_out = kept.filled_for = self._held
+        self.resident = identity is not None
+
+    def _give_way(self, plan: Plan) -> None:
+        self._take_back(plan)
+        self._engine.release_all(self._host.device)
+
+    def _take_back(self, plan: Plan) -> None:
+        unbind(plan.units)
+        self._handed_out, self.resident = None, False
