@@ -257,7 +257,8 @@ class Rewritten(Layer):
     def _verdict(
         self, step: Step, ops: ChannelsLast, bound: Bound, arguments: Arguments
     ) -> str | None:
-        key = (self.structure.key, bound.tensors[0].dtype, step.host.device)
+        dtypes = bound.tensors[0].dtype, step.host.compute_dtype
+        key = (self.structure.key, dtypes, step.host.device)
         if key not in step.verdicts:
             hollow = self.structure.twin(bound.tensors, hollow=True)
 

@@ -122,3 +122,18 @@ def test_wrong_rewrite_is_dropped_and_reported(engine):
         assert_close(step(IMAGE), step.model(IMAGE))
     assert step.counted["kernel_calls"] == 0
     assert "its kernels were dropped" in engine.snapshot()["messages"][0]
+
+
+def test_rewrite_is_judged_for_each_precision_apart(engine):
+    class Casting(nn.Conv2d):
+        def forward(self, x):
+            return F.conv2d(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
+
+    def wrong_in_bf16(ops, layer, x):
+        return ops.conv(layer, x) * (2 if x.dtype == torch.bfloat16 else 1)
+
+    net = nn.Sequential(Casting(8, 8, 3)).requires_grad_(False)
+    for dtype, kernel_calls in [(torch.float32, 1), (torch.bfloat16, 0), (torch.float32, 1)]:
+        with Session(engine, net, host=ToyHost(CPU, dtype), family=family(wrong_in_bf16)) as step:
+            assert_close(step(IMAGE.to(dtype)), net(IMAGE.to(dtype)))
+        assert step.counted["kernel_calls"] == kernel_calls
