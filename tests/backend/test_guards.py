@@ -330,6 +330,7 @@ def test_foreign_function_is_never_traced(warm_engine, monkeypatch):
         (toys.ValueBranch, "depends on the values in a tensor"),
         (toys.ReadsObject, "reads ReadsObject.knob"),
         (toys.Straying, "part of it runs on meta"),
+        (toys.Wasteful, "it draws random numbers"),
     ],
 )
 def test_unsafe_trace_is_refused(engine, block, reason):

@@ -109,6 +109,14 @@ class Noisy(Block):
         return super().forward(x) + torch.randn_like(x)
 
 
+class Wasteful(Block):
+    """Draws random numbers and drops them, which still moves the generator on."""
+
+    def forward(self, x):
+        torch.randn_like(x)
+        return super().forward(x)
+
+
 class Remembering(Block):
     def forward(self, x):
         self.strength += 1
