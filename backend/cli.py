@@ -14,7 +14,7 @@ from .batch import arguments as batch_arguments
 from .batch import command as batch
 from .console import Outcome, absolute_path, printable
 from .errors import Unsupported
-from .options import store_override, user_store
+from .options import comfyui_store, store_override, user_store
 from .store import Store
 from .upkeep import Item
 
@@ -44,17 +44,17 @@ def _parse(words: list[str], checkout: Path | None) -> argparse.Namespace:
     args = _parser().parse_args(words[:end])
     args.flags, args.checkout = words[end + 1 :], checkout
     if args.run is not batch.run:  # which leaves the store to the ComfyUI that it uses
-        args.store = args.store or store_override() or _comfyui_store(checkout)
+        args.store = args.store or store_override() or _nearest_store(checkout)
         if args.store is None and checkout is None:  # installed as a package, for `compile`
             args.store = user_store()
     return args
 
 
-def _comfyui_store(checkout: Path | None) -> Path | None:
+def _nearest_store(checkout: Path | None) -> Path | None:
     """Of the ComfyUI that the checkout is installed in, or else of the current folder."""
     bases = [checkout.parent.parent] if checkout and checkout.parent.name == "custom_nodes" else []
     found = [base for base in (*bases, Path.cwd()) if (base / "custom_nodes").is_dir()]
-    return found[0] / "user" / "__warmstart" if found else None
+    return comfyui_store(found[0] / "user") if found else None
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -63,13 +63,18 @@ def narrowed(weights: Sequence[Tensor], picked: Sequence[int]) -> list[Tensor]:
     return result
 
 
+def is_scaled(weights: Sequence[Tensor], slots: int) -> bool:
+    """Whether these are `narrowed`. A file's own fp8 weights have no scales."""
+    return len(weights) > slots
+
+
 def restored(weights: Sequence[Tensor], slots: int, dtype: torch.dtype | None) -> list[Tensor]:
     """One for each slot. In a trace, a linear layer then finds the fp8 form behind its weight."""
+    if not is_scaled(weights, slots):
+        return list(weights)
     scales, wide = iter(weights[slots:]), dtype or torch.bfloat16
     return [
-        DEQUANTISE(weight, next(scales), wide)
-        if len(weights) > slots and weight.dtype == reference.FP8
-        else weight
+        DEQUANTISE(weight, next(scales), wide) if weight.dtype == reference.FP8 else weight
         for weight in weights[:slots]
     ]
 

@@ -52,6 +52,11 @@ def path_in(variable: str) -> Path | None:
     return Path(chosen).expanduser().absolute() if chosen else None
 
 
+def comfyui_store(user_folder: Path) -> Path:
+    """Where ComfyUI puts the system user "warmstart"."""
+    return user_folder / "__warmstart"
+
+
 def user_store() -> Path:
     """Where the engine keeps its store outside ComfyUI."""
     variable = "LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME"

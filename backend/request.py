@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import fingerprint
+from . import fingerprint, fp8
 from .checksum import digest
 from .compiler.precision import Flags
 from .errors import Unsupported, recovering_from_memory
@@ -134,7 +134,7 @@ class Request:
 
     @property
     def in_fp8(self) -> bool:
-        return len(self.weights) > len(self.structure.slots)
+        return fp8.is_scaled(self.weights, len(self.structure.slots))
 
     @property
     def label(self) -> str:

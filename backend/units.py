@@ -35,7 +35,7 @@ class Bound:
     ) -> None:
         """`tensors` may be in the longer form of `fp8`. `derived` is what a rewrite asked for."""
         self._structure, self.tensors, self.derived = structure, tensors, derived
-        self.scaled = len(tensors) > len(structure.slots)
+        self.scaled = fp8.is_scaled(tensors, len(structure.slots))
         self.narrow = not self.scaled and any(map(_is_fp8, tensors))
 
     @cached_property

@@ -1,7 +1,6 @@
 """What a ComfyUI process has one of. Each is made on first use, so that start-up stays quick."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,7 @@ import folder_paths
 import torch
 
 from warmstart import devices
-from warmstart.options import store_override
+from warmstart.options import comfyui_store, store_override
 
 from .feed import Feed
 from .jobs import Errands
@@ -41,13 +40,13 @@ def _once(make: Callable[[], _Made]) -> Callable[[], _Made]:
 
 
 def store_folder() -> Path:
-    return store_override() or Path(_default_folder()).absolute()
+    return store_override() or _default_folder().absolute()
 
 
-def _default_folder() -> str:
+def _default_folder() -> Path:
     if hasattr(folder_paths, "get_system_user_directory"):
-        return str(folder_paths.get_system_user_directory("warmstart"))
-    return os.path.join(folder_paths.get_user_directory(), "__warmstart")  # an old ComfyUI
+        return Path(folder_paths.get_system_user_directory("warmstart"))
+    return comfyui_store(Path(folder_paths.get_user_directory()))  # an old ComfyUI
 
 
 @_once

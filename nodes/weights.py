@@ -80,7 +80,11 @@ def streaming(patcher: Any, device: torch.device) -> Iterator[None]:
 def is_steady(slots: Sequence[Slot]) -> bool:
     """Eager makes a weight anew for each call if it passes through a function."""
     with relying_on_internals():
-        return not any(op.weight_function or op.bias_function for op in _ops(slots))
+        return not any(map(_has_functions, _ops(slots)))
+
+
+def _has_functions(op: Any) -> bool:
+    return bool(op.weight_function or op.bias_function)
 
 
 def evict_idle(device: torch.device, size: float) -> None:
@@ -97,9 +101,9 @@ def evict_idle(device: torch.device, size: float) -> None:
 def in_place(slots: Sequence[Slot], device: torch.device, dtype: torch.dtype) -> list[Any] | None:
     """Call it inside `hold`. None if eager makes one of these weights anew for each call."""
     with relying_on_internals():
-        if not is_steady(slots):
-            return None
         ops = _ops(slots)
+        if any(map(_has_functions, ops)):
+            return None
         fill([op for op in ops if hasattr(op, "_v") and not _is_filled(op)], device, dtype)
         tensors = [unwrapped(_home(slot)) for slot in slots]
     for index, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):

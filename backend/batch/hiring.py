@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..options import path_in, store_override, user_store
+from ..options import comfyui_store, path_in, store_override, user_store
 from ..store import Store
 from .client import Client, Lost
 from .launch import OURS, Install
@@ -55,7 +55,7 @@ def hired(
 
 def _usual_store(install: Install) -> Path:
     """That ComfyUI's, if it is on this machine too."""
-    return install.directory("user") / "__warmstart" if install.folder.is_dir() else user_store()
+    return comfyui_store(install.directory("user")) if install.folder.is_dir() else user_store()
 
 
 def _usual_server() -> str | None:
