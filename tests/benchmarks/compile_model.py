@@ -21,6 +21,7 @@ from support import card
 from support.card import MIB
 from support.models import write_at_once
 from support.server import Server
+from support.timing import step_times
 from support.workflows import COMPILE, error, exact_guidance, text_to_image
 
 
@@ -95,18 +96,15 @@ class Entrant:
         self.sample(16 if ours else 2)  # by the end of it, any graph that will be made has been
         # Slower steps stand out from the noise in a shorter run.
         long_steps = self.job.long_steps if ours else min(self.job.long_steps, 20)
-        steps = []
-        for _ in range(REPEATS):
-            short, long = (self.sample(n).running for n in (2, long_steps))
-            steps.append((long - short) / (long_steps - 2))
+        steps = step_times(self.sample, long_steps - 2, REPEATS)
         step = statistics.median(steps)
         prompts = [f"a fox, take {next(self._numbers)}" for _ in range(REPEATS if ours else 1)]
         job = statistics.median(self.sample(STEPS, prompt=prompt).seconds for prompt in prompts)
         self.figures |= {
-            "step_ms": step * 1000,
-            "step_ms_each": [round(s * 1000, 2) for s in steps],
+            "step_ms": step,
+            "step_ms_each": steps,
             "job_seconds": job,
-            "job_overhead_seconds": job - STEPS * step,
+            "job_overhead_seconds": job - STEPS * step / 1000,
         }
         with self._peak("peak_mib"):
             self.fixed_sample()

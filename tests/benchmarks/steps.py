@@ -22,6 +22,7 @@ from support.architectures import SAME_FILE
 from support.card import MIB
 from support.models import write_at_once
 from support.server import JobFailed, Server
+from support.timing import step_times
 from support.workflows import COMPILE, error, stored_as, text_to_image
 
 
@@ -29,6 +30,7 @@ class Job(NamedTuple):
     settings: dict
     parts: tuple[str, ...] = ()  # of Warmstart, to leave out one at a time
     large: bool = False  # only one copy of it fits beside the others
+    alone: bool = False  # not even two fit, so its peers compile after Warmstart has left the card
 
 
 def _square(side, **settings):
@@ -43,7 +45,7 @@ JOBS = {
     "sdxl": Job(_square(1024), _UNET),
     "flux_dev": Job(_square(1024), _FLUX, large=True),
     "wan21": Job(_square(480, frames=33) | {"width": 832}),
-    "qwen": Job(_square(1024, cfg=1.0), large=True),
+    "qwen": Job(_square(1024, cfg=1.0), large=True, alone=True),
     **{name: Job(_square(1024), large=True) for name in ("sd35_large", "z_image", "kontext")},
     "sd35_medium": Job(_square(1024)),
 }
@@ -80,10 +82,7 @@ class Contender:
         latent = self.sample(4, seed=1).latent
         rough = self.sample(6).running / 6  # by its end, any graph that pays at once has been made
         extra = min(max(round(SECONDS / rough), 3), 150)
-        steps = []
-        for _ in range(REPEATS):
-            short, long = (self.sample(count).running for count in (2, 2 + extra))
-            steps.append(round((long - short) / extra * 1000, 2))
+        steps = step_times(self.sample, extra, REPEATS)
         vram = card.used_by(self.server) // MIB
         return {"step_ms": statistics.median(steps), "each": steps, "vram_mib": vram}, latent
 
@@ -107,7 +106,7 @@ def enter(model, args, start):
 
 
 def warm_up(team, files, after=None):
-    """Compiles for each. A large model's peers wait until the team before has left the card."""
+    """Compiles for each, once the files are written and the team that it comes `after` is done."""
     files.result()
     team[0].server.__enter__()
     if after is not None:
@@ -125,15 +124,15 @@ def warm_up(team, files, after=None):
 
 
 def sizes(eager, compiled):
-    """Seconds for the first and the third 4-step job at each size."""
+    """Seconds for three 4-step jobs at each size. The second captures any graph that pays."""
     for side, batch in SIZES:
+        shape = {"width": side, "height": side, "batch": batch, "frames": 5}
         for contender in (eager, compiled):
-            shape = {"width": side, "height": side, "batch": batch, "frames": 5}
-            times = [contender.sample(4, **shape).running]
-            # Only short steps are captured, and so differ between the second job and the third.
-            times += [contender.sample(4, **shape).running for _ in range(1 + (times[0] < 2))]
-            figures = {"first_seconds": round(times[0], 3), "later_seconds": round(times[-1], 3)}
-            yield f"{batch} x {side}: {contender.name}", figures
+            times = {
+                f"{job}_seconds": round(contender.sample(4, **shape).running, 3)
+                for job in ("first", "second", "later")
+            }
+            yield f"{batch} x {side}: {contender.name}", times
 
 
 def measure(teams, args):
@@ -169,7 +168,7 @@ def run(args, work, cleanup):
     for model in args.models:
         files, first = pool.submit(write_at_once, args.folder, [SAME_FILE.get(model, model)]), None
         for team in enter(model, args, start):
-            future = pool.submit(warm_up, team, files, first if model == "qwen" else None)
+            future = pool.submit(warm_up, team, files, first if JOBS[model].alone else None)
             teams[future], first = team, first or future
     finished, late = wait(teams, max(deadline - time.monotonic(), 0))
     for future in late:

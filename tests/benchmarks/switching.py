@@ -20,6 +20,7 @@ from support import card, models
 from support.card import GIB, MIB
 from support.scenarios import image_to_image, patch
 from support.server import JobFailed, Server
+from support.timing import step_times
 from support.workflows import COMPILE, error, stock, switch, text_to_image, with_controlnet
 
 SIZE, REPEATS = 1024, 3
@@ -49,10 +50,7 @@ class Contender:
 
     def step_ms(self, model, **settings):
         self.sample(model, **settings)
-        times = []
-        for _ in range(REPEATS):
-            short, long = (self.sample(model, steps=n, **settings).running for n in (2, 12))
-            times.append((long - short) / 10 * 1000)
+        times = step_times(lambda steps: self.sample(model, steps=steps, **settings), 10, REPEATS)
         return statistics.median(times)
 
     def card_of(self, gib):
