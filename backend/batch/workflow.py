@@ -92,13 +92,22 @@ def _convert(saved: dict[str, Any], types: NodeTypes) -> Prompt:
     convert = _converter()
     with _complaints() as complaints, _same_wildcards():
         try:
-            prompt: Prompt = convert(saved, types)
+            prompt: Prompt = convert(_as_in_a_browser(saved), types)
         except Exception as error:
             complaints.append(str(error))
     if complaints:  # it would go on without the node that it could not read
         cause = complaints[0].rstrip(".")
         raise ValueError(f"the workflow cannot be converted ({cause}). Use File → Export (API)")
     return prompt
+
+
+def _as_in_a_browser(saved: dict[str, Any]) -> Any:
+    """There 4.0 is 4, so a link to either is one to node 4."""
+
+    def number(written: str) -> float:
+        return int(found) if (found := float(written)).is_integer() else found
+
+    return json.loads(json.dumps(saved), parse_float=number)
 
 
 @contextmanager

@@ -173,6 +173,13 @@ def test_both_formats_of_a_template_are_the_same_workflow(load, node_types, name
     assert untitled.inputs.find("seed").name == "seed"
 
 
+def test_whole_numbers_in_the_ui_format_may_have_a_point(load, tmp_path):
+    saved = json.loads(json.dumps(templates.read("SD1.5")), parse_int=float)
+    (tmp_path / "pointed.json").write_text(json.dumps(saved), encoding="utf-8")
+    pointed, clean = load("pointed", tmp_path), load("SD1.5", templates.FOLDER)
+    assert (pointed.nodes, pointed.digest) == (clean.nodes, clean.digest)
+
+
 def test_wildcards_in_the_ui_format_are_picked_alike_in_every_run(load, tmp_path):
     saved = templates.read("SD1.5")
     saved["nodes"][3]["widgets_values"] = ["{a|b|c|d}" * 20]
