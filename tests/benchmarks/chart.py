@@ -23,7 +23,7 @@ def draw(results):
         title: {
             label: results[model][n]["step_ms"]
             for n, label in LABELS.items()
-            if n in results[model]
+            if "step_ms" in results[model].get(n, ())
         }
         for model, title in TITLES.items()
         if model in results

@@ -3,7 +3,8 @@
     python dev.py benchmark steps [--models sd15 sdxl] [--stages peers fp8 parts sizes]
 
 It needs one NVIDIA GPU with 80 GB. The models of one call are compiled side by side, so they must
-fit the card together. Results are merged into `--out`. docs/performance.md has the method.
+fit the card together. A model's results replace its earlier ones in `--out`.
+docs/performance.md has the method.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
@@ -136,22 +138,31 @@ def sizes(eager, compiled):
 
 
 def measure(teams, args):
-    """Each alone on the card, the peers first."""
+    """Each alone on the card, the peers first. Their rows wait for eager's latent."""
+    expected, waiting = {}, defaultdict(list)
     for team in sorted(teams, key=lambda team: team[0].name == "eager"):
-        model, expected = team[0].model, None
-        for contender in (
-            contender for contender in team if contender.ready or not contender.nodes
-        ):
+        model = team[0].model
+        for contender in (each for each in team if each.ready or not each.nodes):
             if "fp8" in contender.name:
                 contender.server.free()  # or the VRAM of the one before would count
-            figures, latent = contender.measure()
-            expected = latent if contender.name == "eager" else expected
-            if expected is not None:
-                figures["from_eager"] = round(error(latent, expected), 5)
-            yield model, contender.name, figures
+            try:
+                figures, latent = contender.measure()
+            except JobFailed as failure:  # with CUDA graphs, a peer may fail only in a later job
+                yield model, contender.name, {"failed": str(failure)[:300]}
+                continue
+            waiting[model].append((contender.name, figures, latent))
+            if contender.name == "eager":
+                expected[model] = latent
+            for name, figures, latent in waiting.pop(model) if model in expected else ():
+                yield (
+                    model,
+                    name,
+                    figures | {"from_eager": round(error(latent, expected[model]), 5)},
+                )
             if contender.name == "warmstart" and "sizes" in args.stages:
                 yield from ((model, *row) for row in sizes(team[0], contender))
         team[0].server.stop()
+    yield from ((model, *row[:2]) for model, rows in waiting.items() for row in rows)
 
 
 def run(args, work, cleanup):
