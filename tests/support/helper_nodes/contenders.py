@@ -16,8 +16,13 @@ def TorchCompile(model, way):
     """For one fixed size: each block by itself, or the whole model in one of torch's modes."""
     clone, settings = model.clone(), {"options": {"guard_filter_fn": skip_torch_compile_dict}}
     if way == "blocks":
-        named = model.model.named_modules()
-        settings["keys"] = [name for name, part in named if type(part).__name__.endswith(_BLOCKS)]
+        kinds = {name: type(part).__name__ for name, part in model.model.named_modules()}
+        # A UNet picks a ResBlock's arguments by its class, which a compiled module would hide.
+        settings["keys"] = [
+            f"{name}.forward" if kind == "ResBlock" else name
+            for name, kind in kinds.items()
+            if kind.endswith(_BLOCKS)
+        ]
     else:
         settings["options"] |= torch._inductor.list_mode_options(way)
     torch._dynamo.config.recompile_limit = 64
