@@ -56,7 +56,10 @@ PEERS = {
     "blocks": ("TorchCompile", {"way": "blocks"}),
     "max-autotune": ("TorchCompile", {"way": "max-autotune"}),
 }
-PEER_FLAGS = ("--disable-dynamic-vram", "--disable-cuda-malloc", "--highvram")
+# ComfyUI's other forms of attention read the free memory, on which Dynamo would compile again.
+PEER_FLAGS = (
+    "--disable-dynamic-vram", "--disable-cuda-malloc", "--highvram", "--use-pytorch-cross-attention"
+)  # fmt: skip
 SIZES = [(256, 1), (256, 8), (1024, 8), (2048, 1)]  # sides and batches
 REPEATS, SECONDS = 3, 1.0  # of a long job's extra steps
 
