@@ -4,7 +4,6 @@ import os
 
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
-from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
 
 from . import node
 
@@ -14,6 +13,9 @@ _BLOCKS = ("TransformerBlock", "StreamBlock", "AttentionBlock", "JointBlock", "R
 @node("MODEL", model="MODEL", way="STRING")
 def TorchCompile(model, way):
     """For one fixed size: each block by itself, or the whole model in one of torch's modes."""
+    # Here, since the old ComfyUI of the tests lacks it and must still load the other helpers.
+    from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
+
     clone, settings = model.clone(), {"options": {"guard_filter_fn": skip_torch_compile_dict}}
     if way == "blocks":
         kinds = {name: type(part).__name__ for name, part in model.model.named_modules()}
