@@ -4,7 +4,6 @@ Both are asked of seeded noise. A flat image would not do, since its norms magni
 """
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,11 +13,12 @@ from torch import Tensor
 from .. import checks, fingerprint, turns
 from ..errors import Unsupported
 from ..store import Store
+from . import rounding
 from .coder import Coder
-
-Forward = Callable[[Tensor], Tensor]
+from .rounding import Forward
 
 _CHECKED_SIDE = 6  # latent pixels
+_SEEDS = 6  # for a second look, since magnified rounding varies much from probe to probe
 # Up to 64, launches can take longer than the work. Larger images behave like the largest.
 _TIMED_SIDES = {"cuda": (16, 32, 64, 96, 128), "cpu": (8,)}
 _SLOWER = 1.1  # a tie goes to the path that needs less memory
@@ -47,7 +47,16 @@ class Trial:
 
     def check(self) -> None:
         probe = self._noise(_CHECKED_SIDE)
-        if not checks.compare(self.fast(probe), self.eager(probe)):
+        ours, eager = self.fast(probe), self.eager(probe)
+        try:
+            known = checks.compare(ours, eager)
+        except checks.Mismatch:
+            alike = (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
+            probes = (self._noise(_CHECKED_SIDE, seed) for seed in range(_SEEDS))
+            if alike and rounding.explains(self.fast, self.eager, probes):
+                return
+            raise
+        if not known:
             raise Unsupported(f"it overflows in {probe.dtype}, so its kernels cannot be checked")
 
     def race(self, store: Store, structure_key: str) -> None:
@@ -75,11 +84,11 @@ class Trial:
     def _unit(self) -> int:
         return 1 if self.decodes else self.coder.factor
 
-    def _noise(self, side: int) -> Tensor:
+    def _noise(self, side: int, seed: int = 0) -> Tensor:
         # Enough frames for each to depend on those before it.
         count = (3 if self.decodes else 9) if self._has_frames else 1
         sizes = [count] * self.coder.video + [side * self._unit] * 2
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
         noise = torch.randn(1, self.coder.channels, *sizes, generator=generator, device="cpu")
         return (noise if self.decodes else noise.tanh()).to(self.like.device, self.like.dtype)
 

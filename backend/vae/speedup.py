@@ -17,7 +17,8 @@ from ..override import Override
 from ..runtime import rules_everything_out
 from ..structure import Classes, Structure
 from .coder import Coder, Outcome
-from .first_use import Forward, Trial
+from .first_use import Trial
+from .rounding import Forward
 from .weights import borrowed
 
 _ATTEMPTS = 4  # each in half the room of the one before

@@ -19,7 +19,8 @@ from warmstart.engine import Engine
 from warmstart.host import Host, Slot
 from warmstart.options import Options
 from warmstart.vae import coder as coders
-from warmstart.vae import first_use, strips
+from warmstart.vae import first_use, rounding, strips
+from warmstart.vae.features import Features
 from warmstart.vae.operations import Operations
 from warmstart.vae.weights import borrowed
 
@@ -192,6 +193,57 @@ def test_wrong_result_is_noticed_before_it_is_used(vae, engine, monkeypatch):
     latent = noise(1, 4, 4, 4)
     assert torch.equal(fast(vae).decode(latent), vae.decode(latent))
     assert "differed from eager's" in reason(engine)
+
+
+@pytest.fixture
+def touchy():
+    """Its decoder adds a large value and takes it away again, so that bf16 loses most digits."""
+    model = seeded(MODELS["image"]())
+    model.decoder.mid.block_1.conv2.bias += 128
+    model.decoder.mid.block_2.conv2.bias -= 128
+    config = {"params": {"ddconfig": IMAGE, "embed_dim": 4}}
+    return comfy.sd.VAE(model.state_dict(), config=config, dtype=torch.bfloat16)
+
+
+def test_magnified_rounding_is_not_taken_for_a_wrong_result(touchy, engine):
+    latent = noise(1, 4, 6, 6)
+    assert error(fast(touchy).decode(latent), touchy.decode(latent)) > 5e-2
+    assert counters(engine)["vae_calls"] == 1
+
+
+def test_magnified_rounding_does_not_hide_a_wrong_result(touchy, engine, monkeypatch):
+    upsample = Operations.upsample
+    monkeypatch.setattr(
+        Operations,
+        "upsample",
+        lambda ops, layer, x: upsample(ops, layer, Features(x.settled().flip(2))),
+    )
+    latent = noise(1, 4, 4, 4)
+    assert torch.equal(fast(touchy).decode(latent), touchy.decode(latent))
+    assert "differed from eager's" in reason(engine)
+
+
+def test_small_fault_everywhere_is_not_hidden_by_large_rounding_in_one_place():
+    def eager(x):
+        return x + (x.dtype != torch.float64) * (1e-3 + 9 * (x == x.max()))
+
+    probes = [noise(1, 4, 6, 6)]
+    assert rounding.explains(lambda x: eager(x) + 5e-4, eager, probes)
+    assert not rounding.explains(lambda x: eager(x) + 5e-2, eager, probes)
+    assert not rounding.explains(lambda x: eager(x) * torch.nan, eager, probes)
+
+
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("decodes", [False, True])
+def test_exact_result_is_that_of_the_model_in_fp64(family, decodes):
+    model = seeded(MODELS[family]()).bfloat16()
+    coder = vae_families.read(model, decodes=decodes)
+    sizes = [2 if decodes else 5] * coder.video + [2 if decodes else 2 * coder.factor] * 2
+    x, method = noise(1, coder.channels, *sizes).bfloat16(), getattr(coder.part, coder.method)
+    result = rounding.exact(method, x)
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+    model.double()
+    assert result.dtype == torch.float64 and torch.allclose(result, method(x.double()), atol=1e-10)
 
 
 @pytest.mark.parametrize("seconds", [(1.0, 2.0), (2.0, 1.0)])
