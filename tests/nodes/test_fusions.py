@@ -126,6 +126,8 @@ def traced(name, fusions, in_fp8=False):
     nodes = trace(Blueprint(request)).job["nodes"]
     result = graph_format.run(nodes, [*(x.clone() for x in request.call.tensors), *weights])
     expected = Call(block(**kwargs)).tensors
+    # torch 2.11 traces a dropout as a clone in the same layout, which Inductor removes.
+    nodes = [node for node in nodes if "clone" not in node["target"] or node["kwargs"]]
     names = (node["target"].removesuffix(".default").replace(":", ".") for node in nodes)
     return Counter(n.rpartition(".")[2] for n in names), max(map(error, result, expected))
 
@@ -135,6 +137,10 @@ def test_patterns_are_found_and_keep_the_result(name):
     calls, distance = traced(name, FUSIONS)
     assert {function: calls[function] for function in BLOCKS[name][2]} == BLOCKS[name][2]
     assert distance < 1e-5
+
+
+def test_without_fusions_qwen_copies_queries_and_keys_into_another_layout():
+    assert traced("qwen", ())[0]["clone"] == 4
 
 
 @pytest.mark.parametrize("name", ["unet", "flux single"])
