@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch import Tensor
 from .. import toolchain
 from ..errors import Unsupported, summary
 from . import reference
+
+if TYPE_CHECKING:
+    from .launch import Launcher
 
 
 class Kernels(NamedTuple):
@@ -35,6 +38,10 @@ def references() -> Kernels:
     return Kernels(*(getattr(reference, name) for name in Kernels._fields))
 
 
+def launched_by(launcher: "Launcher") -> Kernels:
+    return Kernels(*(partial(_function(name), launcher) for name in Kernels._fields))
+
+
 def load(device: torch.device, cache: Path | None = None) -> Kernels:
     """Triton kernels on a GPU, with binaries kept in `cache`; their references on a CPU."""
     if device.type == "cpu":
@@ -44,8 +51,7 @@ def load(device: torch.device, cache: Path | None = None) -> Kernels:
     try:
         from .launch import Launcher
 
-        launcher = Launcher(cache)
-        found = Kernels(*(partial(_function(name), launcher) for name in Kernels._fields))
+        found = launched_by(Launcher(cache))
         probe = torch.zeros(1, 1, 32, dtype=torch.float16, device=device)
         found.residual_add(probe, probe, probe[0, 0])
     except Exception as error:

@@ -11,18 +11,18 @@ from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.wan import vae as wan
 from comfy.ldm.wan import vae2_2 as wan22
 
-from plugin.nodes import vae as adapter
 from plugin.nodes import vae_families
+from support.fast_vae import counters, fast
 from support.workflows import error
 from warmstart import kernels
-from warmstart.engine import Engine
 from warmstart.host import Host, Slot
-from warmstart.options import Options
 from warmstart.vae import coder as coders
 from warmstart.vae import first_use, rounding, strips
 from warmstart.vae.features import Features
 from warmstart.vae.operations import Operations
 from warmstart.vae.weights import borrowed
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 CPU = torch.device("cpu")
 IMAGE = dict(
@@ -60,14 +60,6 @@ def run(coder, x, room):
     ]
     with borrowed(Host(CPU), slots, x.dtype) as weights:
         return coder.run(coder.operations(kernels.load(CPU), Host(CPU), weights), x, room)
-
-
-@pytest.fixture(autouse=True)
-def engine(tmp_path, monkeypatch):
-    own = Engine(tmp_path)
-    monkeypatch.setattr(adapter, "engine", lambda: own)
-    with torch.no_grad():
-        yield own
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -109,18 +101,14 @@ def test_no_convolution_gets_a_map_that_cudnn_is_slow_on(monkeypatch, family, fr
     assert error(outcome.result, getattr(coder.part, coder.method)(x)) < 1e-5
 
 
+def loaded(model, dtype=None):
+    config = {"params": {"ddconfig": IMAGE, "embed_dim": 4}}
+    return comfy.sd.VAE(model.state_dict(), config=config, dtype=dtype)
+
+
 @pytest.fixture
 def vae():
-    weights = seeded(MODELS["image"]()).state_dict()
-    return comfy.sd.VAE(weights, config={"params": {"ddconfig": IMAGE, "embed_dim": 4}})
-
-
-def fast(vae, measure=False):
-    return adapter.attach(vae, Options(), None, measure=measure)
-
-
-def counters(engine):
-    return engine.status.snapshot()["counters"]
+    return loaded(seeded(MODELS["image"]()))
 
 
 def reason(engine):
@@ -201,8 +189,7 @@ def touchy():
     model = seeded(MODELS["image"]())
     model.decoder.mid.block_1.conv2.bias += 128
     model.decoder.mid.block_2.conv2.bias -= 128
-    config = {"params": {"ddconfig": IMAGE, "embed_dim": 4}}
-    return comfy.sd.VAE(model.state_dict(), config=config, dtype=torch.bfloat16)
+    return loaded(model, torch.bfloat16)
 
 
 def test_magnified_rounding_is_not_taken_for_a_wrong_result(touchy, engine):

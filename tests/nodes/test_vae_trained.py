@@ -1,7 +1,6 @@
 """VAE Speedup on Stability AI's trained SDXL autoencoder, whose file SDXL_VAE names."""
 
 import os
-from functools import partial
 
 import comfy.sd
 import diffusers
@@ -13,11 +12,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import warmstart
-from plugin.nodes import vae as adapter
+from support.fast_vae import counters, fast
 from support.workflows import error
 from warmstart import kernels
-from warmstart.engine import Engine
-from warmstart.options import Options
 from warmstart.pipelines import process
 from warmstart.vae import speedup
 from warmstart.vae.first_use import Trial
@@ -38,25 +35,13 @@ def photo():
         return torch.from_numpy(numpy.array(image.resize(SIDES)))[None] / 255
 
 
-@pytest.fixture(autouse=True)
-def engine(tmp_path, monkeypatch):
-    own = Engine(tmp_path)
-    monkeypatch.setattr(adapter, "engine", lambda: own)
-    with torch.no_grad():
-        yield own
-
-
 def pair(weights, dtype):
     plain = comfy.sd.VAE(dict(weights), dtype=dtype)
-    return plain, adapter.attach(plain, Options(), None, measure=False)
+    return plain, fast(plain)
 
 
 def mirrored(photo):
     return torch.cat([photo, photo.flip(1), photo.flip(2), photo.flip(1, 2)])
-
-
-def counters(engine):
-    return engine.status.snapshot()["counters"]
 
 
 def test_bf16_is_fast_both_ways_and_about_as_exact_as_eager(weights, photo, engine):
@@ -92,10 +77,7 @@ def test_triton_kernels_take_the_encoders_huge_values(weights, photo, engine, mo
     monkeypatch.setattr(Launcher, "is_new", lambda *_: False)
     monkeypatch.setattr(Launcher, "__call__", lambda *a, **k: launched.append(call(*a, **k)))
     monkeypatch.setattr(Trial, "check", lambda _: None)  # the interpreter is slow
-    interpreted = kernels.Kernels(
-        *(partial(kernels._function(name), launcher) for name in kernels.Kernels._fields)
-    )
-    monkeypatch.setattr(kernels, "references", lambda: interpreted)
+    monkeypatch.setattr(kernels, "references", lambda: kernels.launched_by(launcher))
     (plain, ours), piece = pair(weights, torch.float32), photo[:, 32:64, 16:48]
     assert error(ours.encode(piece), plain.encode(piece)) < 1e-3
     assert launched and counters(engine)["vae_calls"] == 1
