@@ -13,14 +13,12 @@ import json
 import statistics
 import tempfile
 import time
-from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from support import card
-from support.architectures import SAME_FILE
 from support.card import MIB
 from support.models import write_at_once
 from support.server import JobFailed, Server
@@ -32,7 +30,7 @@ class Job(NamedTuple):
     settings: dict
     parts: tuple[str, ...] = ()  # of Warmstart, to leave out one at a time
     large: bool = False  # only one copy of it fits beside the others
-    alone: bool = False  # not even two fit, so its peers compile after Warmstart has left the card
+    short: str | None = None  # the same with few blocks, on which Warmstart compiles in less VRAM
 
 
 def _square(side, **settings):
@@ -45,9 +43,9 @@ _FLUX = ("gelu", "rope", "norms", "sums", "attention")
 JOBS = {
     "sd15": Job(_square(512)),
     "sdxl": Job(_square(1024), _UNET),
-    "flux_dev": Job(_square(1024), _FLUX, large=True),
+    "flux_dev": Job(_square(1024), _FLUX, large=True, short="short_flux_dev"),
     "wan21": Job(_square(480, frames=33) | {"width": 832}),
-    "qwen": Job(_square(1024, cfg=1.0), large=True, alone=True),
+    "qwen": Job(_square(1024, cfg=1.0), large=True, short="short_qwen"),
     **{name: Job(_square(1024), large=True) for name in ("sd35_large", "z_image", "kontext")},
     "sd35_medium": Job(_square(1024)),
 }
@@ -74,9 +72,10 @@ class Contender:
         self._edit, self._seeds = edit, itertools.count(2)
         self.is_ours, self.ready = any(kind == COMPILE[0] for kind, _ in nodes), False
 
-    def sample(self, steps, **settings):
+    def sample(self, steps, model=None, **settings):
         settings = JOBS[self.model].settings | {"seed": next(self._seeds)} | settings
-        workflow = text_to_image(self.model, self.nodes, steps=steps, edit=self._edit, **settings)
+        model = model or self.model
+        workflow = text_to_image(model, self.nodes, steps=steps, edit=self._edit, **settings)
         result = self.server.run(workflow)
         if self.is_ours:
             counted = result.counted
@@ -92,33 +91,34 @@ class Contender:
         return {"step_ms": statistics.median(steps), "each": steps, "vram_mib": vram}, latent
 
 
-def enter(model, args, start):
-    """The contenders on one model, in a list for each server."""
-    server, job = start(), JOBS[model]
-    own = [Contender(model, "eager", server, []), Contender(model, "warmstart", server, ours())]
+def own_team(model, args, start):
+    """Eager and the forms of Warmstart, which share a server with default flags."""
+    server, job = start(model), JOBS[model]
+    team = [Contender(model, "eager", server, []), Contender(model, "warmstart", server, ours())]
     if "fp8" in args.stages and job.large:
-        own.append(Contender(model, "fp8", server, ours(precision="fp8")))
-        own.append(Contender(model, "ComfyUI's fp8", server, [], stored_as("fp8_e4m3fn_fast")))
+        team.append(Contender(model, "fp8", server, ours(precision="fp8")))
+        team.append(Contender(model, "ComfyUI's fp8", server, [], stored_as("fp8_e4m3fn_fast")))
     if "parts" in args.stages:
-        own += [Contender(model, f"without {part}", server, ours(part)) for part in job.parts]
-    peers = [name for name in args.peers if "peers" in args.stages]
-    teams = [own]
-    for names in [peers] if job.large else [peers[:-1], peers[-1:]]:  # the last takes longest
-        if names:
-            server = start(*PEER_FLAGS)
-            teams.append([Contender(model, name, server, [PEERS[name]]) for name in names])
-    return teams
+        team += [Contender(model, f"without {part}", server, ours(part)) for part in job.parts]
+    return team
 
 
-def warm_up(team, files, after=None):
-    """Compiles for each, once the files are written and the team that it comes `after` is done."""
+def peer_teams(model, args, start):
+    """The last peer takes longest, so it has a server of its own if a second copy fits."""
+    peers = args.peers if "peers" in args.stages else []
+    for names in filter(None, [peers] if JOBS[model].large else [peers[:-1], peers[-1:]]):
+        server = start(f"{model}-{names[-1]}", *PEER_FLAGS)
+        yield [Contender(model, name, server, [PEERS[name]]) for name in names]
+
+
+def warm_up(team, model, files, after=()):
+    """Compiles for each, once the files are written and all that it comes `after` is done."""
     files.result()
     team[0].server.__enter__()
-    if after is not None:
-        after.result()
+    wait(after)
     for contender in (contender for contender in team if contender.nodes):
         try:
-            seconds = contender.sample(3).seconds
+            seconds = contender.sample(3, model).seconds
         except JobFailed as failure:
             print(f"{contender.model}, {contender.name}: {str(failure)[:300]}", flush=True)
             continue
@@ -126,6 +126,28 @@ def warm_up(team, files, after=None):
         print(f"{contender.model}, {contender.name}: compiled in {seconds:.0f} s", flush=True)
     if team[0].name == "eager":
         team[0].server.free()
+
+
+def compile_all(args, start):
+    """The teams that were ready in time. The peers come first, as they hold their VRAM."""
+    pool, deadline, own, peers = ThreadPoolExecutor(64), time.monotonic() + args.limit, {}, {}
+    files = {}
+    for model in args.models:
+        short, team = JOBS[model].short or model, own_team(model, args, start)
+        files |= {name: pool.submit(write_at_once, args.folder, [name]) for name in {model, short}}
+        own[pool.submit(warm_up, team, short, files[short])] = team
+    for model in args.models:
+        after = list(own) if JOBS[model].large else ()
+        for team in peer_teams(model, args, start):
+            peers[pool.submit(warm_up, team, model, files[model], after)] = team
+    wait(files.values())
+    finished, _ = wait(peers | own, max(deadline - time.monotonic(), 0))
+    for future, team in (peers | own).items():
+        if problem := future.exception() if future in finished else "it was still compiling":
+            print(f"{team[0].model}, {team[-1].name}: left out: {problem}", flush=True)
+            team[0].server.stop()
+        else:
+            yield team
 
 
 def sizes(eager, compiled):
@@ -141,59 +163,36 @@ def sizes(eager, compiled):
 
 
 def measure(teams, args):
-    """Each alone on the card, the peers first. Their rows wait for eager's latent."""
-    expected, waiting = {}, defaultdict(list)
-    for team in sorted(teams, key=lambda team: team[0].name == "eager"):
+    """Yields a model, a row, and figures for that row. One job runs at a time."""
+    latents = {}
+    for team in teams:
         model = team[0].model
         for contender in (each for each in team if each.ready or not each.nodes):
             if "fp8" in contender.name:
                 contender.server.free()  # or the VRAM of the one before would count
             try:
-                figures, latent = contender.measure()
+                figures, latents[model, contender.name] = contender.measure()
             except JobFailed as failure:  # with CUDA graphs, a peer may fail only in a later job
-                yield model, contender.name, {"failed": str(failure)[:300]}
-                continue
-            waiting[model].append((contender.name, figures, latent))
-            if contender.name == "eager":
-                expected[model] = latent
-            for name, figures, latent in waiting.pop(model) if model in expected else ():
-                yield (
-                    model,
-                    name,
-                    figures | {"from_eager": round(error(latent, expected[model]), 5)},
-                )
+                figures = {"failed": str(failure)[:300]}
+            yield model, contender.name, figures
             if contender.name == "warmstart" and "sizes" in args.stages:
                 yield from ((model, *row) for row in sizes(team[0], contender))
         team[0].server.stop()
-    yield from ((model, *row[:2]) for model, rows in waiting.items() for row in rows)
+    for (model, name), latent in latents.items():
+        if (expected := latents.get((model, "eager"))) is not None:
+            yield model, name, {"from_eager": round(error(latent, expected), 5)}
 
 
 def run(args, work, cleanup):
-    numbers = itertools.count()
-
-    def start(*flags):
-        base = work / str(next(numbers))
+    def start(name, *flags):
+        base = work / name
         env = {"TORCHINDUCTOR_CACHE_DIR": base / "inductor", "TRITON_CACHE_DIR": base / "triton"}
+        env["WARMSTART_CACHE_DIR"] = work / "store"
         server = Server(base, args.folder.resolve(), *flags, env=env)
         cleanup.callback(server.stop)
         return server
 
-    pool, teams, deadline = ThreadPoolExecutor(64), {}, time.monotonic() + args.limit
-    for model in args.models:
-        files, first = pool.submit(write_at_once, args.folder, [SAME_FILE.get(model, model)]), None
-        for team in enter(model, args, start):
-            future = pool.submit(warm_up, team, files, first if JOBS[model].alone else None)
-            teams[future], first = team, first or future
-    finished, late = wait(teams, max(deadline - time.monotonic(), 0))
-    for future in late:
-        print(f"{teams[future][0].model}: a server was still compiling, and is left out")
-        teams[future][0].server.stop()
-    for future in filter(Future.exception, finished):
-        print(f"{teams[future][0].model}: a server failed: {future.exception()!r}")
-    ready = [
-        team for future, team in teams.items() if future in finished and not future.exception()
-    ]
-    yield from measure(ready, args)
+    yield from measure(list(compile_all(args, start)), args)
 
 
 def main():
@@ -204,15 +203,16 @@ def main():
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--limit", type=float, default=3600, help="seconds for compiling")
     parser.add_argument("--folder", type=Path, default=Path(".dev/full-size"), help="for models")
+    parser.add_argument("--caches", type=Path, help="to keep what was compiled between runs")
     parser.add_argument("--out", type=Path, default=Path(".dev/steps.json"))
     args = parser.parse_args()
     args.out.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(args.out.read_bytes()) if args.out.exists() else {}
     results |= {model: {"machine": card.describe()} for model in args.models}
     with tempfile.TemporaryDirectory() as work, ExitStack() as cleanup:
-        for model, name, figures in run(args, Path(work), cleanup):
+        for model, name, figures in run(args, (args.caches or Path(work)).resolve(), cleanup):
             print(f"{model}, {name}: {figures}", flush=True)
-            results[model][name] = figures
+            results[model].setdefault(name, {}).update(figures)
             args.out.write_text(json.dumps(results, indent=1) + "\n")
 
 

@@ -101,6 +101,10 @@ def _kontext(reference, *shape):
     return Architecture("Flux", settings, _image(16), 4096, options, cfg=1.0, detected=True)
 
 
+def _flux_dev(*blocks):
+    return replace(_kontext(0, 3072, *blocks), tokens=256, options=_POOLED | {"guidance": 4.0})
+
+
 def _edit(side):
     return {"reference_latents": [(1, 16, 1, side, side)]}
 
@@ -119,7 +123,8 @@ FULL_SIZE = {
     "sd35_large": replace(_sd35(38, 0, 192), tokens=154),
     "z_image": _z_image(3840, 30),
     "kontext": replace(_kontext(128, 3072, 19, 38), tokens=256),
-    "flux_dev": replace(_kontext(0, 3072, 19, 38), tokens=256, options=_POOLED | {"guidance": 4.0}),
+    "flux_dev": _flux_dev(19, 38),
+    "short_flux_dev": _flux_dev(2, 2),
     "short_flux": _kontext(6, 3072, 2, 2),
     "short_qwen": _qwen(24, 2),
     "short_z_image": _z_image(3840, 2),
@@ -129,6 +134,7 @@ SAME_FILE = {
     "qwen_edit": "qwen",
     "kontext": "flux",
     "flux_dev": "flux",
+    "short_flux_dev": "short_flux",
     "tiny_kontext": "small_flux",
 }
 
