@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -108,20 +109,21 @@ def _build_both_kernels(q: Tensor, k: Tensor) -> None:
 
 
 def _microseconds(name: str, run: Callable[[str], Tensor], repeats: int = 3) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    """The quickest call. The choice is stored, so another process's turn must not count."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     try:
         result = run(name)
         if name == _OWN:
             checks.compare(result, run(_DEFAULT))
         stall(milliseconds=1)
-        start.record()
-        for _ in range(repeats):
+        marks[0].record()
+        for mark in marks[1:]:
             run(name)
-        end.record()
+            mark.record()
     except Exception:  # Triton has errors of its own for a kernel that does not fit the card
         return float("inf")
-    end.synchronize()
-    return start.elapsed_time(end) * 1000 / repeats
+    marks[-1].synchronize()
+    return min(start.elapsed_time(end) for start, end in pairwise(marks)) * 1000
 
 
 def attend(

@@ -1,9 +1,12 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from support.workflows import error
 from warmstart import attention
+from warmstart.compiler.capture import stall
 from warmstart.store import Store
 
 
@@ -42,3 +45,15 @@ def test_fastest_kernel_is_measured_once_ever(tmp_path, monkeypatch):
     monkeypatch.delattr(attention, "_microseconds")
     assert len(first) == 1
     assert attend(attention.AttentionTuner(Store(tmp_path)), 3001) == first
+
+
+@pytest.mark.gpu
+def test_one_call_that_is_held_up_does_not_cost_a_kernel_its_place(tmp_path):
+    q, calls = heads(8, 2048, torch.float16, "cuda", 64), itertools.count()
+
+    def run(name):
+        stall(milliseconds=200 * (next(calls) == 2) if name == "efficient" else 20)
+        return q
+
+    tuner = attention.AttentionTuner(Store(tmp_path))
+    assert tuner.choose(q, q, masked=False, own=False, run=run) == "efficient"

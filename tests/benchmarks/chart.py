@@ -13,6 +13,7 @@ TITLES = {
 }  # fmt: skip
 LABELS = {
     "eager": "ComfyUI", "stock": "TorchCompileModel", "blocks": "torch.compile by block",
+    "cuda-graphs": "torch.compile, CUDA graphs",
     "max-autotune": "max-autotune, CUDA graphs", "warmstart": "Warmstart",
     "fp8": "Warmstart, fp8",
 }  # fmt: skip

@@ -30,6 +30,7 @@ class Job(NamedTuple):
     settings: dict
     parts: tuple[str, ...] = ()  # of Warmstart, to leave out one at a time
     large: bool = False  # only one copy of it fits beside the others
+    flags: tuple[str, ...] = ()  # that suit its peers
     short: str | None = None  # the same with few blocks, on which Warmstart compiles in less VRAM
 
 
@@ -39,10 +40,11 @@ def _square(side, **settings):
 
 
 _UNET = ("geglu", "qkv", "norms", "sums", "attention", "kernels", "graphs")
+_LAYOUT = ("--force-channels-last",)
 _FLUX = ("gelu", "rope", "norms", "sums", "attention")
 JOBS = {
-    "sd15": Job(_square(512)),
-    "sdxl": Job(_square(1024), _UNET),
+    "sd15": Job(_square(512), flags=_LAYOUT),
+    "sdxl": Job(_square(1024), _UNET, flags=_LAYOUT),
     "flux_dev": Job(_square(1024), _FLUX, large=True, short="short_flux_dev"),
     "wan21": Job(_square(480, frames=33) | {"width": 832}),
     "qwen": Job(_square(1024, cfg=1.0), large=True, short="short_qwen"),
@@ -52,6 +54,7 @@ JOBS = {
 PEERS = {
     "stock": ("TorchCompileModel", {"backend": "inductor"}),
     "blocks": ("TorchCompile", {"way": "blocks"}),
+    "cuda-graphs": ("TorchCompile", {"way": "reduce-overhead"}),
     "max-autotune": ("TorchCompile", {"way": "max-autotune"}),
 }
 # ComfyUI's other forms of attention read the free memory, on which Dynamo would compile again.
@@ -104,10 +107,10 @@ def own_team(model, args, start):
 
 
 def peer_teams(model, args, start):
-    """The last peer takes longest, so it has a server of its own if a second copy fits."""
-    peers = args.peers if "peers" in args.stages else []
-    for names in filter(None, [peers] if JOBS[model].large else [peers[:-1], peers[-1:]]):
-        server = start(f"{model}-{names[-1]}", *PEER_FLAGS)
+    """The later peers take longest, so each has a server of its own if more copies fit."""
+    job, peers = JOBS[model], args.peers if "peers" in args.stages else []
+    for names in filter(None, [peers] if job.large else [peers[:2], *zip(peers[2:])]):
+        server = start(f"{model}-{names[-1]}", *PEER_FLAGS, *job.flags)
         yield [Contender(model, name, server, [PEERS[name]]) for name in names]
 
 

@@ -4,7 +4,7 @@ import torch
 from support import card, models, vaes
 from support.card import GIB, MIB
 from support.server import Server
-from support.workflows import error
+from support.workflows import Workflow, error
 
 pytestmark = pytest.mark.gpu
 
@@ -34,6 +34,16 @@ def test_stock_nodes_give_eagers_result_each_time(server, model_folder, name, no
 def test_seamless_tiling_matches(server):
     for mode in ("circular", "zeros"):
         vaes.compare(server, 5e-2, "small_sd15", "VAEDecode", (1, 4, 24, 24), padding=mode)
+
+
+def test_second_look_runs_in_fp64_on_the_hosts_weights(tmp_path, model_folder, store, flags):
+    graph = Workflow()
+    latent = graph.add("SeededLatent", shape="1", seed=0)
+    graph.add("Nothing", image=graph.add("NoTolerance", latent=latent))
+    with Server(tmp_path, model_folder, *flags, env={"WARMSTART_CACHE_DIR": store}) as own:
+        own.run(graph)
+        vaes.compare(own, 5e-2, "small_sd15", "VAEEncode", (1, 256, 256, 3))
+        vaes.compare(own, 5e-2, "small_wan_vae", "VAEDecode", (1, 16, 2, 12, 12))
 
 
 def test_new_size_builds_no_kernel(server, store):

@@ -75,6 +75,14 @@ def KeepCompiler(latent, seconds):
 
 
 @node("LATENT", latent="LATENT")
+def NoTolerance(latent):
+    """From now on, every first result that has other bits than eager's counts as a mismatch."""
+    tolerances = sys.modules["warmstart.checks"]._TOLERANCE
+    tolerances.update(dict.fromkeys(tolerances, 1e-12))
+    return latent
+
+
+@node("LATENT", latent="LATENT")
 def KeepFirstFrame(latent):
     """As Wan22ImageToVideoLatent does with a start image."""
     mask = torch.ones_like(latent["samples"][:1, :1])
