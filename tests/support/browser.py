@@ -22,6 +22,7 @@ _SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Minimap.Visible": False,
     "LiteGraph.Canvas.MaximumFps": 10,
+    "Comfy.Pointer.DoubleClickTime": 10_000,  # a busy machine can part two presses by its 300 ms
 }
 # What the frontend logs without us, on a new and offline install.
 _HOSTS_OWN = re.compile(
