@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import gc
 import importlib
 import itertools
 import operator
@@ -13,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from . import garbage
 from .checksum import digest
 from .errors import Unsupported
 from .host import Host
@@ -243,15 +243,13 @@ class _Checkpoint:
 @contextmanager
 def _tracing(tracer: Callable[..., Any]) -> Iterator[None]:
     # A collection could run any finaliser, which would look like part of the model.
-    previous, collecting = sys.gettrace(), gc.isenabled()
-    gc.disable()
-    sys.settrace(tracer)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
-        if collecting:
-            gc.enable()
+    with garbage.paused():
+        previous = sys.gettrace()
+        sys.settrace(tracer)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)
 
 
 @functools.lru_cache(maxsize=1024)

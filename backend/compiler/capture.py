@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import devices
+from .. import devices, garbage
 
 
 class VoidCapture(RuntimeError):
@@ -51,11 +51,13 @@ def capture(
     def cut() -> None:
         if not _is_intact():
             raise VoidCapture("the device was synchronised during the capture")
+        collect()
         graphs[-1].capture_end()
         begin()
 
     devices.synchronize(stream.device)
-    with torch.cuda.stream(stream), warnings.catch_warnings():
+    # Destroying an old graph would void the capture, yet its own tensors must be freed inside it.
+    with torch.cuda.stream(stream), warnings.catch_warnings(), garbage.set_apart() as collect:
         warnings.simplefilter("ignore")
         begin()
         try:
@@ -68,15 +70,20 @@ def capture(
             else:
                 # Freeing one of its tensors would abort the process, even while it exits.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
+        if _is_intact():
+            collect()
         try:
             graphs[-1].capture_end()
         except RuntimeError as error:
             _recover(stream.device, pool)
             if isinstance(failure, Exception | None):
                 raise VoidCapture("the device was synchronised during the capture") from error
-    if failure is not None:
+    if failure is None:
+        return graphs
+    try:
         raise failure
-    return graphs
+    finally:
+        failure = None  # its traceback holds this frame, and a cycle would keep the graphs
 
 
 @contextmanager

@@ -2,7 +2,8 @@ import ctypes
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
+import weakref
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from support import CHECKOUT, toys
 from support.toys import Session, Stack, ToyHost, tokens
+from warmstart import garbage
 from warmstart.compiler import capture
 from warmstart.families import Family
 
@@ -145,6 +147,44 @@ def test_deleted_graph_returns_its_memory():
     capture.return_graph_memory(GPU)
     assert held > x.nbytes
     assert free - torch.cuda.mem_get_info()[0] < held / 4
+
+
+def test_graph_that_awaits_collection_does_not_void_the_next_capture():
+    x, stream = torch.zeros(8, device=GPU), capture.capture_stream(GPU)
+    cycle = capture.capture(lambda _: x.add_(1), stream, None)
+    cycle.append(cycle)
+    old, crowd, new = weakref.ref(cycle[0]), [], []
+
+    def work(_):
+        nonlocal cycle
+        cycle = None
+        temporary = [x + 2]
+        temporary.append(temporary)
+        new.append(weakref.ref(temporary[0]))
+        crowd.extend([] for _ in range(200_000))  # enough to set off collections
+        x.copy_(temporary[0])
+        assert old() is not None
+
+    (graph,) = capture.capture(work, stream, None)
+    assert new[0]() is None
+    graph.replay()
+    assert x.tolist() == [2] * 8
+
+
+def test_failed_capture_leaves_no_graph_for_the_collector():
+    x, stream = torch.zeros(8, device=GPU), capture.capture_stream(GPU)
+    (sibling,) = capture.capture(lambda _: x.add_(1), stream, None)
+    kept = weakref.ref(sibling)  # by the same frame as the graphs that failed
+
+    def work(_):
+        x.add_(1)
+        raise KeyError
+
+    with garbage.paused():
+        with suppress(KeyError):
+            capture.capture(work, stream, sibling)
+        del sibling
+        assert kept() is None
 
 
 def _synchronises(x):
