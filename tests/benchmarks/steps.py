@@ -191,7 +191,7 @@ def run(args, work, cleanup):
         base = work / name
         env = {"TORCHINDUCTOR_CACHE_DIR": base / "inductor", "TRITON_CACHE_DIR": base / "triton"}
         env["WARMSTART_CACHE_DIR"] = work / "store"
-        server = Server(base, args.folder.resolve(), *flags, env=env)
+        server = Server(base, args.folder.resolve(), *flags, env=env, patience=max(args.limit, 900))
         cleanup.callback(server.stop)
         return server
 

@@ -49,8 +49,9 @@ class Server:
         packs=(),
         comfyui=None,
         port=None,
+        patience=900,  # seconds, for the start and for each job
     ):
-        self.base = Path(base)
+        self.base, self._patience = Path(base), patience
         furnished = furnish(self.base, models, folder_name, extra_paths, packs)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -97,8 +98,8 @@ class Server:
         except OSError:
             return None
 
-    def wait_until(self, condition, what, timeout=900):
-        deadline = time.monotonic() + timeout
+    def wait_until(self, condition, what, timeout=None):
+        deadline = time.monotonic() + (timeout or self._patience)
         while not (found := condition()):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(

@@ -2,12 +2,22 @@
 
 import os
 
+import comfy.ops
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
+from torch.nn.attention import SDPBackend
 
-from . import node
+from . import _set, _wrapped, node
 
 _BLOCKS = ("TransformerBlock", "StreamBlock", "AttentionBlock", "JointBlock", "ResBlock")
+
+
+def _with_cudnn_first(executor, *args, **kwargs):
+    """ComfyUI prefers FlashAttention 2, which is the slower one on an H100."""
+    usual = comfy.ops.SDPA_BACKEND_PRIORITY
+    order = sorted(usual, key=lambda backend: backend != SDPBackend.CUDNN_ATTENTION)
+    with _set(comfy.ops, "SDPA_BACKEND_PRIORITY", order):
+        return executor(*args, **kwargs)
 
 
 @node("MODEL", model="MODEL", way="STRING")
@@ -16,7 +26,8 @@ def TorchCompile(model, way):
     # Here, since the old ComfyUI of the tests lacks it and must still load the other helpers.
     from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
 
-    clone, settings = model.clone(), {"options": {"guard_filter_fn": skip_torch_compile_dict}}
+    clone = _wrapped(model, sample=_with_cudnn_first if torch.cuda.is_available() else None)
+    settings = {"options": {"guard_filter_fn": skip_torch_compile_dict}}
     if way == "blocks":
         kinds = {name: type(part).__name__ for name, part in model.model.named_modules()}
         # A UNet picks a ResBlock's arguments by its class, which a compiled module would hide.
