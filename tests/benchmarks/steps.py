@@ -18,6 +18,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from support import card
 from support.card import MIB
 from support.models import write_at_once
@@ -61,6 +63,10 @@ PEERS = {
 PEER_FLAGS = (
     "--disable-dynamic-vram", "--disable-cuda-malloc", "--highvram", "--use-pytorch-cross-attention"
 )  # fmt: skip
+# Inductor's workers take torch's own assembler and its main process takes Triton's. Unless both are
+# given the same, max-autotune finds none of the workers' kernels and builds each again, one by one.
+_PTXAS = Path(torch.__file__).parent / "bin" / "ptxas"
+PEER_ENV = {"TRITON_PTXAS_PATH": _PTXAS} if _PTXAS.exists() else {}
 SIZES = [(256, 1), (256, 8), (1024, 8), (2048, 1)]  # sides and batches
 REPEATS, SECONDS = 3, 1.0  # of a long job's extra steps
 
@@ -110,7 +116,7 @@ def peer_teams(model, args, start):
     """The later peers take longest, so each has a server of its own if more copies fit."""
     job, peers = JOBS[model], args.peers if "peers" in args.stages else []
     for names in filter(None, [peers] if job.large else [peers[:2], *zip(peers[2:])]):
-        server = start(f"{model}-{names[-1]}", *PEER_FLAGS, *job.flags)
+        server = start(f"{model}-{names[-1]}", *PEER_FLAGS, *job.flags, **PEER_ENV)
         yield [Contender(model, name, server, [PEERS[name]]) for name in names]
 
 
@@ -187,9 +193,9 @@ def measure(teams, args):
 
 
 def run(args, work, cleanup):
-    def start(name, *flags):
+    def start(name, *flags, **env):
         base = work / name
-        env = {"TORCHINDUCTOR_CACHE_DIR": base / "inductor", "TRITON_CACHE_DIR": base / "triton"}
+        env |= {"TORCHINDUCTOR_CACHE_DIR": base / "inductor", "TRITON_CACHE_DIR": base / "triton"}
         env["WARMSTART_CACHE_DIR"] = work / "store"
         server = Server(base, args.folder.resolve(), *flags, env=env, patience=max(args.limit, 900))
         cleanup.callback(server.stop)

@@ -46,11 +46,13 @@ def test_second_look_runs_in_fp64_on_the_hosts_weights(tmp_path, model_folder, s
         vaes.compare(own, 5e-2, "small_wan_vae", "VAEDecode", (1, 16, 2, 12, 12))
 
 
-def test_new_size_builds_no_kernel(server, store):
-    binaries = []
-    for shape in [(1, 4, 32, 32), (3, 4, 17, 9), (1, 4, 1, 3), (2, 4, 65, 127)]:
-        vaes.compare(server, 5e-2, "small_sd15", "VAEDecode", shape)
-        binaries.append(frozenset(store.rglob("*.cubin")))
+def test_new_size_builds_no_kernel(tmp_path, model_folder, dynamic):
+    store, binaries = tmp_path / "store", []  # other test processes add to the shared one
+    with Server(tmp_path, model_folder, env={"WARMSTART_CACHE_DIR": store}) as own:
+        for shape in [(1, 4, 32, 32), (3, 4, 17, 9), (1, 4, 1, 3), (2, 4, 65, 127)]:
+            vaes.compare(own, 5e-2, "small_sd15", "VAEDecode", shape)
+            binaries.append(frozenset(store.rglob("*.cubin")))
+    assert binaries[0]
     assert len(set(binaries)) == 1
 
 
