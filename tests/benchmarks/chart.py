@@ -1,4 +1,4 @@
-"""Draws docs/steps.svg from docs/steps.json, which is what the `steps` benchmark wrote."""
+"""Draws docs/steps.svg from what the `steps` benchmark wrote."""
 
 import json
 
@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from support import CHECKOUT
 
+RESULTS = ("steps.json", "steps-h200.json")  # a model is drawn from the last that has it
 TITLES = {
     "sd15": "SD1.5 512², CFG", "sdxl": "SDXL 1024², CFG", "flux_dev": "Flux-dev 1024²",
     "wan21": "Wan 1.3B 480\N{MULTIPLICATION SIGN}832, 33 frames, CFG", "qwen": "Qwen-Image 1024²",
@@ -21,7 +22,7 @@ LABELS = {
 
 def draw(results):
     rows = {
-        title: {
+        f"{title}, on an {results[model]['machine']['gpu'].removeprefix('NVIDIA ')}": {
             label: results[model][n]["step_ms"]
             for n, label in LABELS.items()
             if "step_ms" in results[model].get(n, ())
@@ -39,13 +40,13 @@ def draw(results):
         plot.set(xticks=[], xlim=(0, 1.12 * max(times.values())), frame_on=False)
         plot.tick_params(length=0)
         plot.invert_yaxis()
-    cards = {results[model]["machine"]["gpu"] for model in TITLES if model in results}
-    figure.supxlabel(f"Milliseconds a step on an {' and an '.join(sorted(cards))}", fontsize=10)
+    figure.supxlabel("Milliseconds a step", fontsize=10)
     return figure
 
 
 if __name__ == "__main__":
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "warmstart", "font.size": 9})
     docs = CHECKOUT / "docs"
-    figure = draw(json.loads((docs / "steps.json").read_bytes()))
+    runs = (json.loads((docs / name).read_bytes()) for name in RESULTS)
+    figure = draw({model: rows for run in runs for model, rows in run.items()})
     figure.savefig(docs / "steps.svg", metadata={"Date": None, "Creator": None})
