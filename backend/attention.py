@@ -34,7 +34,7 @@ _ORDERS = {
     for name, first in _BACKENDS.items()
 }
 _DEFAULT, _OWN = "flash", "warmstart"
-# cuDNN plans for 70 ms at each new size, and builds each kernel for 0.5 s in each process. So it
+# cuDNN plans for 70 ms at each new size, and builds each kernel for 0.5 s on each machine. So it
 # must win by a margin, and is not tried where the first product has few multiplications.
 _HEAD_STARTS = {_DEFAULT: 10.0, _OWN: 12.0}  # microseconds; ours is also the quickest to launch
 _LEAST_WORK = 2**31
@@ -77,9 +77,10 @@ class AttentionTuner:
             names = [*([_DEFAULT] if small else _BACKENDS), *[_OWN] * own]
             question = {**fingerprint.machine(q.device), "attention": shape}
             stored = partial(self._stored, question, names)
-            choice = stored() or turns.once(stored, partial(self._measure, question, names, run))
-            if choice == "cudnn" and not masked:
-                _build_both_kernels(q, k)
+            if (choice := stored()) is None:
+                choice = turns.once(stored, partial(self._measure, question, names, run))
+                if choice == "cudnn" and not masked:
+                    _build_both_kernels(q, k)
             self.choices = {**self.choices, (q.device, shape): choice}
         return self.choices[q.device, shape]
 
@@ -100,7 +101,8 @@ class AttentionTuner:
 def _build_both_kernels(q: Tensor, k: Tensor) -> None:
     """cuDNN has one kernel for token counts that are multiples of 128 and one for the rest.
 
-    Built now, neither holds up a later size.
+    Once the driver's cache has both, neither holds up a later size. A machine that was given its
+    choice in a bundle builds only what it uses, since it may serve one size for one job.
     """
     if k.shape[2] > _FEW_KEYS:
         with suppress(RuntimeError), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
