@@ -45,6 +45,7 @@ class ComfyHost(Host):
         self.estimate = 0.0  # of the current step's memory
         self.refill: Refill | None = None  # of a switch that is left for the first step
         self._arriving: Refill | None = None
+        self._appeal = weights.Appeal()
         # A plan outlives its run, and must not keep the MODEL alive.
         self._patcher, self._progress = weakref.proxy(patcher), progress
 
@@ -96,7 +97,7 @@ class ComfyHost(Host):
         return patches.shows_activations(arguments)
 
     def hold_weights(self) -> AbstractContextManager[Hashable | None]:
-        return weights.hold(self._patcher, self.device, self.step_memory())
+        return weights.hold(self._patcher, self.device, self.step_memory(), self._appeal)
 
     def weights_epoch(self) -> Hashable:
         with relying_on_internals():

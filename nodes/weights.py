@@ -7,6 +7,8 @@ Weights that do not stay in VRAM arrive a block at a time, on ComfyUI's rotating
 Python runs ahead of the GPU, so a block's transfer overlaps the work of the one before it.
 """
 
+import math
+import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
@@ -27,14 +29,37 @@ from .compatibility import relying_on_internals
 from .layers import CAST, is_comfy_op, unwrapped
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_RECOUNT = 2.0  # seconds between two of ComfyUI's counts of free VRAM
+
+
+class Appeal:
+    """When to ask again for pages that fit but were refused: once a run, after a new count.
+
+    A count from the middle of a VAE's call is gigabytes short, and a refusal lasts for the run.
+    """
+
+    def __init__(self) -> None:
+        self._due: float | None = None
+
+    def is_due(self) -> bool:
+        """Call it after each refusal."""
+        now = time.monotonic()
+        if self._due is None:
+            self._due = now + _RECOUNT
+        if now < self._due:
+            return False
+        self._due = math.inf
+        return True
 
 
 @contextmanager
-def hold(patcher: Any, device: torch.device, step_memory: float) -> Iterator[Hashable | None]:
+def hold(
+    patcher: Any, device: torch.device, step_memory: float, appeal: Appeal
+) -> Iterator[Hashable | None]:
     """Pins the whole model for a step. The epoch changes whenever its contents may have."""
     with ExitStack() as stack:
         with relying_on_internals():
-            epoch = _pin(patcher, device, step_memory, stack)
+            epoch = _pin(patcher, device, step_memory, appeal, stack)
         yield epoch
 
 
@@ -49,7 +74,9 @@ def _vbar(patcher: Any, device: torch.device) -> Any:
     return vbar if vbar is not None and vbar.offset else None
 
 
-def _pin(patcher: Any, device: torch.device, step_memory: float, stack: ExitStack) -> Hashable:
+def _pin(
+    patcher: Any, device: torch.device, step_memory: float, appeal: Appeal, stack: ExitStack
+) -> Hashable:
     if (vbar := _vbar(patcher, device)) is None:
         return (contents(patcher),)
     # Pinned pages cannot make way for activations, so pin only if both fit. The patcher counts
@@ -59,9 +86,15 @@ def _pin(patcher: Any, device: torch.device, step_memory: float, stack: ExitStac
     surely_free = devices.free_bytes(device) + vbar.loaded_size()  # ten times quicker
     fits = surely_free > needed or patcher.get_free_memory(device) > needed
     serials = vbar.fault(vbar.base_addr, size) if fits else None
+    if serials is None and fits and appeal.is_due():
+        vbar.set_watermark(vbar.max_size)  # ComfyUI lowers it again if VRAM really is short
+        serials = vbar.fault(vbar.base_addr, size)
     if serials is None:
         return None
     stack.callback(vbar.unpin, vbar.base_addr, size)  # an eviction waits for work in flight
+    # An eviction looks on until it frees a page, and every pinned one that it passes is lost too.
+    vbar.set_watermark_limit(size)
+    stack.callback(vbar.set_watermark_limit, 0)
     return (contents(patcher), bytes(serials))
 
 

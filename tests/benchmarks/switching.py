@@ -131,6 +131,19 @@ def small_cards(pair):
                 contender.server.free()
 
 
+def refused(pair):
+    """Dynamic VRAM begins a run with only 4.25 of SDXL's 4.8 GiB, although all would fit."""
+    refusal = ("RefusePages", {"mib": 4352, "pause": 0.0})
+    for contender in pair:
+        contender.sample("sdxl", batch=2)
+        seconds = {
+            f"{steps} steps": round(contender.sample("sdxl", [refusal], steps, batch=2).running, 2)
+            for steps in (4, 30)
+        }
+        yield "sdxl, batch 2", contender, seconds
+        contender.server.free()
+
+
 def _controlled(graph, inputs):
     with_controlnet(graph, inputs, name="sdxl_controlnet")
 
@@ -157,6 +170,7 @@ STAGES = {
         ["sdxl", *FLUX, *(f"{model}_lora_{name}" for model in NO_ROOM for name in "ab")],
         [{"model": "sdxl"}, {"model": "flux"}],
     ),
+    refused: (["sdxl"], [{"model": "sdxl"}]),
     small_cards: (["sdxl", *FLUX], [{"model": "sdxl"}, {"model": "flux"}]),
 }
 

@@ -71,6 +71,18 @@ def test_streamed_model_stays_compiled_with_loras_and_patches(compare, streaming
         compare(before=[switch(), patch("adapter")(1.0)], **streaming)
 
 
+def test_refused_pages_are_asked_for_again(compare, server, dynamic):
+    expected = compare(before=[switch()], steps=8).latent
+    refusal = ("RefusePages", {"mib": 32, "pause": 2.5})
+    result = compare(before=[switch()], after=[refusal], steps=8)
+    assert result.counted["replays"] > 0 == error(result.latent, expected)
+
+
+def test_eviction_inside_a_step_does_not_cost_the_run_its_weights(compare, dynamic):
+    eviction = ("Meddle", {"kind": "failed_allocation", "amount": 0.0, "from_step": 0})
+    assert compare(after=[eviction], steps=8, uncompiled=True).counted["replays"] > 0
+
+
 def test_unloading_through_a_plain_clone_frees_all(server, mode):
     keep_everything(server, mode)
     server.run(text_to_image(nodes=[lora()]))

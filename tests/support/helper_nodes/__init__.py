@@ -3,7 +3,7 @@
 import sys
 import time
 import zlib
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import comfy.ldm.modules.attention as attention
 import comfy.model_management
@@ -173,11 +173,23 @@ def _slow_blocks(model, amount):
         yield block.register_forward_pre_hook(wait)
 
 
+def _failed_allocation(model, amount):
+    """One, inside a step. Dynamic VRAM answers it by evicting all that it can."""
+
+    def allocate(*_):
+        hook.remove()
+        with suppress(torch.OutOfMemoryError):
+            torch.empty(2**40, dtype=torch.uint8, device="cuda")
+
+    yield (hook := _named(model, "ResBlock")[0].register_forward_pre_hook(allocate))
+
+
 _MEDDLING = {
     function.__name__[1:]: function
     for function in (
         *(_inner_hook, _block_hook, _viewing_hook, _replaced_forward, _replaced_method),
         *(_replaced_global, _replaced_outer_function, _seamless, _slow_blocks),
+        _failed_allocation,
     )
 }
 
@@ -295,6 +307,26 @@ def KeepInVram(model, mib):
         return executor(*args, **kwargs)
 
     return _wrapped(model, predict=predict)
+
+
+@node("MODEL", model="MODEL", mib="INT", pause="FLOAT")
+def RefusePages(model, mib, pause):
+    """Limits a dynamic model as a run starts, as an old count of free VRAM makes ComfyUI do."""
+    calls = [0]
+
+    def sample(executor, *args, **kwargs):
+        calls[0] = 0
+        return executor(*args, **kwargs)
+
+    def predict(executor, *args, **kwargs):
+        calls[0] += 1
+        if calls[0] == 1:
+            for vbar in executor.class_obj.inner_model.dynamic_vbars.values():
+                vbar.set_watermark(mib * 2**20)
+        time.sleep(pause if calls[0] == 2 else 0)
+        return executor(*args, **kwargs)
+
+    return _wrapped(model, sample=sample, predict=predict)
 
 
 @node("MODEL", model="MODEL")
