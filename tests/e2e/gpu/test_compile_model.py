@@ -162,8 +162,9 @@ def test_without_a_c_compiler_steps_still_replay(compare, flags, model_folder, t
 
 
 def test_compile_that_runs_out_of_vram_is_tried_again_in_the_next_run(
-    compare, dynamic, model_folder, tmp_path
+    compare, dynamic, server, model_folder, tmp_path
 ):
+    server.free()  # what it keeps would give way to the compile
     with Server(tmp_path, model_folder) as fresh:
         plain = fresh.run(text_to_image()).latent
         squeeze = ("FillVram", {"leave_mib": 300, "from_step": 0})
