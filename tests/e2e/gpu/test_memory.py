@@ -71,7 +71,7 @@ def test_streamed_model_stays_compiled_with_loras_and_patches(compare, streaming
         compare(before=[switch(), patch("adapter")(1.0)], **streaming)
 
 
-def test_refused_pages_are_asked_for_again(compare, server, dynamic):
+def test_refused_pages_are_asked_for_again(compare, dynamic):
     expected = compare(before=[switch()], steps=8).latent
     refusal = ("RefusePages", {"mib": 32, "pause": 2.5})
     result = compare(before=[switch()], after=[refusal], steps=8)

@@ -106,6 +106,28 @@ def _wrapped(model, sample=None, predict=None):
     return model
 
 
+def _before_each_step(model, act):
+    """Calls `act(inner_model, step, stack)`. Each run counts from 0, and closes the stack."""
+    stack, calls = ExitStack(), [0]
+
+    def sample(executor, *args, **kwargs):
+        calls[0] = 0
+        with stack:
+            return executor(*args, **kwargs)
+
+    def predict(executor, *args, **kwargs):
+        act(executor.class_obj.inner_model, calls[0], stack)
+        calls[0] += 1
+        return executor(*args, **kwargs)
+
+    return _wrapped(model, sample=sample, predict=predict)
+
+
+def _limit_pages(inner_model, mib):
+    for vbar in inner_model.dynamic_vbars.values():
+        vbar.set_watermark(mib * 2**20)
+
+
 def _named(model, name):
     return [module for module in model.modules() if type(module).__name__ == name]
 
@@ -197,21 +219,13 @@ _MEDDLING = {
 @node("MODEL", model="MODEL", kind="STRING", amount="FLOAT", from_step="INT")
 def Meddle(model, kind, amount, from_step):
     """Changes the shared module in place, in the middle of a run, and undoes it at the end."""
-    stack, calls = ExitStack(), [0]
 
-    def sample(executor, *args, **kwargs):
-        calls[0] = 0
-        with stack:
-            return executor(*args, **kwargs)
-
-    def predict(executor, *args, **kwargs):
-        if calls[0] == from_step:
-            for change in _MEDDLING[kind](executor.class_obj.inner_model.diffusion_model, amount):
+    def meddle(inner_model, step, stack):
+        if step == from_step:
+            for change in _MEDDLING[kind](inner_model.diffusion_model, amount):
                 stack.enter_context(change)
-        calls[0] += 1
-        return executor(*args, **kwargs)
 
-    return _wrapped(model, sample=sample, predict=predict)
+    return _before_each_step(model, meddle)
 
 
 @node("MODEL", model="MODEL", kind="STRING", amount="FLOAT")
@@ -302,8 +316,7 @@ def KeepInVram(model, mib):
     """Leaves room for only this much of a dynamic model, as a small card would."""
 
     def predict(executor, *args, **kwargs):
-        for vbar in executor.class_obj.inner_model.dynamic_vbars.values():
-            vbar.set_watermark(mib * 2**20)
+        _limit_pages(executor.class_obj.inner_model, mib)
         return executor(*args, **kwargs)
 
     return _wrapped(model, predict=predict)
@@ -312,21 +325,14 @@ def KeepInVram(model, mib):
 @node("MODEL", model="MODEL", mib="INT", pause="FLOAT")
 def RefusePages(model, mib, pause):
     """Limits a dynamic model as a run starts, as an old count of free VRAM makes ComfyUI do."""
-    calls = [0]
 
-    def sample(executor, *args, **kwargs):
-        calls[0] = 0
-        return executor(*args, **kwargs)
+    def refuse(inner_model, step, _):
+        if step == 0:
+            _limit_pages(inner_model, mib)
+        elif step == 1:
+            time.sleep(pause)
 
-    def predict(executor, *args, **kwargs):
-        calls[0] += 1
-        if calls[0] == 1:
-            for vbar in executor.class_obj.inner_model.dynamic_vbars.values():
-                vbar.set_watermark(mib * 2**20)
-        time.sleep(pause if calls[0] == 2 else 0)
-        return executor(*args, **kwargs)
-
-    return _wrapped(model, sample=sample, predict=predict)
+    return _before_each_step(model, refuse)
 
 
 @node("MODEL", model="MODEL")
