@@ -360,25 +360,16 @@ def UnloadAfterwards(model):
 @node("MODEL", model="MODEL", leave_mib="INT", from_step="INT")
 def FillVram(model, leave_mib, from_step):
     """Takes all VRAM but `leave_mib` from one step of a run to its end."""
-    held, calls = [], [0]
 
-    def sample(executor, *args, **kwargs):
-        calls[0] = 0
-        try:
-            return executor(*args, **kwargs)
-        finally:
-            held.clear()
-            comfy.model_management.soft_empty_cache()
-
-    def predict(executor, *args, **kwargs):
-        if calls[0] == from_step:
+    def fill(_, step, stack):
+        if step == from_step:
             comfy.model_management.soft_empty_cache()
             size = torch.cuda.mem_get_info()[0] - leave_mib * 2**20
-            held.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
-        calls[0] += 1
-        return executor(*args, **kwargs)
+            held = [torch.empty(size, dtype=torch.uint8, device="cuda")]
+            stack.callback(comfy.model_management.soft_empty_cache)
+            stack.callback(held.clear)
 
-    return _wrapped(model, sample=sample, predict=predict)
+    return _before_each_step(model, fill)
 
 
 from . import contenders, families  # noqa: E402, F401  (they add their nodes)
