@@ -4,11 +4,10 @@ The compiler treats the operator as opaque, so the choice is no part of compiled
 kernels' conditions on sizes add no guards.
 """
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,8 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from . import checks, fingerprint, turns
-from .compiler.capture import stall
+from . import fingerprint, tuning
 from .custom_ops import define, holding
 from .kernels import Kernels, reference
 from .store import Store
@@ -43,10 +41,19 @@ _FEW_KEYS = 512  # up to here it is attention to a prompt, which favours other k
 _tuner: ContextVar["tuple[AttentionTuner, bool] | None"] = ContextVar("warmstart", default=None)
 
 
+def own_heads(capability: tuple[int, int]) -> tuple[int, ...]:
+    """Those of the UNets. The widest needs more shared memory than a consumer card has."""
+    return (40, 64, 80, 160) if capability in ((8, 0), (9, 0), (10, 0)) else (40, 64, 80)
+
+
+@functools.cache
+def _own_heads_on(device: torch.device) -> tuple[int, ...]:
+    return own_heads(torch.cuda.get_device_capability(device))
+
+
 def suits_own_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """These are the heads of the UNets, on which it was measured."""
     alike = q.shape[1::2] == k.shape[1::2] == v.shape[1::2] and q.dtype.itemsize == 2
-    return alike and q.shape[3] in (40, 64, 80, 160) and 0 < k.shape[2] <= reference.MOST_KEYS
+    return alike and q.shape[3] in _own_heads_on(q.device) and 0 < k.shape[2] <= reference.MOST_KEYS
 
 
 class AttentionTuner:
@@ -76,26 +83,14 @@ class AttentionTuner:
                 return _DEFAULT
             names = [*([_DEFAULT] if small else _BACKENDS), *[_OWN] * own]
             question = {**fingerprint.machine(q.device), "attention": shape}
-            stored = partial(self._stored, question, names)
-            if (choice := stored()) is None:
-                choice = turns.once(stored, partial(self._measure, question, names, run))
+            if (choice := tuning.stored(self._store, question, names)) is None:
+                choice = tuning.fastest(
+                    self._store, question, names, run, head_starts=_HEAD_STARTS, doubted=[_OWN]
+                )
                 if choice == "cudnn" and not masked:
                     _build_both_kernels(q, k)
             self.choices = {**self.choices, (q.device, shape): choice}
         return self.choices[q.device, shape]
-
-    def _stored(self, question: dict[str, str], names: list[str]) -> str | None:
-        choice = self._store.choice(question)
-        return choice if choice in names else None
-
-    def _measure(
-        self, question: dict[str, str], names: list[str], run: Callable[[str], Tensor]
-    ) -> str:
-        times = {name: _microseconds(name, run) for name in names}
-        choice = min(names, key=lambda name: times[name] - _HEAD_STARTS.get(name, 0))
-        with suppress(OSError):
-            self._store.save_choice(question, choice, {n: min(t, 1e9) for n, t in times.items()})
-        return choice
 
 
 def _build_both_kernels(q: Tensor, k: Tensor) -> None:
@@ -108,24 +103,6 @@ def _build_both_kernels(q: Tensor, k: Tensor) -> None:
         with suppress(RuntimeError), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             sample = q.new_zeros(1, 1, 129 if k.shape[2] % 128 == 0 else 128, q.shape[3])
             F.scaled_dot_product_attention(sample, sample, sample)
-
-
-def _microseconds(name: str, run: Callable[[str], Tensor], repeats: int = 3) -> float:
-    """The quickest call. The choice is stored, so another process's turn must not count."""
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    try:
-        result = run(name)
-        if name == _OWN:
-            checks.compare(result, run(_DEFAULT))
-        stall(milliseconds=1)
-        marks[0].record()
-        for mark in marks[1:]:
-            run(name)
-            mark.record()
-    except Exception:  # Triton has errors of its own for a kernel that does not fit the card
-        return float("inf")
-    marks[-1].synchronize()
-    return min(start.elapsed_time(end) for start, end in pairwise(marks)) * 1000
 
 
 def attend(

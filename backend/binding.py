@@ -1,49 +1,63 @@
 """Gives each unit the weights that the host holds in place, or our copies of them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from . import fp8, memory
+from . import memory
 from .derived import DerivedWeights, gains_from_repacking
 from .host import Host
 from .units import Bound, Rewritten, Unit
+from .weights import narrowing
+from .weights.formats import Weight, rebuilt, tensors_of
+
+
+class _Wanted(NamedTuple):
+    """A tensor that is better read from a buffer of ours."""
+
+    unit: Unit
+    position: int  # among the unit's tensors
+    tensor: Tensor
+    lasts: bool = True  # without that buffer, the unit can still be held
 
 
 def bind(units: Sequence[Unit], host: Host, derived: DerivedWeights, *, repack: bool) -> None:
     """Call it while `host.hold_weights()` holds, and again whenever the epoch changes."""
-    loans: dict[Unit, list[Tensor]] = {}
+    derived.groups.clear()
+    held: dict[Unit, Sequence[Weight]] = {}
+    loans: dict[Unit, list[Tensor]] = {}  # their tensors, then any that is derived from them
+    to_move, to_repack = [], []
     for unit in units:
         unit.held = None
-        if unit.structure.problem is None:
-            tensors = host.in_place(unit.structure.slots)
-            if tensors is not None:
-                loans[unit] = [*tensors, *(_derived(unit, tensors) if repack else ())]
+        if unit.structure.problem or (weights := host.in_place(unit.structure.slots)) is None:
+            continue
+        held[unit], tensors = weights, loans.setdefault(unit, [])
+        for slot, weight in zip(unit.structure.slots, weights, strict=True):
+            for tensor in tensors_of([weight]):
+                if repack and _repacks(unit) and gains_from_repacking(tensor):
+                    to_repack.append(_Wanted(unit, len(tensors), tensor))
+                elif host.moves_between_runs(slot, tensor):
+                    lasts = tensor is weight and tensor.dtype == slot.stored().dtype
+                    to_move.append(_Wanted(unit, len(tensors), tensor, lasts))
+                tensors.append(tensor)
+        to_repack += (
+            [_Wanted(unit, len(tensors), t) for t in _derived(unit, tensors)] if repack else []
+        )
 
-    places = [(unit, index) for unit, tensors in loans.items() for index in range(len(tensors))]
-    to_move, to_repack = [], []
-    for place, (unit, index) in enumerate(places):
-        weight, slots = loans[unit][index], unit.structure.slots
-        if index >= len(slots) or (repack and _repacks(unit) and gains_from_repacking(weight)):
-            to_repack.append((place, weight))
-        elif host.moves_between_runs(slots[index]):
-            to_move.append((place, weight))
+    numbers = {unit: number for number, unit in enumerate(units)}
     passing = set()  # units with a weight that would be freed while a graph still reads it
     for wanted in (to_move, to_repack):
-        missing = derived.missing_bytes(wanted)
-        has_room = missing == 0 or memory.find_room(host, missing)
-        for place, weight in wanted:
-            unit, index = places[place]
-            if has_room:
-                loans[unit][index] = derived.copy(place, weight)
-            elif index >= len(unit.structure.slots):
-                del loans[unit][index]
-            elif wanted is to_move and weight.dtype != unit.structure.slots[index].stored().dtype:
-                passing.add(unit)
+        places = [((numbers[it.unit], it.position), it.tensor) for it in wanted]
+        if (missing := derived.missing_bytes(places)) and not memory.find_room(host, missing):
+            passing |= {it.unit for it in wanted if not it.lasts}
+            continue
+        for it, (place, tensor) in zip(wanted, places, strict=True):
+            loans[it.unit][it.position : it.position + 1] = [derived.copy(place, tensor)]
     derived.commit()
 
-    for unit, tensors in loans.items():
-        unit.held = None if unit in passing else _bound(unit, tensors)
+    for unit, weights in held.items():
+        unit.held = None if unit in passing else _bound(unit, weights, loans[unit])
 
 
 def bind_in_fp8(
@@ -54,23 +68,28 @@ def bind_in_fp8(
     With `filled`, they are already those of this epoch.
     """
     if not filled:
+        known, derived.groups = set(derived.groups), {}
         with host.streaming():
             for number, unit in enumerate(units):
-                _copy_in_fp8(unit, number, host, derived)
+                _copy_in_fp8(unit, number, host, derived, has_room=number in known)
         derived.commit()
     for number, unit in enumerate(units):
-        tensors = derived.group(number)
-        unit.held = _bound(unit, tensors) if tensors else None
+        unit.held = Bound(unit.structure, *kept) if (kept := derived.groups.get(number)) else None
 
 
-def _copy_in_fp8(unit: Unit, number: int, host: Host, derived: DerivedWeights) -> None:
-    slots, picks = unit.structure.slots, unit.fp8_picks
+def _copy_in_fp8(
+    unit: Unit, number: int, host: Host, derived: DerivedWeights, *, has_room: bool
+) -> None:
+    slots, picks = unit.structure.slots, unit.fp8_picks(host)
     if unit.structure.problem is not None or not host.is_steady(slots):
         return
     size = sum(s.stored().numel() if i in picks else s.stored().nbytes for i, s in enumerate(slots))
-    if derived.group(number) or memory.find_room(host, size):
+    if has_room or memory.find_room(host, size):
         with host.lend(slots) as lent:
-            derived.copy_group(number, [*fp8.narrowed(lent, picks), *_derived(unit, lent)])
+            weights = narrowing.narrowed(lent, picks)
+            sources = [*tensors_of(weights), *_derived(unit, tensors_of(lent))]
+            bound = _bound(unit, weights, derived.copy_at_once(number, sources))
+        derived.groups[number] = bound.given, bound.derived
 
 
 def unbind(units: Sequence[Unit]) -> None:
@@ -89,7 +108,6 @@ def _derived(unit: Unit, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [unit.rewrite.derive(weight).to(weight.dtype)] if weight.dtype.itemsize > 1 else []
 
 
-def _bound(unit: Unit, tensors: list[Tensor]) -> Bound:
-    if isinstance(unit, Rewritten) and len(tensors) > len(unit.structure.slots):
-        return Bound(unit.structure, tensors[:-1], tensors[-1])
-    return Bound(unit.structure, tensors)
+def _bound(unit: Unit, like: Sequence[Weight], tensors: Sequence[Tensor]) -> Bound:
+    rest = iter(tensors)
+    return Bound(unit.structure, rebuilt(like, rest), next(rest, None))

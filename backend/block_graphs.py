@@ -17,12 +17,13 @@ from .compiler.buffers import Buffers
 from .compiler.modules import copy_all
 from .cuda_graphs import Capturer, calls_to_wait
 from .errors import Unsupported, summary
-from .request import RunScope, Weights
+from .request import RunScope
 from .rewrite_graphs import RewriteGraphs
 from .signature import fill
 from .status import Status
 from .step import Step
 from .variant import Variant
+from .weights.inputs import Weights
 
 _LARGEST_INPUT = 2**23  # elements; beyond it the GPU takes longer over a block than Python does
 _MAX_SHAPES = 12  # SD1.5 has four, for each batch that CFG or PAG makes

@@ -2,21 +2,17 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .callouts import OpaqueLinear, linear_callout
 from .compiler import modules
+from .fusion.rehearsal import unpacked_forms
 from .provenance import Recorder
 from .request import Request
-
-
-class _Gap(NamedTuple):
-    """Stands where a weight belongs."""
-
-    weight: int
+from .weights.formats import rebuilt
 
 
 class Blueprint:
@@ -25,25 +21,29 @@ class Blueprint:
     def __init__(self, request: Request) -> None:
         structure = request.structure
         self.host, self.layouts = request.host, request.layouts
-        self.slots, self.fusions = len(structure.slots), request.fusions
-        self.recorder = Recorder(request.host, structure.packages)
-        self.weight_shapes = [list(weight.shape) for weight in request.weights]
+        self.fusions, self.unpacked = request.fusions, unpacked_forms(request.weights.given)
+        self.recorder = Recorder(request.host, structure.packages, fake=True)
+        self.weight_shapes = [list(weight.shape) for weight in request.weights.tensors]
         shapes = [torch.empty(tensor.shape, device="meta") for tensor in request.call.tensors]
         self.call = request.call.with_tensors(shapes)
         self.call.hidden = [hidden._replace(value=None) for hidden in request.call.hidden]
 
-        gaps: list[Any] = [_Gap(index) for index in range(self.slots)]
-        self._twin = structure.twin(gaps, self.recorder.refusals)
+        self._weights = request.weights.hollow()
+        numbers = {id(weight): index for index, weight in enumerate(self._weights)}
+        self._twin = structure.twin(self._weights, self.recorder.refusals)
         widths = {c.name: getattr(m, "out_features", None) for m, c in structure.callouts.items()}
         self._gaps: list[tuple[dict[str, Any], str, int]] = []
         for module in self._twin.modules():
             for table in (vars(module), *modules.tables(module)):
-                self._gaps += [(table, n, v.weight) for n, v in table.items() if type(v) is _Gap]
+                self._gaps += [
+                    (table, n, numbers[id(v)]) for n, v in table.items() if id(v) in numbers
+                ]
             if isinstance(module, OpaqueLinear):  # its callout refers to the real layer
                 name = module.callout.name
                 module.callout = linear_callout(name, SimpleNamespace(out_features=widths[name]))
 
-    def twin(self, weights: Sequence[Tensor]) -> nn.Module:
+    def twin(self, tensors: Sequence[Tensor]) -> nn.Module:
+        weights = rebuilt(self._weights, tensors)
         for table, name, index in self._gaps:
             table[name] = weights[index]
         return self._twin

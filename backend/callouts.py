@@ -1,4 +1,4 @@
-"""Splits a region around Python that cannot be compiled: a patch, or a quantised layer.
+"""Splits a region around Python that cannot be compiled: a patch, or another pack's layer.
 
 The trace sees one opaque operator there. Compiled code calls it, and it calls the Python.
 """
@@ -49,6 +49,7 @@ class Exchange:
     def __init__(self, callouts: Iterable[Callout] = ()) -> None:
         self.callouts = {callout.name: callout for callout in callouts}
         self.answers: dict[int, Results | Exception] = {}
+        self.answered = 0  # calls from compiled code
         self._count = 0
 
     def add(self, callout: Callout) -> Callout:
@@ -72,6 +73,7 @@ class Exchange:
 
     def answer(self, callout: Callout, number: int, args: Sequence[Any]) -> Results:
         """From compiled code."""
+        self.answered += 1
         try:
             results = callout.function(*args)
         except Exception as error:
@@ -135,9 +137,12 @@ def rehearsing() -> AbstractContextManager[None]:
 class OpaqueLinear(nn.Module):
     """Takes the place, in a twin, of a linear layer that only the host can run."""
 
-    def __init__(self, callout: Callout) -> None:
+    def __init__(self, callout: Callout, layer: nn.Module) -> None:
         super().__init__()
         self.callout = callout
+        # A host may look at a layer's weight, and go around the layer if that is of a special class.
+        if type(getattr(layer, "weight", None)) in (Tensor, nn.Parameter):
+            self.weight = None
 
     def forward(self, x: Tensor) -> Any:
         return self.callout(x)[0]

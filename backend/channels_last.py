@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .compiler.modules import convolve
 from .kernels import Kernels
+from .weights.formats import Packed
 
 
 def to_tokens(x: Tensor) -> Tensor:
@@ -67,6 +68,8 @@ class ChannelsLast:
     def project(
         self, layer: nn.Linear | nn.Conv2d, tokens: Tensor, *, with_bias: bool = True
     ) -> Tensor:
+        if isinstance(packed := getattr(layer, "weight", None), Packed):
+            return packed.linear(tokens, _bias(layer, tokens, with_bias))
         weight = layer.weight.flatten(1).to(tokens.dtype)
         return F.linear(tokens, weight, _bias(layer, tokens, with_bias))
 
@@ -90,7 +93,10 @@ class ChannelsLast:
         """A UNet's residual block. `layers` are a norm and a convolution, and the same again."""
         first_norm, first_conv, second_norm, second_conv = layers
         x = x.contiguous(memory_format=torch.channels_last)
-        time = self.kernels.silu_linear(emb, time_layer.weight, time_layer.bias)
+        if isinstance(getattr(time_layer, "weight", None), Packed):
+            time = time_layer(F.silu(emb))
+        else:
+            time = self.kernels.silu_linear(emb, time_layer.weight, time_layer.bias)
         h = self.conv(first_conv, self.norm(first_norm, x, silu=True), with_bias=False)
         h = self.norm(second_norm, h, silu=True, channel_shift=first_conv.bias, sample_shift=time)
         h = self.conv(second_conv, h, with_bias=False)

@@ -10,7 +10,7 @@ from .signature import Call
 
 # Relative error of one block. Rounding stays ten times below these; a wrong result is far above.
 _TOLERANCE = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 5e-3, torch.float64: 1e-6}
-_FP8_TOLERANCE = 0.2  # each product's input is rounded by 3%
+_ROUNDED_TOLERANCE = 0.2  # a last bit can flip an input's rounding to 8 bits or fewer
 
 
 class Mismatch(Unsupported):
@@ -22,7 +22,7 @@ def check_on_copies(
     fast: Callable[[Call], object],
     eager: Callable[[Call], object],
     *,
-    in_fp8: bool = False,
+    rounded: bool = False,
 ) -> bool:
     """Run both on copies of the inputs, and compare results and what became of the inputs."""
 
@@ -36,7 +36,7 @@ def check_on_copies(
         if is_out_of_memory(error):
             raise
         raise Unsupported(f"it fails uncompiled too ({summary(error)})") from None
-    return compare(outcome(fast), expected, _FP8_TOLERANCE if in_fp8 else None)
+    return compare(outcome(fast), expected, _ROUNDED_TOLERANCE if rounded else None)
 
 
 def compare(result: object, expected: object, tolerance: float | None = None) -> bool:

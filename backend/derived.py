@@ -1,12 +1,12 @@
 """Optional copies of weights: repacked or in fp8 for speed, or kept at one address for replays."""
 
-import itertools
 from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from .compiler.modules import copy_all
+from .weights.formats import Weight
 
 
 class DerivedWeights:
@@ -16,12 +16,15 @@ class DerivedWeights:
         self._buffers: dict[Hashable, Tensor] = {}
         self._pending: list[tuple[Tensor, Tensor]] = []
         self._used: set[Hashable] = set()
+        #: Where the copies replace the host's weights: by a unit's number, its weights and the
+        #: tensor that is derived from them.
+        self.groups: dict[int, tuple[Sequence[Weight], Tensor | None]] = {}
 
     @property
     def bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers.values())
 
-    def missing_bytes(self, tensors: Sequence[tuple[int, Tensor]]) -> int:
+    def missing_bytes(self, tensors: Sequence[tuple[Hashable, Tensor]]) -> int:
         return sum(tensor.nbytes for place, tensor in tensors if not self._fits(place, tensor))
 
     def copy(self, place: Hashable, source: Tensor) -> Tensor:
@@ -36,15 +39,11 @@ class DerivedWeights:
         self._pending.append((self._buffers[place], source))
         return self._buffers[place]
 
-    def copy_group(self, number: int, sources: Sequence[Tensor]) -> None:
-        """At once, so that the sources need not last until `commit`."""
-        for index, source in enumerate(sources):
-            self.copy((number, index), source)
+    def copy_at_once(self, number: int, sources: Sequence[Tensor]) -> list[Tensor]:
+        """So that the sources need not last until `commit`."""
+        copies = [self.copy((number, index), source) for index, source in enumerate(sources)]
         self._fill()
-
-    def group(self, number: int) -> list[Tensor]:
-        places = ((number, index) for index in itertools.count())
-        return [self._buffers[p] for p in itertools.takewhile(self._buffers.__contains__, places)]
+        return copies
 
     def commit(self) -> None:
         """Buffers that were not asked for since the last commit go."""
@@ -60,7 +59,7 @@ class DerivedWeights:
                 copy_all([(t, source) for t, source in pending if (t.ndim == 4, t.dtype) == kind])
 
     def release(self) -> None:
-        self._buffers, self._pending, self._used = {}, [], set()
+        self._buffers, self._pending, self._used, self.groups = {}, [], set(), {}
 
     def _fits(self, place: Hashable, source: Tensor) -> bool:
         have = self._buffers.get(place)

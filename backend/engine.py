@@ -23,6 +23,7 @@ from .errors import Unsupported
 from .fusion.operators import Fused
 from .kernel_builds import KernelBuilds, Norms
 from .kernels import Kernels
+from .ops.int8 import Int8Tuner
 from .pristine import PristineWeights
 from .regions import Regions
 from .status import ModelReport, Status
@@ -71,6 +72,7 @@ class Engine:
         self.backlog = Backlog(self.queue, self.status)
         self.caches = Caches(self.store, self.regions.loader)
         self.attention = AttentionTuner(self.store, self.kernels)
+        self.int8 = Int8Tuner(self.store, self.kernels)
         self.fused = Fused(self.kernels, self.status)
         self.verdicts: dict[object, str | None] = {}
         self._lock = threading.Lock()
@@ -126,8 +128,9 @@ class Engine:
             **self.status.snapshot(),
             "compiling": self.queue.pending,
             "models": [asdict(kept.report) | kept.tally.snapshot() for kept in self._all_kept()],
-            "attention": {
-                f"{d}: {shape}": name for (d, shape), name in self.attention.choices.items()
+            **{
+                topic: {f"{d}: {shape}": name for (d, shape), name in tuner.choices.items()}
+                for topic, tuner in (("attention", self.attention), ("int8", self.int8))
             },
         }
 

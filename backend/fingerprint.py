@@ -19,7 +19,6 @@ _ENGINE_FILES = (
     "blueprint.py",
     "callouts.py",
     "custom_ops.py",
-    "fp8.py",
     "provenance.py",
     "signature.py",
     "structure.py",
@@ -29,11 +28,11 @@ _ENGINE_FILES = (
     "compiler/nodes.py",
     "compiler/products.py",
     "compiler/symbols.py",
-    "fusion/forms.py",
-    "fusion/marks.py",
-    "fusion/operators.py",
-    "fusion/patterns.py",
+    "fusion/*.py",
     "kernels/reference.py",
+    "kernels/rounding.py",
+    "ops/*.py",
+    "weights/*.py",
 )
 
 
@@ -72,7 +71,7 @@ def source_digest(*files: Path) -> str:
 @functools.cache
 def _engine_version() -> str:
     here = Path(__file__).parent
-    return source_digest(*(here / name for name in _ENGINE_FILES))
+    return source_digest(*(file for name in _ENGINE_FILES for file in sorted(here.glob(name))))
 
 
 @functools.cache

@@ -12,6 +12,8 @@ from .callouts import Exchange
 
 if TYPE_CHECKING:
     from .backlog import Backlog
+    from .ops.int8 import HostLinear
+    from .weights.formats import Weight
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -69,6 +71,29 @@ class Host:
         """
         return False
 
+    def is_packed(self, module: nn.Module) -> bool:
+        """Whether it is a linear layer whose weight is lent in a format that says what it does.
+
+        Its own code is never traced. It has `in_features`, `out_features`, `weight` and `bias`.
+        """
+        return False
+
+    def is_plain_linear(self, module: nn.Module) -> bool:
+        """Whether it does no more than torch's, so that it may be given a packed weight."""
+        return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+
+    def stand_in_attributes(self) -> dict[str, object]:
+        """What a twin needs on the module that stands for a packed or an opaque layer."""
+        return {}
+
+    def int8_linear(self) -> "HostLinear | None":
+        """The host's own operator for int8 weights, against which ours is measured."""
+        return None
+
+    def cannot_be_traced(self, module_name: str) -> bool:
+        """Whether a module's functions launch kernels behind torch's back."""
+        return False
+
     def is_plumbing(self, module_name: str, function: str) -> bool:
         """Whether a function's globals cannot change a result, and so need no guard."""
         return module_name.partition(".")[0] == "einops"
@@ -122,16 +147,16 @@ class Host:
         """True if this step should `lend` each block its weights, as they reach the device."""
         return nullcontext(False)
 
-    def in_place(self, slots: Sequence[Slot]) -> list[Tensor] | None:
+    def in_place(self, slots: Sequence[Slot]) -> "Sequence[Weight] | None":
         """The weights, if they stay valid and current for as long as the epoch lasts."""
         return [slot.stored() for slot in slots]
 
-    def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[list[Tensor]]:
+    def lend(self, slots: Sequence[Slot]) -> "AbstractContextManager[Sequence[Weight]]":
         """The weights as eager would compute with them, on the device, for one call."""
         return nullcontext([slot.stored() for slot in slots])
 
-    def moves_between_runs(self, slot: Slot) -> bool:
-        """Also true if `in_place` gives a copy in another type, which lasts only for the run."""
+    def moves_between_runs(self, slot: Slot, tensor: Tensor) -> bool:
+        """Of a tensor that `in_place` gave. Also true if it is a copy, made for this run."""
         return False
 
     def free_memory(self) -> float:

@@ -31,4 +31,4 @@ def note_blocks(report: ModelReport, status: Status, step: Step, units: Sequence
 
 def _fp8_layers(step: Step, units: Sequence[Unit]) -> int:
     compiled = (unit for unit in units if step.outcomes.get(id(unit.module), "") is None)
-    return sum(len(unit.fp8_picks) for unit in compiled)
+    return sum(len(unit.fp8_picks(step.host)) for unit in compiled)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from torch import Tensor, nn
+from torch import nn
 
 from .compiler import modules
 from .families import Family, numbering, repeated_blocks
@@ -30,7 +30,7 @@ class Plan:
         #: Why other code may run inside a step, if the model itself shows it.
         self.patched = next((s.problem for s in structures if s.problem), None)
         if any(structure.callouts for structure in structures):
-            self.patched = "its quantised layers run outside compiled code"
+            self.patched = "some of its layers run outside compiled code"
         if any(modules.has_hooks(structure.root) for structure in structures):
             self.patched = "a block has a forward hook"
         if self._rest.packages - host.packages - LIBRARIES:
@@ -38,7 +38,7 @@ class Plan:
         #: Stands for this plan where a reference to it would keep the model alive.
         self.token = object()
         stored = [slot.stored() for s in structures if not s.problem for slot in s.slots]
-        self._weights = [weight for weight in stored if weight.device == host.device]
+        self._weights = [weight.data_ptr for weight in stored if weight.device == host.device]
         self._addresses = self._current_addresses()
 
     def _divide(self, module: nn.Module) -> Iterator[Unit]:
@@ -69,11 +69,11 @@ class Plan:
         )
 
     def _current_addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self._weights))
+        return [address() for address in self._weights]
 
     def identity(self) -> tuple[object, ...] | None:
         """Equal for two plans if one's graphs serve the other. None if a weight is not held."""
-        addresses = [unit.addresses() for unit in self.units]
+        addresses = [unit.identity() for unit in self.units]
         if self._rest.slots or None in addresses:
             return None
         keys = [unit.structure.key for unit in self.units]

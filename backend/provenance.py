@@ -139,9 +139,10 @@ class Recorder:
     Code from outside `packages` and assignments to globals raise `Unsupported` before they run.
     """
 
-    def __init__(self, host: Host, packages: Collection[str]) -> None:
+    def __init__(self, host: Host, packages: Collection[str], *, fake: bool = False) -> None:
+        """With `fake`, the tensors have no memory, so no kernel may be launched on them."""
         self.refusals: list[str] = []
-        self._host = host
+        self._host, self._fake = host, fake
         self._packages = {*packages, *host.packages}
         self._sources: dict[str, str] = {}
         self._reads: dict[str, _Checkpoint] = {}
@@ -174,6 +175,8 @@ class Recorder:
         if self._host.is_adapter(module) or self._is_aside(frame):
             return None
         function = frame.f_code.co_name
+        if self._fake and self._host.cannot_be_traced(module):
+            self._refuse(f"it launches a kernel that no trace can see ({module}.{function})")
         plumbing = self._host.is_plumbing(module, function)
         if not plumbing and package not in self._packages:
             file = Path(frame.f_code.co_filename).name

@@ -7,7 +7,7 @@ from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
-from . import callouts, checks, fp8, memory, turns
+from . import callouts, checks, memory, turns
 from .builder import Builder
 from .compile_queue import CompileFailed, CompileQueue, Job
 from .errors import CacheMiss, NoCode, Unsupported, is_out_of_memory, summary
@@ -149,7 +149,7 @@ def _check(variant: Variant, request: Request) -> None:
     try:
         with callouts.rehearsing():
             variant.checked = checks.check_on_copies(
-                request.call, fast, partial(_eager, request), in_fp8=request.in_fp8
+                request.call, fast, partial(_eager, request), rounded=request.weights.round_inputs
             )
     except checks.Mismatch as error:
         if variant.entry is not None:
@@ -162,7 +162,4 @@ def _check(variant: Variant, request: Request) -> None:
 
 def _eager(request: Request, call: Call) -> Any:
     args, kwargs = call.rebuild()
-    weights = fp8.restored(
-        request.weights, len(request.structure.slots), request.host.compute_dtype
-    )
-    return request.structure.twin(weights).forward(*args, **kwargs)
+    return request.structure.twin(request.weights.given).forward(*args, **kwargs)

@@ -2,13 +2,13 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from . import fingerprint, fp8
+from . import fingerprint
 from .checksum import digest
 from .compiler.precision import Flags
 from .errors import Unsupported, recovering_from_memory
@@ -19,6 +19,7 @@ from .structure import Classes, Structure
 from .tally import Tally
 from .values import describe
 from .variant import Variant
+from .weights.inputs import Weights, layout_text
 
 FIRST_USE = "first use"
 
@@ -38,18 +39,6 @@ class RunScope:
     eager_calls: dict[Hashable, str] = field(default_factory=dict)  # by block and arguments
     traces: Counter[Hashable] = field(default_factory=Counter)
     diverged: dict[Hashable, str] = field(default_factory=dict)  # by signature
-
-
-class Weights:
-    """A block's weights with their part of the signature, which is worked out once a loan."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        dense = [densify(tensor) for tensor in tensors]
-        self.tensors = [tensor for tensor, _ in dense]
-        self.layouts = [layout for _, layout in dense]
-        self.lines = [f"{_text(layout)} {list(tensor.shape)}" for tensor, layout in dense]
-        self.signature = "\n".join(self.lines)
-        self.addresses = tuple(tensor.data_ptr() for tensor in self.tensors)
 
 
 #: Takes the place of `Variant.execute`, and is given the inputs and the weights apart.
@@ -75,7 +64,7 @@ class Request:
         self._may_stop = may_stop
         self.structure, self.host, self.run = structure, host, run
         self.classes, self.flags, self.fusions = classes, flags, fusions
-        self.weights, self._weights = weights.tensors, weights
+        self.weights = weights
         self.cause = FIRST_USE  # of a compile, should one be needed
         self._take(Call(arguments, symbolic_ints=True))
         self.sizes = self.call.sizes()
@@ -95,11 +84,15 @@ class Request:
         return other
 
     def execute(self, variant: Variant, replay: Replay | None = None) -> Any:
+        with self.weights.active():
+            return self._execute(variant, replay)
+
+    def _execute(self, variant: Variant, replay: Replay | None) -> Any:
         given, dense = self.original.tensors, self.call.tensors
         mutated = variant.mutated
         if replay is not None and not mutated:
             with recovering_from_memory():
-                return replay(variant, self.sizes, dense, self._weights)
+                return replay(variant, self.sizes, dense, self.weights)
         for index in mutated:
             if sum(_share_memory(given[index], other) for other in given) > 1:
                 raise Unsupported("it writes to an input that shares memory with another")
@@ -116,7 +109,7 @@ class Request:
         return result
 
     def _execute_or_undo(self, variant: Variant, written: list[Tensor]) -> Any:
-        tensors = [*self.call.tensors, *self.weights]
+        tensors = [*self.call.tensors, *self.weights.tensors]
         if written and not self._may_stop:
             return variant.execute(self.sizes, tensors)
         with recovering_from_memory():
@@ -130,11 +123,7 @@ class Request:
 
     @property
     def layouts(self) -> list[Layout]:
-        return [*self._input_layouts, *self._weights.layouts]
-
-    @property
-    def in_fp8(self) -> bool:
-        return fp8.is_scaled(self.weights, len(self.structure.slots))
+        return [*self._input_layouts, *self.weights.layouts]
 
     @property
     def label(self) -> str:
@@ -147,9 +136,9 @@ class Request:
         return {
             "block": type(self.structure.root).__name__,
             "structure": self.structure.lines,
-            "weights": self._weights.lines,
+            "weights": self.weights.lines,
             "arguments": describe(self.call.template, depth=-64),
-            "inputs": [f"{_text(x)} {list(x.small_sizes)}" for x in self._input_layouts],
+            "inputs": [f"{layout_text(x)} {list(x.small_sizes)}" for x in self._input_layouts],
             "fusions": " ".join(self.fusions),
         }
 
@@ -164,10 +153,6 @@ def form_of(arguments: Arguments) -> Hashable:
     """Equal for two calls that differ only in the values of their tensors."""
     call = Call(arguments)
     return call.template, tuple((tensor.shape, tensor.dtype) for tensor in call.tensors)
-
-
-def _text(layout: Layout) -> str:
-    return f"{layout.dtype} {layout.device} order {list(layout.order)}"
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:

@@ -11,9 +11,10 @@ from . import checks, memory
 from .cuda_graphs import Capturer, calls_to_wait
 from .errors import summary
 from .host import Arguments
-from .request import RunScope, Weights
+from .request import RunScope
 from .status import Status
 from .step import Step
+from .weights.inputs import Weights
 
 _LARGEST_INPUT = 2**24  # elements; beyond it the GPU takes longer over a block than Python does
 _MAX_BYTES = 2**29

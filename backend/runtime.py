@@ -169,7 +169,8 @@ class Run:
             if self._options.uses("attention"):
                 own_kernel = self._options.uses("kernels")
                 stack.enter_context(self._engine.attention.active(own_kernel=own_kernel))
-            stack.enter_context(self._engine.fused.active())
+            stack.enter_context(self._engine.fused.active(self._options.uses("kernels")))
+            stack.enter_context(self._engine.int8.active(self._host.int8_linear()))
             launch = partial(self._launch, plan, forward)
             if pure is not None and loan.resident:
                 first = partial(launch, step, arguments)

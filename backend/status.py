@@ -15,6 +15,7 @@ COUNTERS = (
     "cache_loads",
     "compiled_calls",
     "eager_calls",
+    "callouts",
     "traces",
     "kernel_calls",
     "captures",

@@ -14,6 +14,7 @@ from .host import Host, Slot
 from .override import StandIn
 from .values import LIBRARIES, SCALARS, Positive, Sealed, describe, is_plain, package_of
 from .watch import AttributeWatch, Watch, containers_in
+from .weights.formats import Packed, PackedLinear, Weight
 
 #: By owner and name, attributes that count blocks off, and whether all of that kind are above 0.
 Numbering = Mapping[tuple[nn.Module, str], bool]
@@ -87,6 +88,7 @@ class Structure:
         self._attributes: dict[nn.Module, dict[str, object]] = {}
         self.containers: list[Any] = []
         self.watched: dict[nn.Module, list[str]] = {}
+        self._packed: set[nn.Module] = set()
         self._read(root, "", classes)
         self.key = digest("\n".join(self.lines))
         self._watches = Watch(self.containers), AttributeWatch(self.watched, host.is_bookkeeping)
@@ -102,7 +104,10 @@ class Structure:
         if modules.is_compiled(module):
             problem = "torch.compile was applied to it"
         self.problem = self.problem or problem or self._host.unsupported(module)
-        self.packages.add(package_of(type(module).__module__))
+        first_slot, packed = len(self.slots), self._host.is_packed(module)
+        if not packed:
+            self.packages.add(package_of(type(module).__module__))
+        unguarded = [] if packed else self.unguarded
         self.containers += modules.tables(module)
         watched = self.watched[module] = [*modules.TABLES]
 
@@ -137,7 +142,7 @@ class Structure:
             else:
                 positive = self._sealed.get((module, name))
                 attributes[name] = _POSITIVE if positive else _UNGUARDED
-                self.unguarded.append(value)
+                unguarded.append(value)
                 texts.append(f"{name}={'positive' if positive else 'unguarded'}")
         for name, weight in modules.weights(module):
             if weight is not None:
@@ -146,6 +151,11 @@ class Structure:
         for name in self._host.weight_attributes(module):
             watched.append(name)
             self.containers += containers_in(getattr(module, name, None))
+        if packed:  # its format stands for its code and its attributes
+            self._packed.add(module)
+            names = ["weight"] if module.bias is None else ["bias", "weight"]
+            self.slots[first_slot:] = [Slot(module, name) for name in names]
+            class_name, texts = f"packed {module.in_features} to {module.out_features}", names
         self.lines.append(f"{path or '.'}: {class_name} {' '.join(sorted(texts))}")
 
         for name, child in modules.children(module):
@@ -179,7 +189,7 @@ class Structure:
         return f"{class_name} {describe(settings)}"
 
     def twin(
-        self, weights: Sequence[Tensor], uses: list[str] | None = None, hollow: bool = False
+        self, weights: Sequence[Weight], uses: list[str] | None = None, hollow: bool = False
     ) -> nn.Module:
         """A private copy that computes with `weights`, given in the order of `slots`.
 
@@ -189,8 +199,11 @@ class Structure:
         return self._twin(self.root, iter(weights), uses, hollow)
 
     def _twin(
-        self, module: nn.Module, weights: Iterator[Tensor], uses: list[str] | None, hollow: bool
+        self, module: nn.Module, weights: Iterator[Weight], uses: list[str] | None, hollow: bool
     ) -> nn.Module:
+        if module in self._packed:
+            bias = None if module.bias is None else next(weights)
+            return self._packed_twin(module, next(weights), bias)
         attributes = self._host.twin_attributes(module)
         for name, value in self._attributes[module].items():
             if isinstance(value, Tensor):
@@ -206,16 +219,24 @@ class Structure:
                 value = copy.deepcopy(value)
             attributes[name] = value
         own = {name: None if w is None else next(weights) for name, w in modules.weights(module)}
+        if isinstance(own.get("weight"), Packed):
+            return self._packed_twin(module, own["weight"], own.get("bias"))
         children = {}
         for name, child in modules.children(module):
             if child in self._outside:
                 child = nn.ModuleList() if hollow else child
             elif child in self.callouts:
-                child = OpaqueLinear(self.callouts[child])
+                child = OpaqueLinear(self.callouts[child], child)
+                vars(child).update(self._host.stand_in_attributes())
             elif child is not None:
                 child = self._twin(child, weights, uses, hollow)
             children[name] = child
         return modules.assemble(self._host.twin_class(module), attributes, own, children)
+
+    def _packed_twin(self, layer: Any, weight: Any, bias: Any) -> nn.Module:
+        twin = PackedLinear(weight, bias, (layer.out_features, layer.in_features))
+        vars(twin).update(self._host.stand_in_attributes())
+        return twin
 
     def _twin_of_helper(self, helper: object, uses: list[str]) -> object:
         twin = object.__new__(type(helper))  # `copy` would leave a note on its class

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import attention, callouts, fp8
+from . import attention, callouts
 from .blueprint import Blueprint
 from .compiler import graph_format
 from .compiler.symbols import Symbols, meaning, version
@@ -37,12 +37,12 @@ class Trace:
 def trace(blueprint: Blueprint) -> Trace:
     call, layouts = blueprint.call, blueprint.layouts  # of the call's tensors, then the weights
     host, recorder = blueprint.host, blueprint.recorder
-    first_weight, dtype = len(call.tensors), host.compute_dtype
+    first_weight = len(call.tensors)
     found: dict[str, Any] = {}
 
     def pure(*inputs: Any) -> list[Tensor]:
         ints, tensors = inputs[: len(call.ints)], inputs[len(call.ints) :]
-        twin = blueprint.twin(fp8.restored(tensors[first_weight:], blueprint.slots, dtype))
+        twin = blueprint.twin(tensors[first_weight:])
         args, kwargs = call.rebuild_sealed(tensors, ints, recorder.refusals)
         state, arguments = watch_state(twin), Watch(containers_in((args, kwargs)))
         given, before = Call((args, kwargs)), [version(tensor) for tensor in tensors]
@@ -94,6 +94,7 @@ def trace(blueprint: Blueprint) -> Trace:
             }
             for shape, layout in zip(shapes, layouts, strict=True)
         ],
+        "unpacked": blueprint.unpacked,
         "nodes": graph_format.encode(graph),
     }
     return Trace(job, symbols.guards(), list(positions.values()), **found)

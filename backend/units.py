@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from . import attention, checks, fp8
+from . import attention, checks
 from .callouts import Diverged, Exchange
 from .channels_last import ChannelsLast
 from .errors import (
@@ -20,41 +20,44 @@ from .errors import (
     summary,
 )
 from .families import Rewrite
-from .host import Arguments
-from .request import Request, Weights, form_of
+from .host import Arguments, Host
+from .request import Request, form_of
 from .signature import Call
 from .step import Step
 from .structure import Classes, Structure
+from .weights import narrowing
+from .weights.formats import Packed, Weight, rebuilt, tensors_of
+from .weights.inputs import Weights
 
 
 class Bound:
     """A block's structure together with one loan of weights."""
 
     def __init__(
-        self, structure: Structure, tensors: Sequence[Tensor], derived: Tensor | None = None
+        self, structure: Structure, given: Sequence[Weight], derived: Tensor | None = None
     ) -> None:
-        """`tensors` may be in the longer form of `fp8`. `derived` is what a rewrite asked for."""
-        self._structure, self.tensors, self.derived = structure, tensors, derived
-        self.scaled = fp8.is_scaled(tensors, len(structure.slots))
-        self.narrow = not self.scaled and any(map(_is_fp8, tensors))
+        """`derived` is what a rewrite asked for."""
+        self._structure, self.given, self.derived = structure, given, derived
+        self.packed = [weight for weight in given if isinstance(weight, Packed)]
+        self.narrow = any(map(_is_fp8, given))
 
     @cached_property
     def weights(self) -> Weights:
-        return Weights(self.tensors)
+        return Weights(self.given)
 
     @cached_property
     def twin(self) -> nn.Module:
-        return self._structure.twin(self.tensors)
+        return self._structure.twin(self.given)
 
     def widened(self, dtype: torch.dtype | None) -> "Bound":
-        """fp8 is cast outside compiled code, so the same code serves it, and on every card."""
+        """Plain fp8 is cast outside compiled code, so the same code serves it, on every card."""
         if dtype is None or not self.narrow:
             return self
-        return Bound(self._structure, [t.to(dtype) if _is_fp8(t) else t for t in self.tensors])
+        return Bound(self._structure, [w.to(dtype) if _is_fp8(w) else w for w in self.given])
 
 
-def _is_fp8(tensor: Tensor) -> bool:
-    return tensor.dtype.itemsize == 1 and tensor.dtype.is_floating_point
+def _is_fp8(weight: Weight) -> TypeGuard[Tensor]:
+    return isinstance(weight, Tensor) and weight.itemsize == 1 and weight.is_floating_point()
 
 
 class Unit:
@@ -64,13 +67,15 @@ class Unit:
         self.structure, self.module, self._classes = structure, structure.root, classes
         self.held: Bound | None = None  # set while the host keeps the weights in place
 
-    def addresses(self) -> tuple[int, ...] | None:
+    def identity(self) -> tuple[object, ...] | None:
+        """What a graph of it depends on: where its weights are, and their formats."""
         if self.held is None:
             return None
-        return tuple(t.data_ptr() for t in (*self.held.tensors, self.held.derived) if t is not None)
+        tensors = (*tensors_of(self.held.given), self.held.derived)
+        formats = (weight.describe() for weight in self.held.packed)
+        return (*(tensor.data_ptr() for tensor in tensors if tensor is not None), *formats)
 
-    @cached_property
-    def fp8_picks(self) -> list[int]:
+    def fp8_picks(self, host: Host) -> list[int]:
         """The positions of the weights that it takes in fp8, at that precision."""
         return []
 
@@ -107,13 +112,13 @@ class Unit:
             with recovering_from_memory():
                 bound = self.held
                 if bound is None:
-                    tensors = loan.enter_context(step.host.lend(self.structure.slots))
+                    lent = loan.enter_context(step.host.lend(self.structure.slots))
                     if step.options.precision == "fp8":
-                        tensors = fp8.narrowed(tensors, self.fp8_picks)
+                        lent = narrowing.narrowed(lent, self.fp8_picks(step.host))
                     if private:
-                        tensors = [tensor.clone() for tensor in tensors]
+                        lent = rebuilt(lent, [tensor.clone() for tensor in tensors_of(lent)])
                         loan.close()
-                    bound = Bound(self.structure, tensors)
+                    bound = Bound(self.structure, lent)
                 bound = bound.widened(step.host.compute_dtype)
             yield bound
 
@@ -140,14 +145,17 @@ class _BlockCall:
 class Region(Unit):
     """A block that runs as compiled code."""
 
+    _fp8_picks: list[int] | None = None
+
     def call(self, step: Step, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call = _BlockCall((args, kwargs), Exchange(self.structure.callouts.values()))
         with closing(call.exchange), nullcontext() if step.capturing else step.pacer.paced():
             return self._attempt(step, partial(self._run, step, call), partial(call.finish, eager))
 
-    @cached_property
-    def fp8_picks(self) -> list[int]:
-        return fp8.picks(self.module, self.structure.slots)
+    def fp8_picks(self, host: Host) -> list[int]:
+        if self._fp8_picks is None:
+            self._fp8_picks = narrowing.picks(self.module, self.structure.slots, host)
+        return self._fp8_picks
 
     def _run(self, step: Step, call: _BlockCall) -> Any:
         call.prepared = step.host.block_arguments(self.module, call.arguments, call.exchange)
@@ -165,7 +173,7 @@ class Region(Unit):
                 passing = isinstance(error, NoCode) and error.for_now
                 if passing:
                     known[self._key(call)] = str(error)
-                if self.held is None or self.structure.unguarded or passing or bound.scaled:
+                if self.held is None or self.structure.unguarded or passing or bound.packed:
                     raise
                 self._note_slow(step, str(error))
             # What remains without compiled code: the fastest attention, and a replayable call.
@@ -187,8 +195,10 @@ class Region(Unit):
         replay = None
         if step.block_graphs and bound is self.held and not self.structure.callouts:
             replay = partial(step.block_graphs.run, step)
+        before = bound.weights.host_calls
         with call.exchange.active() if split else nullcontext():
             result, provenance = step.regions.run(request, replay)
+        step.counts["callouts"] += call.exchange.answered + bound.weights.host_calls - before
         step.counts["compiled_calls"] += 1
         step.outcomes.setdefault(id(self.module), None)
         step.provenances.add(provenance)
@@ -257,10 +267,10 @@ class Rewritten(Layer):
     def _verdict(
         self, step: Step, ops: ChannelsLast, bound: Bound, arguments: Arguments
     ) -> str | None:
-        dtypes = bound.tensors[0].dtype, step.host.compute_dtype
+        dtypes = bound.given[0].dtype, step.host.compute_dtype
         key = (self.structure.key, dtypes, step.host.device)
         if key not in step.verdicts:
-            hollow = self.structure.twin(bound.tensors, hollow=True)
+            hollow = self.structure.twin(bound.given, hollow=True)
 
             def fast(call: Call) -> Any:
                 args, kwargs = call.rebuild()
@@ -270,8 +280,9 @@ class Rewritten(Layer):
                 args, kwargs = call.rebuild()
                 return hollow.forward(*args, **kwargs)
 
+            rounded = any(weight.rounds_input for weight in bound.packed)
             try:
-                if not checks.check_on_copies(Call(arguments), fast, eager):
+                if not checks.check_on_copies(Call(arguments), fast, eager, rounded=rounded):
                     raise Unsupported("its values overflow, so its kernels cannot be checked")
                 step.verdicts[key] = None
             except checks.Mismatch as error:

@@ -6,7 +6,8 @@ from comfy_api.latest import io
 
 from warmstart.options import Options
 
-from . import compatibility, schemas
+from . import schemas
+from .comfyui import compat
 
 
 class CompileControlNet(io.ComfyNode):
@@ -35,8 +36,10 @@ class CompileControlNet(io.ComfyNode):
     @classmethod
     def execute(cls, control_net: Any, when: str = "auto") -> io.NodeOutput:
         options = Options.resolve(when)
-        if not compatibility.can_attach("the ControlNet runs uncompiled"):
-            return io.NodeOutput(control_net)
-        from .control import attach
 
-        return io.NodeOutput(attach(control_net, options, getattr(cls.hidden, "unique_id", None)))
+        def attach() -> Any:
+            from .control import attach
+
+            return attach(control_net, options, getattr(cls.hidden, "unique_id", None))
+
+        return io.NodeOutput(compat.attached(compat.Capability.CONTROLNET, attach, control_net))

@@ -6,7 +6,8 @@ from comfy_api.latest import io
 
 from warmstart.options import Options
 
-from . import compatibility, schemas
+from . import schemas
+from .comfyui import compat
 
 
 class CompileModel(io.ComfyNode):
@@ -34,8 +35,10 @@ class CompileModel(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, when: str = "auto", precision: str = "default") -> io.NodeOutput:
         options = Options.resolve(when, precision=precision)
-        if not compatibility.can_attach("the model runs uncompiled"):
-            return io.NodeOutput(model)
-        from .attachment import attach
 
-        return io.NodeOutput(attach(model, options, getattr(cls.hidden, "unique_id", None)))
+        def attach() -> Any:
+            from .attachment import attach
+
+            return attach(model, options, getattr(cls.hidden, "unique_id", None))
+
+        return io.NodeOutput(compat.attached(compat.Capability.SAMPLING, attach, model))

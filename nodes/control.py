@@ -18,9 +18,10 @@ from warmstart.override import Override
 from warmstart.runtime import Run
 from warmstart.timing import size_text
 
+from .comfyui.compat import Capability, unless_changed
 from .families import family_of
 from .host import ComfyHost
-from .process import custody, engine
+from .process import engine, enlist
 from .progress import Progress
 
 KEY = "warmstart"
@@ -63,18 +64,9 @@ class ControlRun:
         self._open: tuple[Run, ComfyHost, Progress] | None = None
 
     def call(self, args: Any, kwargs: Any) -> Any:
-        patcher = self._patcher()
+        self._open = self._open or unless_changed(Capability.CONTROLNET, self._begin, None)
         if self._open is None:
-            if not any(other is patcher for other in comfy.model_management.loaded_models()):
-                reason = "another node loads its model in a way of its own"
-                engine().status.say_once(f"a ControlNet runs uncompiled: {reason}.")
-                return self.model(*args, **kwargs)
-            progress = Progress(self._node_id)
-            host = ComfyHost(patcher, None, progress)
-            name = type(self.model).__name__
-            run = Run(engine(), self.model, family_of(self.model), host, self._options, name)
-            self._open = run, host, progress
-            progress.follow(run.report, patcher, "ControlNet")
+            return self.model(*args, **kwargs)
         run, host, progress = self._open
         x = kwargs.get("x", args[0] if args else None)
         if isinstance(x, Tensor):
@@ -91,13 +83,26 @@ class ControlRun:
         progress.settle(run.report)
         return result
 
+    def _begin(self) -> tuple[Run, ComfyHost, Progress] | None:
+        patcher = self._patcher()
+        if not any(other is patcher for other in comfy.model_management.loaded_models()):
+            reason = "another node loads its model in a way of its own"
+            engine().status.say_once(f"a ControlNet runs uncompiled: {reason}.")
+            return None
+        progress = Progress(self._node_id)
+        host = ComfyHost(patcher, None, progress)
+        name = type(self.model).__name__
+        run = Run(engine(), self.model, family_of(self.model), host, self._options, name)
+        progress.follow(run.report, patcher, "ControlNet")
+        return run, host, progress
+
     def close(self, *_: object) -> None:
         opened, self._open = self._open, None
         if opened is not None:
             run, host, progress = opened
             progress.close()
             run.close()
-            custody().enlist(host.device)
+            enlist(host.device)
 
     def on_detach(self, patcher: Any, unloading: bool) -> None:
         if patcher is self._patcher():

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import comfy.model_management as mm
@@ -18,6 +19,7 @@ from torch import nn
 from warmstart import devices, memory
 from warmstart.engine import Engine
 
+from .comfyui.compat import Capability, capabilities
 from .jobs import between_jobs, job_queue
 
 _EVERYTHING = 1e29  # bytes; ComfyUI asks for more than this when it unloads all models
@@ -32,6 +34,8 @@ class _Entry(mm.LoadedModel):
     def __init__(self, device: torch.device, release: Callable[[torch.device, bool], None]) -> None:
         self._patcher, self._release = ModelPatcher(WarmstartMemory(), device, device), release
         super().__init__(self._patcher)
+        for name in ("model_offloaded_memory", "model_unload"):
+            getattr(super(), name)  # ComfyUI must still call what we put in its place
         self.currently_used = False
 
     def model_load(self, *_: object, **__: object) -> Any:
@@ -87,7 +91,8 @@ class Custody:
             self._engine.release_all(device)
             if everything:
                 self._forget()
-        mm.soft_empty_cache()
+        devices.synchronize(device)
+        devices.empty_cache(device)
 
     def _watch(self, device: torch.device) -> None:
         while device in self._watched:
@@ -97,7 +102,10 @@ class Custody:
             with between_jobs() as idle, self._lock:
                 if idle:
                     self._free_unwanted()
-                    self._look(device)
+                    capabilities.attempt(Capability.KEEPING, partial(self._look, device), None)
+                    if not capabilities.is_on(Capability.KEEPING):
+                        self._watched.discard(device)
+                        self._release(device, everything=False)
 
     def _look(self, device: torch.device) -> None:
         holders = self._engine.holders(device)

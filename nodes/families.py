@@ -1,22 +1,29 @@
 """The families whose steps are replayed. Any other model has only its blocks compiled."""
 
-from comfy.cldm.cldm import ControlNet
-from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
-from comfy.ldm.flux.model import Flux
-from comfy.ldm.modules.attention import BasicTransformerBlock
-from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
-from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
 from torch import nn
 
 from warmstart.families import Family
 
 from . import unet_rewrites
+from .comfyui.compat import Absent, class_named
 
+BasicTransformerBlock = class_named("comfy.ldm.modules.attention.BasicTransformerBlock")
+DoubleStreamBlock = class_named("comfy.ldm.flux.layers.DoubleStreamBlock")
+SingleStreamBlock = class_named("comfy.ldm.flux.layers.SingleStreamBlock")
+
+_UNET = Family("UNet", (BasicTransformerBlock,), unet_rewrites.ALL, replayable=True)
+_FAMILIES = {
+    "comfy.ldm.modules.diffusionmodules.openaimodel.UNetModel": _UNET,
+    "comfy.cldm.cldm.ControlNet": _UNET,
+    "comfy.ldm.flux.model.Flux": Family(
+        "Flux", (DoubleStreamBlock, SingleStreamBlock), replayable=True
+    ),
+    "comfy.ldm.qwen_image.model.QwenImageTransformer2DModel": Family("Qwen-Image", replayable=True),
+}
 _TUNED = {
-    UNetModel: Family("UNet", (BasicTransformerBlock,), unet_rewrites.ALL, replayable=True),
-    ControlNet: Family("UNet", (BasicTransformerBlock,), unet_rewrites.ALL, replayable=True),
-    Flux: Family("Flux", (DoubleStreamBlock, SingleStreamBlock), replayable=True),
-    QwenImageTransformer2DModel: Family("Qwen-Image", replayable=True),
+    class_named(path): family
+    for path, family in _FAMILIES.items()
+    if not any(issubclass(block, Absent) for block in family.regions)
 }
 
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,12 @@ from warmstart.backlog import Backlog
 from warmstart.callouts import Exchange
 from warmstart.fingerprint import source_digest
 from warmstart.host import Arguments, Host, Slot
+from warmstart.ops.int8 import HostLinear
+from warmstart.weights.formats import Weight
 
 from . import layers, patches, split_patches, stand_ins, weights
-from .compatibility import relying_on_internals
+from .comfyui import attention, compat, formats, pinning
+from .comfyui.compat import Capability, capabilities, relying_on_internals
 from .progress import Progress
 from .refill import Refill
 
@@ -27,6 +31,9 @@ _PLUMBING_MODULES = (
     "comfy_kitchen",
     "comfy_aimdo",
 )
+# These hand addresses to native code. Only the operators in front of them can be traced.
+_LAUNCHING_MODULES = ("comfy_kitchen.backends", "comfy_kitchen.registry")
+_ADAPTERS = (stand_ins, attention, patches, split_patches)
 _PLUMBING_FUNCTIONS = ("cast_bias_weight", "uncast_bias_weight")
 
 
@@ -37,7 +44,7 @@ def family_name(patcher: Any) -> str:
 
 class ComfyHost(Host):
     packages = frozenset({"comfy", "comfy_extras"})
-    version = source_digest(*(Path(m.__file__ or "") for m in (stand_ins, patches, split_patches)))
+    version = source_digest(*(Path(m.__file__ or "") for m in _ADAPTERS))
 
     def __init__(self, patcher: Any, dtype: torch.dtype | None, progress: Progress) -> None:
         super().__init__(patcher.load_device, dtype)
@@ -45,16 +52,18 @@ class ComfyHost(Host):
         self.estimate = 0.0  # of the current step's memory
         self.refill: Refill | None = None  # of a switch that is left for the first step
         self._arriving: Refill | None = None
-        self._appeal = weights.Appeal()
+        self._appeal = pinning.Appeal()
+        self._dynamic = bool(patcher.is_dynamic())
         # A plan outlives its run, and must not keep the MODEL alive.
         self._patcher, self._progress = weakref.proxy(patcher), progress
 
     def is_bookkeeping(self, attribute: str) -> bool:
-        return attribute in layers.BOOKKEEPING or attribute.endswith("_comfy_model_dtype")
+        return compat.is_bookkeeping(attribute)
 
     def weight_attributes(self, module: nn.Module) -> Sequence[str]:
         # Each load makes these lists anew, so they also show that a load happened.
-        return ("weight_function", "bias_function") if layers.is_comfy_op(module) else ()
+        names = "weight_function", "bias_function", "comfy_force_cast_weights"
+        return names if layers.is_packed(module) else names[:2] * layers.is_comfy_op(module)
 
     def twin_class(self, module: nn.Module) -> type[nn.Module]:
         return layers.plain_class(type(module))
@@ -68,6 +77,22 @@ class ComfyHost(Host):
 
     def is_opaque(self, module: nn.Module) -> bool:
         return layers.is_opaque(module)
+
+    def is_packed(self, module: nn.Module) -> bool:
+        return layers.is_packed(module)
+
+    def is_plain_linear(self, module: nn.Module) -> bool:
+        return layers.is_plain_linear(module)
+
+    def stand_in_attributes(self) -> dict[str, object]:
+        # With this flag `linear_input_act` calls the layer, and does not fetch its weight itself.
+        return {"_full_precision_mm": True}
+
+    def int8_linear(self) -> HostLinear | None:
+        return formats.int8_operator()
+
+    def cannot_be_traced(self, module_name: str) -> bool:
+        return module_name.startswith(_LAUNCHING_MODULES)
 
     def is_plumbing(self, module_name: str, function: str) -> bool:
         return (
@@ -97,17 +122,17 @@ class ComfyHost(Host):
         return patches.shows_activations(arguments)
 
     def hold_weights(self) -> AbstractContextManager[Hashable | None]:
-        return weights.hold(self._patcher, self.device, self.step_memory(), self._appeal)
+        return pinning.hold(self._patcher, self.device, self.step_memory(), self._appeal)
 
     def weights_epoch(self) -> Hashable:
         with relying_on_internals():
-            return weights.contents(self._patcher)
+            return pinning.contents(self._patcher)
 
     def is_steady(self, slots: Sequence[Slot]) -> bool:
         return weights.is_steady(slots)
 
     def streaming(self) -> AbstractContextManager[None]:
-        return weights.streaming(self._patcher, self.device)
+        return pinning.streaming(self._patcher, self.device)
 
     @contextmanager
     def arriving_weights(self) -> Iterator[bool]:
@@ -117,41 +142,44 @@ class ComfyHost(Host):
         finally:
             self._arriving = None  # ComfyUI fills any slot that is left
 
-    def in_place(self, slots: Sequence[Slot]) -> list[Tensor] | None:
+    def in_place(self, slots: Sequence[Slot]) -> list[Weight] | None:
         return weights.in_place(slots, self.device, self.compute_dtype or torch.float32)
 
-    def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[list[Tensor]]:
+    def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[list[Weight]]:
         if self._arriving:
-            with relying_on_internals():
-                self._arriving.fill(slot.module for slot in slots)
-        return weights.lend(slots, self.device, self.compute_dtype or torch.float32)
+            self._arriving.fill(slot.module for slot in slots)
+        dtype = self.compute_dtype or torch.float32
+        return weights.lend(slots, self.device, dtype, dynamic=self._dynamic)
 
-    def moves_between_runs(self, slot: Slot) -> bool:
-        if self._patcher.is_dynamic():
-            return not hasattr(slot.module, "_v")
-        return weights.is_cast_anew(slot, self.compute_dtype or torch.float32)
+    def moves_between_runs(self, slot: Slot, tensor: Tensor) -> bool:
+        dtype = self.compute_dtype or torch.float32
+        return weights.moves_between_runs(slot, tensor, dtype, dynamic=self._dynamic)
 
     def reclaim(self, size: float) -> None:
-        weights.evict_idle(self.device, size)
+        evict = partial(pinning.evict_idle, self.device, size)
+        capabilities.attempt(Capability.MAKING_ROOM, evict, None)
 
     def evictable_memory(self) -> float:
-        loaded = filter(None, comfy.model_management.loaded_models())
-        dynamic = [p for p in loaded if p.is_dynamic() and p.load_device == self.device]
-        return float(sum(patcher.loaded_size() for patcher in dynamic))
+        count = partial(pinning.evictable, self.device)
+        return capabilities.attempt(Capability.MAKING_ROOM, count, 0.0)
 
     def step_memory(self) -> float:
         return float(self.estimate)
 
     def attend(self, backlog: Backlog) -> bool:
-        try:
-            from .between_jobs import attend
+        def attend() -> bool:
+            from . import between_jobs
 
-            return attend(backlog)
-        except (ImportError, AttributeError):  # a ComfyUI without that hook
-            return False
+            return between_jobs.attend(backlog)
+
+        return capabilities.attempt(Capability.BACKGROUND, attend, False)
 
     def check_cancelled(self) -> None:
-        comfy.model_management.throw_exception_if_processing_interrupted()
+        try:
+            if capabilities.is_on(Capability.CANCELLING):
+                comfy.model_management.throw_exception_if_processing_interrupted()
+        except compat.CHANGES as error:  # anything else is the cancel
+            capabilities.turn_off(Capability.CANCELLING, error)
 
     def show_progress(self, text: str) -> None:
         self._progress.working(text)

@@ -2,31 +2,38 @@
 
 from typing import Any
 
-import comfy.ops
 from torch import Tensor, nn
 
-BOOKKEEPING = frozenset(
-    {"_v", "_v_signature", "_v_weight", "_v_bias", "_prefetch", "_pins", "_pin_state", "seed_key"}
-    | {"weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function"}
-    | {"comfy_cast_weights", "prev_comfy_cast_weights", "comfy_force_cast_weights"}
-    | {"comfy_patched_weights", "comfy_need_lazy_init_bias"}
-    # A patcher keeps these on its outermost module, which for a ControlNet is the one we run.
-    | {"dynamic_vbars", "dynamic_pins", "dynamic_patchers", "current_weight_patches_uuid"}
-    | {"model_loaded_weight_memory", "model_offload_buffer_memory", "model_lowvram"}
-    | {"lowvram_patch_counter"}
-)
+from warmstart.compiler import modules
+
+from .comfyui import gguf
+
 CAST = ("weight", "bias")  # the parameters that a layer fetches through ComfyUI
 # How many tokens each expert gets depends on their values, which no trace can follow.
 _EXPERTS = (
     "comfy.ldm.hidream.model.MOEFeedForwardSwiGLU",
     "comfy.ldm.hunyuan3dv2_1.hunyuandit.MoEBlock",
 )
-_STOCK_OPS = frozenset(
-    op
-    for family in (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
-    for op in vars(family).values()
-    if isinstance(op, type)
-)
+_STOCK = ("disable_weight_init", "manual_cast")
+_WITH_OWN_ARITHMETIC = ("MixedPrecisionOps.Linear", "fp8_ops.Linear")
+
+
+def _is_stock(kind: Any) -> bool:
+    return kind.__module__ == "comfy.ops" and kind.__qualname__.partition(".")[0] in _STOCK
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    return type(module) is nn.Linear or (isinstance(module, nn.Linear) and _is_stock(type(module)))
+
+
+def is_packed(module: Any) -> bool:
+    """A linear layer of ComfyUI's or of ComfyUI-GGUF's whose weight may be quantised."""
+    kind = type(module)
+    if not _is_linear(module) or getattr(module, "weight", None) is None:
+        return False
+    if kind.__module__ == "comfy.ops":
+        return kind.__qualname__.endswith(_WITH_OWN_ARITHMETIC)
+    return kind.__qualname__ == "GGMLOps.Linear" and not gguf.is_packed(module.bias)
 
 
 def is_comfy_op(module: nn.Module) -> bool:
@@ -35,7 +42,7 @@ def is_comfy_op(module: nn.Module) -> bool:
 
 def plain_class(kind: type[nn.Module]) -> type[nn.Module]:
     """An fp8 checkpoint's layers differ from the usual ones by a flag that twins set anyway."""
-    if kind in _STOCK_OPS and kind.__base__ in _STOCK_OPS:
+    if _is_stock(kind) and _is_stock(kind.__base__):
         own = {name for name in vars(kind) if not name.startswith("__")}
         if own == {"comfy_cast_weights"}:
             return kind.__bases__[0]
@@ -54,25 +61,27 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (nn.Parameter, Tensor)
 
 
-def unwrapped(tensor: Any) -> Any:
-    return tensor.as_subclass(Tensor) if type(tensor).__name__ == "GGMLTensor" else tensor
-
-
 def unsupported(module: nn.Module) -> str | None:
-    if not is_comfy_op(module):
+    if not is_comfy_op(module) or is_packed(module):
         return None
     kind = type(module)
     # ComfyUI-GGUF's norms and convolutions are the stock ones, unless their weights are packed.
-    gguf = any(base.__name__ == "GGMLLayer" for base in kind.__mro__) and not _is_linear(module)
-    stock = kind in _STOCK_OPS or kind.__module__.startswith("comfy.ldm.") or gguf
+    from_pack = gguf.is_layer(module) and not _is_linear(module)
+    stock = _is_stock(kind) or kind.__module__.startswith("comfy.ldm.") or from_pack
     if stock and _has_plain_weights(module):
         return None
     return f"quantised and custom layers are not compiled ({kind.__qualname__.split('>.')[-1]})"
 
 
 def is_opaque(module: nn.Module) -> bool:
-    """A quantised linear layer keeps its own arithmetic, LoRAs and streaming, in every format."""
+    """Another pack's linear layer keeps its own arithmetic, and so does a patched quantised one."""
     routes = f"{type(module).__module__}.{type(module).__name__}" in _EXPERTS
+    if is_packed(module):
+        forward = vars(module).get("forward")
+        return modules.has_hooks(module) or forward not in (
+            None,
+            type(module).forward.__get__(module),
+        )
     return routes or (_is_linear(module) and unsupported(module) is not None)
 
 

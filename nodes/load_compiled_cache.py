@@ -9,7 +9,8 @@ from warmstart import toolchain
 from warmstart.errors import CacheMiss
 from warmstart.options import Options
 
-from . import compatibility, schemas
+from . import schemas
+from .comfyui import compat
 from .jobs import server
 from .process import engine
 
@@ -63,17 +64,20 @@ class LoadCompiledCache(io.ComfyNode):
         stop = on_miss == "stop"
         options = Options.resolve("background", precision=precision)
         options = replace(options, on_miss="stop" if stop else "eager")
-        if not compatibility.can_attach("the model runs uncompiled"):
-            if stop:
-                raise CacheMiss(str(toolchain.torch_problem() or compatibility.problem()))
-            return io.NodeOutput(model)
-        from .attachment import attach
 
-        if options.uses("regions") and (miss := _load(model, str(cache))):
-            if stop:
-                raise CacheMiss(miss)
-            engine().status.say_once(f"{miss}. Any other stored code that fits is used.")
-        return io.NodeOutput(attach(model, options, getattr(cls.hidden, "unique_id", None)))
+        def attach() -> Any:
+            from .attachment import attach
+
+            if options.uses("regions") and (miss := _load(model, str(cache))):
+                if stop:
+                    raise CacheMiss(miss)
+                engine().status.say_once(f"{miss}. Any other stored code that fits is used.")
+            return attach(model, options, getattr(cls.hidden, "unique_id", None))
+
+        result = compat.attached(compat.Capability.SAMPLING, attach, model)
+        if stop and result is model:
+            raise CacheMiss(compat.problem() or "this ComfyUI cannot run compiled models")
+        return io.NodeOutput(result)
 
 
 def _load(patcher: Any, name: str) -> str | None:

@@ -1,13 +1,19 @@
 """Applies a LoRA to clones of a MODEL and a CLIP, or says why it does not belong to them."""
 
 import re
+import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import comfy.lora
+import torch
+from safetensors.torch import save_file
 
+from .comfyui.compat import Differs
 from .lora_cache import Lora
 from .lora_file import BadLora
-from .lora_fit import Fit
+from .lora_fit import Fit, fit
 
 # An inpainting or video variant of a model differs in a layer or two, and still takes its LoRAs.
 _MOST_MISFITS = 0.05
@@ -37,6 +43,25 @@ def apply(
         if lora.metadata:
             clip.patcher.set_attachments("lora_metadata", lora.metadata)
     return model, clip, warning
+
+
+def apply_as_stock(name: object, model: Any, clip: Any, *strengths: float) -> tuple[Any, Any]:
+    """By ComfyUI's own Load LoRA."""
+    node = sys.modules["nodes"].NODE_CLASS_MAPPINGS["LoraLoader"]
+    model, clip = getattr(node(), node.FUNCTION)(model, clip, name, *strengths)
+    return model, clip
+
+
+def try_reading() -> None:
+    """A file that is known to be good must be found to fit its layer."""
+    halves = {"up": torch.ones(2, 1), "down": torch.ones(1, 2)}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trial.safetensors")
+        save_file({f"layer.lora_{name}.weight": half for name, half in halves.items()}, path)
+        lora = Lora(path, path.name)
+    layer = torch.nn.Linear(2, 2, device="meta")
+    if not fit(lora.content, layer, {"layer": "weight"}).patches:
+        raise Differs("it reads no LoRA")
 
 
 def _judge(lora: Lora, model: Fit, clip: Fit, architecture: str, given_clip: Any) -> str | None:

@@ -3,6 +3,7 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import psutil
 from torch import nn
 
 from . import lora_file, lora_fit
+from .comfyui.compat import CHANGES
 
 MAX_LORAS = 16
 _MAX_BYTES, _MAX_SHARE_OF_RAM = 8 * 2**30, 0.1
@@ -61,7 +63,8 @@ class LoraCache:
             self._loras[path] = lora
             while len(self._loras) > MAX_LORAS or self.snapshot()["bytes"] > self._max_bytes:
                 self._drop(next(iter(self._loras)))
-            lora.pinned = hasattr(mm, "pin_memory") and mm.pin_memory(lora.buffer)
+            with suppress(*CHANGES):  # it is only uploaded more slowly
+                lora.pinned = bool(mm.unpin_memory and mm.pin_memory(lora.buffer))
         return lora
 
     def clear(self) -> None:

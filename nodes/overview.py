@@ -9,7 +9,7 @@ from warmstart import doctor, toolchain
 from warmstart.standing import standing
 from warmstart.status import IN_BACKGROUND
 
-from . import compatibility
+from .comfyui import compat
 from .feed import Parts
 from .gauges import Gauges
 from .jobs import rows_being_measured
@@ -79,7 +79,7 @@ class Overview:
             from warmstart import fingerprint
 
             fingerprint.local_machines()  # it is remembered, so listing the store calls no CUDA
-            problem = compatibility.problem()
+            problem = compat.problem()
             checks.insert(
                 0, doctor.Check("ComfyUI", "failed" if problem else "ok", problem or "compatible")
             )

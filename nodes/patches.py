@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
-from comfy.ldm.modules.attention import BasicTransformerBlock
 from torch import nn
 
 from warmstart.callouts import Exchange
@@ -11,9 +9,10 @@ from warmstart.errors import Unsupported
 from warmstart.host import Arguments
 from warmstart.signature import Hidden
 
-from . import stand_ins
-from .split_patches import OVERRIDE_CALLOUT, POSITION, Options, Splitter
-from .stand_ins import OVERRIDE
+from .comfyui import attention
+from .comfyui.attention import OVERRIDE
+from .families import BasicTransformerBlock, DoubleStreamBlock, SingleStreamBlock
+from .split_patches import POSITION, Options, Splitter
 
 # The model's outer loop runs these, between blocks.
 _BETWEEN_BLOCKS = frozenset(
@@ -31,29 +30,39 @@ _NOT_FOR_BLOCKS = frozenset(
 
 
 def block_arguments(block: nn.Module, arguments: Arguments, exchange: Exchange) -> Arguments:
+    options_seen = False
+
     def prepare(options: Options) -> Options:
+        nonlocal options_seen
+        options_seen = True
         # A UNet block only uses its position to look for a patch.
         positions = POSITION if type(block) is BasicTransformerBlock else {}
         prepared = {
             name: _hide(name, options[name], positions.get(name))
             for name in sorted(options.keys() - _NOT_FOR_BLOCKS, key=str)
         }
-        prepared[OVERRIDE] = Hidden("attention", stand_ins.unchanged, stand_ins.exact_attention)
         return prepared | _split(block, options, Splitter(block, options, exchange))
 
     args, kwargs = arguments
     if type(block) in (DoubleStreamBlock, SingleStreamBlock) and len(args) < 6:
         kwargs = {"transformer_options": {}, **kwargs}  # a ControlNet gives its blocks none
     prepared = _with_options((args, kwargs), prepare)
-    if stand_ins.is_attention_approximate() and OVERRIDE_CALLOUT not in exchange.callouts:
+    if not options_seen and _needs_a_callout(block):
         raise Unsupported("SageAttention is on, and the block cannot be split around it")
     return prepared
+
+
+def _needs_a_callout(block: nn.Module) -> bool:
+    """It reaches the block as an override, which would outrank a choice of the model's file."""
+    return attention.is_approximate() and not attention.is_chosen_by_file(block)
 
 
 def _split(block: nn.Module, options: Options, splitter: Splitter) -> Options:
     """The options through which the block reaches the patches that touch it."""
     split: Options = {}
-    if OVERRIDE in options or stand_ins.is_attention_approximate():
+    if name := attention.stock_choice(options.get(OVERRIDE)):
+        split[OVERRIDE] = Hidden(name, options[OVERRIDE], options[OVERRIDE])
+    elif OVERRIDE in options or _needs_a_callout(block):
         split[OVERRIDE] = splitter.override()
     for name, patches in sorted(options.get("patches", {}).items()):
         if patches and name not in _BETWEEN_BLOCKS:
@@ -77,7 +86,7 @@ def step_arguments(arguments: Arguments) -> Arguments:
         )
         if patched or OVERRIDE in options:
             raise Unsupported("another node's patch runs inside the step")
-        if stand_ins.is_attention_approximate():
+        if attention.is_approximate():
             raise Unsupported("SageAttention runs inside the step")
         if "multigpu_thread_device" in options:
             raise Unsupported("several GPUs are sampling at once")

@@ -13,6 +13,7 @@ import torch
 from warmstart import devices
 from warmstart.options import comfyui_store, store_override
 
+from .comfyui.compat import Capability, capabilities
 from .feed import Feed
 from .jobs import Errands
 
@@ -79,6 +80,13 @@ def custody() -> "Custody":
         last_loads().clear()
 
     return Custody(engine(), forget)
+
+
+def enlist(device: torch.device) -> None:
+    """Call it after anything was kept. That goes at once if ComfyUI could not ask for it."""
+    capabilities.attempt(Capability.KEEPING, lambda: custody().enlist(device), None)
+    if not capabilities.is_on(Capability.KEEPING):
+        engine().release_all(device)
 
 
 @_once

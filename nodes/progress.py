@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +12,15 @@ import torch
 from warmstart.status import ModelReport
 from warmstart.timing import Stopwatch
 
-from .jobs import current_job, server
+from .comfyui.compat import Capability, capabilities
+from .jobs import Job, current_job, server
 from .process import board, errands, feed
 
 
 class Progress:
     def __init__(self, node_id: str | None) -> None:
-        self._job, self._thread = current_job(), threading.get_ident()
+        self._job = capabilities.attempt(Capability.PROGRESS, current_job, Job())
+        self._thread = threading.get_ident()
         #: The panel asked for eager's time, so the model must run as it would without us.
         self.measuring = self._job.measuring
         self._node_id = None if self.measuring else node_id
@@ -77,10 +80,12 @@ class Progress:
         """Clients without our script get ComfyUI's own kind of progress text."""
         changed, self._shown = text != self._shown, text
         if changed and self._node_id is not None and server() is not None:
-            client = server().client_id
-            if not feed().serves(client):
-                server().send_progress_text(text, self._node_id, client)
+            capabilities.attempt(Capability.PROGRESS, partial(self._send, text), None)
         return changed
+
+    def _send(self, text: str) -> None:
+        if not feed().serves(client := server().client_id):
+            server().send_progress_text(text, self._node_id, client)
 
     def _write(self, **line: Any) -> None:
         if self._node_id is not None:

@@ -1,11 +1,13 @@
 """Merges new LoRAs into a dynamic model's slots, starting from pristine weights.
 
 The arithmetic is ComfyUI's own, so a slot has the same bits whoever filled it. A slot that is not
-filled here stays marked as empty, and ComfyUI fills it on first use.
+filled here stays marked as empty, and ComfyUI fills it on first use. Quantised layers are left to
+that, since a pristine copy would take the VRAM that their file was chosen to save.
 """
 
 import itertools
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import comfy.float
@@ -20,6 +22,8 @@ from warmstart.host import Host
 from warmstart.pristine import PristineWeights
 
 from . import layers, weights
+from .comfyui import pinning
+from .comfyui.compat import Capability, Differs, capabilities
 from .layers import CAST
 
 Layers = dict[str, Any]
@@ -38,7 +42,7 @@ class Refill:
         self._waiting = {
             op: name
             for name, op in stale.items()
-            if hasattr(op, "_v") and not layers.unsupported(op)
+            if hasattr(op, "_v") and not layers.unsupported(op) and not layers.is_packed(op)
         }
         self._to_keep: set[str] = set()
 
@@ -61,11 +65,27 @@ class Refill:
         """Those of the `wanted` layers that still wait, or all."""
         chosen = [op for op in (self._waiting if wanted is None else wanted) if op in self._waiting]
         ops = {self._waiting.pop(op): op for op in dict.fromkeys(chosen)}
-        for group in _groups({name: op for name, op in ops.items() if op._v_signature is None}):
+        empty = {name: op for name, op in ops.items() if op._v_signature is None}
+        capabilities.attempt(Capability.SWITCHING, partial(self._fill, empty), None)
+
+    def _fill(self, ops: Layers) -> None:
+        for group in _groups(ops):
             _restore(group, self._host.device, self._pristine, self._to_keep)
             for name, op in group.items():
                 _merge(name, op, self._patches, self._host.compute_dtype)
-                op._v_signature = weights.signature(op)
+                if f"{name}.weight" in self._patches:
+                    trial = partial(self._try_merge, op)
+                    if not capabilities.confirm(Capability.SWITCHING, trial, op._v_weight.dtype):
+                        return
+                op._v_signature = pinning.signature(op)
+
+    def _try_merge(self, op: Any) -> None:
+        """ComfyUI fills the slot again, and must come to the same bits."""
+        ours = [tensor.clone() for tensor in _contents(op)]
+        weights.fill([op], self._host.device, self._host.compute_dtype)
+        pairs = zip(ours, _contents(op), strict=True)
+        if not all(torch.equal(*(t.view(torch.uint8) for t in pair)) for pair in pairs):
+            raise Differs("it merges a LoRA in another way")
 
 
 def _groups(ops: Layers) -> Iterator[Layers]:

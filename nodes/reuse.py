@@ -4,12 +4,11 @@ Under dynamic VRAM, ComfyUI visits every layer before each sampler run, which ta
 seven of our SDXL steps. After any change of LoRA it also uploads every weight again.
 """
 
-import functools
-import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import comfy.lora
@@ -18,16 +17,13 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
-from warmstart.checksum import digest
 from warmstart.options import Options
 from warmstart.override import Override
 from warmstart.plan import Plan
 
+from .comfyui.compat import Capability, Differs, capabilities
+from .comfyui.load_effects import SIGNATURE, Effects
 from .layers import CAST
-
-# The sources of `ModelPatcherDynamic.load` for which `Loading` was checked to leave nothing out.
-# Any other version of it always runs in full.
-_KNOWN_LOADS = frozenset({"0411643c4d51b29e"})
 
 _ATTRIBUTE = "warmstart_last_load"
 
@@ -87,7 +83,8 @@ class Loading:
     ) -> None:
         """`refill` may fill the slots of layers, given by name, whose patches have changed."""
         self._patcher, self._loads, self._options, self._refill = patcher, loads, options, refill
-        self._applies = is_known_load(getattr(patcher.load, "__func__", None))
+        own = getattr(patcher.load, "__module__", None) == "comfy.model_patcher"
+        self._applies = own and patcher.is_dynamic()
 
     @property
     def last(self) -> LastLoad | None:
@@ -102,20 +99,30 @@ class Loading:
         if args != (patcher.load_device,) or kwargs.keys() != {"dirty"}:
             return load(*args, **kwargs)
         dirty = kwargs["dirty"]  # the patches are not those of the last load
-        if last is None or not last.holds(model) or (dirty and not self._options.uses("switch")):
+        switching = self._options.uses("switch") and capabilities.is_on(Capability.SWITCHING)
+        if last is None or not last.holds(model) or (dirty and not switching):
             last = None
         changed = _changed_keys(last.patches if last else {}, patcher.patches)
         if dirty and not changed:  # a node may have written to its patches' tensors
             changed = list(patcher.patches)
 
-        if last is not None and self._options.uses("reuse") and self._can_skip(last, changed):
+        can_skip = False
+        if last is not None and self._options.uses("reuse"):
+            question = partial(self._can_skip, last, changed)
+            can_skip = capabilities.attempt(Capability.SKIPPING, question, False)
+        if last is not None and can_skip:
             layers, plan = last.layers, last.plan
-            stale = _empty_slots(layers, changed)
-            self._load_lightly(layers, changed)
         else:
             layers, plan = {path: m for path, m in model.named_modules() if path}, None
-            stale = _empty_slots(layers, changed) if dirty else {}
-            load(*args, dirty=dirty and last is None)
+        stale = _empty_slots(layers, changed) if dirty else {}
+        full = partial(load, *args, dirty=dirty)
+        if can_skip:
+            plan = plan if capabilities.is_confirmed(Capability.SKIPPING, dirty) else None
+            self._instead(full, partial(self._load_lightly, layers, changed), Capability.SKIPPING)
+        elif dirty and last is not None:
+            self._instead(full, partial(load, *args, dirty=False), Capability.SWITCHING)
+        else:
+            full()
         self._loads.keep(
             model,
             LastLoad(
@@ -127,9 +134,41 @@ class Loading:
                 plan=plan,
             ),
         )
-        if stale and self._options.uses("switch") and torch.is_inference_mode_enabled():
+        if stale and switching and torch.is_inference_mode_enabled():
             self._refill(stale)
         return None
+
+    def _instead(
+        self, full: partial[Any], short: Callable[[], object], capability: Capability
+    ) -> None:
+        """The first time, the full load follows the short one, and must find nothing left to do."""
+        dirty = full.keywords["dirty"]
+
+        def shortly() -> bool:
+            short()
+            return True
+
+        def trial() -> None:
+            ours, theirs = Effects(self._patcher), Effects(self._patcher)
+            with ours.recorded():
+                short()
+            tables = [vars(m) for m in self._patcher.model.modules() if SIGNATURE in vars(m)]
+            signatures = [table[SIGNATURE] for table in tables]
+            with theirs.recorded():
+                full()
+            ours.require_all_of(theirs)
+            for table, signature in zip(tables, signatures, strict=True):
+                if table[SIGNATURE] is not (None if dirty else signature):
+                    raise Differs("a load marks its slots in another way")
+            for table, signature in zip(tables, signatures, strict=True):
+                table[SIGNATURE] = signature
+
+        if capabilities.is_confirmed(capability, dirty):
+            done = capabilities.attempt(capability, shortly, False)
+        else:
+            done = capabilities.confirm(capability, trial, dirty)
+        if not done:
+            full()
 
     def _can_skip(self, last: LastLoad, changed: list[str]) -> bool:
         patcher, objects = self._patcher, self._patcher.object_patches
@@ -186,15 +225,7 @@ def _changed_keys(old: Patches, new: Patches) -> list[str]:
 def _empty_slots(layers: dict[str, nn.Module], keys: list[str]) -> dict[str, nn.Module]:
     """Whatever happens next, ComfyUI now fills these layers' slots again before it uses them."""
     paths = dict.fromkeys(key.rpartition(".")[0] for key in keys)
-    found = {path: layers[path] for path in paths if hasattr(layers.get(path), "_v_signature")}
+    found = {path: layers[path] for path in paths if hasattr(layers.get(path), SIGNATURE)}
     for layer in found.values():
-        vars(layer)["_v_signature"] = None
+        vars(layer)[SIGNATURE] = None
     return found
-
-
-@functools.cache
-def is_known_load(load: Any) -> bool:
-    try:
-        return digest(inspect.getsource(load))[:16] in _KNOWN_LOADS
-    except (OSError, TypeError):
-        return False

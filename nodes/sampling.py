@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
@@ -13,6 +14,7 @@ from warmstart.plan import Plan
 from warmstart.runtime import Run
 from warmstart.timing import size_text
 
+from .comfyui.compat import Capability, unless_changed
 from .families import family_of
 from .host import ComfyHost
 from .process import engine
@@ -41,28 +43,12 @@ class Sampling:
         self._measured: Counter[str] = Counter()
 
     def apply_model(self, executor: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-        base = executor.class_obj
-        model = getattr(base, "diffusion_model", None)
-        if self._loading is None or not isinstance(model, nn.Module) or not base.current_patcher:
+        begin = partial(self._begin_call, executor, x)
+        if (begun := unless_changed(Capability.SAMPLING, begin, None)) is None:
             return executor(x, *args, **kwargs)
-        if model not in self._runs:
-            host = ComfyHost(base.current_patcher, base.get_dtype_inference(), self._progress)
-            run = Run(engine(), model, family_of(model), host, self._options, type(base).__name__)
-            host.planned_steps, last = self._steps, self._loading.last
-            if (
-                self._switch is not None
-                and last is not None
-                and last.layers.get("diffusion_model") is model
-            ):
-                host.refill, self._switch = self._switch.deferred, None
-            if last is not None and last.plan is not None and last.plan.model is model:
-                run.resume(last.plan)
-            self._runs[model] = run, host
-            self._progress.follow(run.report, base.current_patcher, host.family)
-        run, host = self._runs[model]
-        host.estimate = base.memory_required(x.shape)
+        run, model, torch_compiled = begun
         what = _describe(x, args, kwargs)
-        if base.current_patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
+        if torch_compiled:
             run.skip("TorchCompileModel is applied to it too. Remove that node")
             result = executor(x, *args, **kwargs)
         elif self._progress.measuring:
@@ -77,6 +63,30 @@ class Sampling:
                 result = executor(x, *args, **kwargs)
         self._progress.settle(run.report)
         return result
+
+    def _begin_call(self, executor: Any, x: Tensor) -> tuple[Run, nn.Module, bool] | None:
+        """Also tells whether TorchCompileModel is applied."""
+        base = executor.class_obj
+        model, patcher = getattr(base, "diffusion_model", None), base.current_patcher
+        if self._loading is None or not isinstance(model, nn.Module) or not patcher:
+            return None
+        if model not in self._runs:
+            host = ComfyHost(patcher, base.get_dtype_inference(), self._progress)
+            run = Run(engine(), model, family_of(model), host, self._options, type(base).__name__)
+            host.planned_steps, last = self._steps, self._loading.last
+            if (
+                self._switch is not None
+                and last is not None
+                and last.layers.get("diffusion_model") is model
+            ):
+                host.refill, self._switch = self._switch.deferred, None
+            if last is not None and last.plan is not None and last.plan.model is model:
+                run.resume(last.plan)
+            self._runs[model] = run, host
+            self._progress.follow(run.report, patcher, host.family)
+        run, host = self._runs[model]
+        host.estimate = float(base.memory_required(x.shape))
+        return run, model, bool(patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"))
 
     def close(self) -> list[Plan]:
         runs, self._runs, self._loading, self._switch = self._runs, {}, None, None

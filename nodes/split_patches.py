@@ -4,10 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import comfy.ldm.modules.attention as attention
-from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
-from comfy.ldm.modules.attention import BasicTransformerBlock
-from comfy.ldm.qwen_image.model import QwenImageTransformerBlock
-from comfy.ldm.wan.model import VaceWanAttentionBlock, WanAttentionBlock
 from torch import Tensor, nn
 
 from warmstart.callouts import Callout, Exchange, Results
@@ -15,12 +11,17 @@ from warmstart.errors import Unsupported
 from warmstart.signature import Hidden
 from warmstart.values import Sealed
 
-from . import stand_ins
-from .stand_ins import OVERRIDE
+from .comfyui.attention import OVERRIDE, unchanged
+from .comfyui.compat import class_named
+from .families import BasicTransformerBlock, DoubleStreamBlock, SingleStreamBlock
+
+QwenImageTransformerBlock = class_named("comfy.ldm.qwen_image.model.QwenImageTransformerBlock")
+WanAttentionBlock = class_named("comfy.ldm.wan.model.WanAttentionBlock")
+VaceWanAttentionBlock = class_named("comfy.ldm.wan.model.VaceWanAttentionBlock")
+_Container = class_named("comfy.ldm.modules.attention.AttentionTensorContainer")
 
 Options = dict[str, Any]
 
-OVERRIDE_CALLOUT = "an attention override"
 # A split block stands at this one place, whatever its real one, so that all share their code.
 POSITION = {"block": ("", 0), "block_index": 0}
 _OURS = frozenset({"patches", "patches_replace", OVERRIDE, *POSITION})
@@ -59,10 +60,13 @@ class Splitter:
 
     def override(self) -> Hidden:
         """Without an override of the user's, ComfyUI's attention function runs as it is."""
-        override = self._options.get(OVERRIDE, stand_ins.unchanged)
+        override: Any = self._options.get(OVERRIDE, unchanged)
 
         def run(name: str, args: Any, kwargs: Options, added: Options) -> Results:
             options = {**self._options, **added} if added else self._options
+            if not name:
+                args = (*map(_Container, args[:3]), *args[3:])
+                return (override.container_function(*args, **kwargs, transformer_options=options),)
             function = getattr(attention, name).__wrapped__
             return (override(function, *args, **kwargs, transformer_options=options),)
 
@@ -75,8 +79,15 @@ class Splitter:
                 raise Unsupported(f"it has an attention function of its own ({name})")
             return callout(name, args, kwargs, self._added(transformer_options))[0]
 
-        callout = self._exchange.add(Callout(OVERRIDE_CALLOUT, run, like))
-        return Hidden("attention overridden", stand_in, stand_in)
+        def with_containers(*args: Any, transformer_options: Options, **kwargs: Any) -> Any:
+            args = (*(container.take() for container in args[:3]), *args[3:])
+            return callout("", args, kwargs, self._added(transformer_options))[0]
+
+        callout = self._exchange.add(Callout("an attention override", run, like))
+        if not hasattr(override, "container_function"):
+            return Hidden("attention overridden", stand_in, stand_in)
+        vars(stand_in)["container_function"] = with_containers
+        return Hidden("attention overridden, with containers", stand_in, stand_in)
 
     def _on_inputs(self, name: str, patches: Sequence[Any]) -> Callable[..., Any]:
         def run(q: Any, k: Any, v: Any, added: Options) -> Results:

@@ -1,69 +1,62 @@
-"""Forms of ComfyUI's attention and rotary embedding that trace for any size, and fuse."""
+"""Forms of ComfyUI's and comfy-kitchen's functions that trace for any size, and fuse."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import comfy.ldm.modules.attention as attention
-import comfy.model_management
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from warmstart.fusion.marks import RMS_NORM
 from warmstart.fusion.operators import ROPE
 
-OVERRIDE = "optimized_attention_override"
-_CHOSEN = ("optimized_attention", "optimized_attention_masked")
-# All compute the same function. Some pick their chunks from free memory, which no trace can keep.
-_EXACT = ("pytorch", "basic", "sub_quad", "split", "xformers", "flash")
+from .comfyui import attention
 
-
-def is_attention_approximate() -> bool:
-    """Then the user's choice of kernel is part of the picture, and has to stay."""
-    return bool(comfy.model_management.sage_attention_enabled())
-
-
-def unchanged(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    return function(*args, **kwargs)
-
-
-def exact_attention(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """An attention override that leads to torch's function, which the engine then takes over."""
-    stock = function.__module__ == attention.__name__
-    if stock and function.__name__.removeprefix("attention_") in _EXACT:
-        function = attention.attention_pytorch
-    return function(*args, **kwargs)
+_HEAD_SIZES = (64, 128, 256)  # of comfy-kitchen's int8 attention
 
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    """Some families call attention without `transformer_options`, so no override reaches it."""
-    chosen = attention.optimized_attention
-
-    def overridden(*args: Any, **kwargs: Any) -> Any:
-        if OVERRIDE not in (kwargs.get("transformer_options") or ()):
-            kwargs["transformer_options"] = {OVERRIDE: exact_attention}
-        return chosen(*args, **kwargs)
-
-    _swap(chosen, overridden)
+    swaps = attention.swaps()
+    if kitchen := sys.modules.get("comfy_kitchen"):
+        swaps.append((vars(kitchen), "fp16_linear", _fp16_linear))
+    saved = [(table, name, new, table[name]) for table, name, new in swaps if name in table]
+    for table, name, new, _ in saved:
+        table[name] = new
     try:
         yield
     finally:
-        _swap(overridden, chosen)
+        for table, name, new, old in saved:
+            if table.get(name) is new:
+                table[name] = old
 
 
-def _swap(old: object, new: object) -> None:
-    for module_name, module in sys.modules.copy().items():
-        if module_name.startswith("comfy.ldm."):
-            vars(module).update({name: new for name in _CHOSEN if vars(module).get(name) is old})
+def _fp16_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    residual_scale: Any = None,
+) -> Tensor:
+    """ComfyUI uses it only where torch's own product accumulates in fp16 too."""
+    result = F.linear(x, weight, bias)
+    return result if residual is None else residual + result * residual_scale
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     kitchen = torch.ops.comfy_kitchen
     forms: dict[str, Callable[..., Any]] = {
-        "apply_rope": _rotate_both, "apply_rope1": _rotate,
-        "rms_rope": _norm_and_rotate_both, "rms_rope1": _rotate,
+        "adaln": _adaln, "rms_adaln": _rms_adaln,
+        "int8_attention": partial(_with_whole_heads, "int8_attention"),
+        "int8_attention_masked": partial(_with_whole_heads, "int8_attention_masked"),
     }  # fmt: skip
+    for suffix, halves in (("", False), ("_split_half", True)):
+        forms[f"apply_rope{suffix}"] = partial(_rotate_both, halves)
+        forms[f"rms_rope{suffix}"] = partial(_norm_and_rotate_both, halves)
+        forms[f"apply_rope{suffix}1"] = forms[f"rms_rope{suffix}1"] = partial(_rotate, halves)
     return {
         getattr(kitchen, name).default: form
         for name, form in forms.items()
@@ -71,23 +64,53 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
 
 
-def _rotate_both(q: Tensor, k: Tensor, matrices: Tensor) -> Any:
-    return _pair(_rotate(q, matrices), _rotate(k, matrices))
+def _adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    return (F.layer_norm(x, x.shape[-1:], eps=eps) * (1 + scale) + shift).to(x.dtype)
+
+
+def _rms_adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Any:
+    return (RMS_NORM(x, x.new_ones(x.shape[-1]), eps) * (1 + scale) + shift).to(x.dtype)
+
+
+def _with_whole_heads(name: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    """The operator pads other head sizes too, but then returns strides that it does not state."""
+    size, (*mask, scale) = q.shape[-1], rest
+    if size in _HEAD_SIZES or size > _HEAD_SIZES[-1]:
+        return NotImplemented
+    padding = next(whole for whole in _HEAD_SIZES if whole > size) - size
+    padded = (F.pad(x, (0, padding)) for x in (q, k, v))
+    operator = getattr(torch.ops.comfy_kitchen, name)
+    return operator(*padded, *mask, size**-0.5 if scale is None else scale)[..., :size]
+
+
+def _rotate_both(halves: bool, q: Tensor, k: Tensor, matrices: Tensor) -> Any:
+    return _pair(_rotate(halves, q, matrices), _rotate(halves, k, matrices))
 
 
 def _norm_and_rotate_both(
-    q: Tensor, k: Tensor, matrices: Tensor, q_norm: Tensor, k_norm: Any = None, eps: float = 1e-6
+    halves: bool,
+    q: Tensor,
+    k: Tensor,
+    matrices: Tensor,
+    q_norm: Tensor,
+    k_norm: Any = None,
+    eps: float = 1e-6,
+    rotated_channels: int = 0,  # the shape of `matrices` shows it too
 ) -> Any:
-    k_norm = q_norm if k_norm is None else k_norm
-    return _pair(_rotate(q, matrices, q_norm, eps), _rotate(k, matrices, k_norm, eps))
+    norms = q_norm, q_norm if k_norm is None else k_norm
+    return _pair(
+        *(_rotate(halves, x, matrices, n, eps) for x, n in zip((q, k), norms, strict=True))
+    )
 
 
 def _pair(*rotated: Any) -> Any:
     return NotImplemented if any(x is NotImplemented for x in rotated) else rotated
 
 
-def _rotate(x: Tensor, matrices: Tensor, norm: Tensor | None = None, eps: float = 1e-6) -> Any:
-    """Multiplies each adjacent pair of channels by its 2x2 matrix, which all heads share."""
+def _rotate(
+    halves: bool, x: Tensor, matrices: Tensor, norm: Tensor | None = None, eps: float = 1e-6
+) -> Any:
+    """Multiplies each pair of channels by its 2x2 matrix, which all heads share."""
     if x.ndim != 4 or matrices.shape[3:] != (x.shape[3] // 2, 2, 2):
         return NotImplemented
     heads_first = matrices.shape[2] != 1
@@ -96,5 +119,5 @@ def _rotate(x: Tensor, matrices: Tensor, norm: Tensor | None = None, eps: float 
     sizes = zip(matrices.shape, (*x.shape[:2], 1), strict=False)
     if any(have not in (1, need) for have, need in sizes):
         return NotImplemented
-    rotated = ROPE([x], [] if norm is None else [norm], eps, matrices.squeeze(2))
+    rotated = ROPE([x], [] if norm is None else [norm], eps, matrices.squeeze(2), halves)
     return rotated.transpose(1, 2) if heads_first else rotated

@@ -10,8 +10,10 @@ from comfy_api.latest import io
 
 from warmstart.options import Options
 
-from . import compatibility, schemas
-from .process import custody, engine, loras
+from . import schemas
+from .comfyui import compat
+from .comfyui.compat import Capability
+from .process import engine, enlist, loras
 from .progress import Progress
 
 NONE = "None"
@@ -75,29 +77,46 @@ class SwitchLora(io.ComfyNode):
         strength_clip: float = 1.0,
         clip: Any = None,
     ) -> io.NodeOutput:
-        from .lora_apply import apply
-
         if not math.isfinite(strength_model + strength_clip):
             raise ValueError("Warmstart: a LoRA's strength must be a finite number.")
         options, path = Options.resolve(), _find(lora_name)
         patched, warning, line = model, None, "No LoRA"
         if path is not None and (strength_model != 0 or (clip is not None and strength_clip != 0)):
-            lora = loras().get(path, str(lora_name))
-            patched, clip, warning = apply(lora, model, clip, strength_model, strength_clip)
+            strengths = strength_model, strength_clip
+            patched, clip, warning = _apply(path, str(lora_name), model, clip, *strengths)
             line = f"Applied {path.name}"
         if warning:
             logging.warning("Warmstart: %s", warning)
-        if compatibility.can_attach("a change of LoRA takes as long as with Load LoRA"):
+
+        def attach() -> Any:
             from .attachment import attach_switching
 
-            patched = model.clone() if patched is model else patched
-            attach_switching(patched, options)
-            custody().enlist(model.load_device)
+            switching = attach_switching(patched, options)
+            enlist(model.load_device)
             progress = Progress(getattr(cls.hidden, "unique_id", None))
             progress.show(warning or line, "partial" if warning else "ready")
             if warning:
                 engine().status.note(warning)
-        return io.NodeOutput(patched, clip)
+            return switching
+
+        return io.NodeOutput(compat.attached(Capability.SWITCHING, attach, patched), clip)
+
+
+def _apply(
+    path: Path, name: str, model: Any, clip: Any, *strengths: float
+) -> tuple[Any, Any, str | None]:
+    from .lora_apply import apply, apply_as_stock, try_reading
+    from .lora_file import BadLora
+
+    if compat.capabilities.is_on(Capability.LORA_FILES):
+        try:
+            return apply(loras().get(path, name), model, clip, *strengths)
+        except BadLora:  # unless a good file fails too
+            if compat.capabilities.confirm(Capability.LORA_FILES, try_reading):
+                raise
+        except compat.CHANGES as error:
+            compat.capabilities.tell(Capability.LORA_FILES, error)
+    return *apply_as_stock(_listed(name), model, clip, *strengths), None
 
 
 def _strength(name: str, target: str) -> Any:
@@ -107,15 +126,19 @@ def _strength(name: str, target: str) -> Any:
     )
 
 
+def _listed(name: object) -> object:
+    """As ComfyUI's list spells it, if it is there. Windows' separators do on any system."""
+    listed, spelt = folder_paths.get_filename_list("loras"), str(name).replace("\\", "/")
+    if name in listed:
+        return name
+    return next((known for known in listed if known.replace("\\", "/") == spelt), None)
+
+
 def _find(name: object) -> Path | None:
-    """Only a name from ComfyUI's list leads to a file. Windows' separators do on any system."""
+    """Only a name from ComfyUI's list leads to a file."""
     if name is None or name == NONE:
         return None
-    listed = folder_paths.get_filename_list("loras")
-    if name not in listed:
-        spelt = str(name).replace("\\", "/")
-        name = next((known for known in listed if known.replace("\\", "/") == spelt), name)
-    path = folder_paths.get_full_path("loras", name) if name in listed else None
-    if path is None:
+    listed = _listed(name)
+    if (path := listed and folder_paths.get_full_path("loras", listed)) is None:
         raise FileNotFoundError(f"Warmstart: there is no LoRA {name!r} in the loras folder.")
-    return Path(path)
+    return Path(str(path))

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from comfy.ldm.modules.attention import SpatialTransformer
-from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock, Upsample
 from torch import Tensor, nn
 
 from warmstart.channels_last import (
@@ -15,6 +13,13 @@ from warmstart.channels_last import (
     transposed,
 )
 from warmstart.families import Rewrite
+
+from .comfyui.compat import class_named
+from .layers import is_packed
+
+SpatialTransformer = class_named("comfy.ldm.modules.attention.SpatialTransformer")
+ResBlock = class_named("comfy.ldm.modules.diffusionmodules.openaimodel.ResBlock")
+Upsample = class_named("comfy.ldm.modules.diffusionmodules.openaimodel.Upsample")
 
 
 def _is_made_of(layers: Any, *kinds: type[nn.Module]) -> bool:
@@ -28,6 +33,8 @@ def _is_made_of(layers: Any, *kinds: type[nn.Module]) -> bool:
 def _is_stock(layer: Any, kind: type[nn.Module]) -> bool:
     """A rewrite reads a layer's weights and never calls it, so a subclass would be ignored."""
     known = type(layer) is kind or type(layer).__module__ == "comfy.ops"
+    if kind is nn.Linear and is_packed(layer):  # which is called, in its twin's form
+        return layer.bias is not None
     return known and isinstance(layer, kind) and getattr(layer, "bias", True) is not None
 
 
@@ -54,7 +61,10 @@ def _is_plain_transformer(block: Any) -> bool:
     if type(block) is not SpatialTransformer or not _is_stock(block.norm, nn.GroupNorm):
         return False
     kind = nn.Linear if block.use_linear else nn.Conv2d
-    return all(_is_stock(p, kind) and is_pointwise(p) for p in (block.proj_in, block.proj_out))
+    return all(
+        _is_stock(layer, kind) and (block.use_linear or is_pointwise(layer))
+        for layer in (block.proj_in, block.proj_out)
+    )
 
 
 def _transformer(

@@ -21,6 +21,7 @@ from warmstart.vae import reports
 from warmstart.vae.speedup import Speedup
 
 from . import vae_families
+from .comfyui import compat
 from .host import ComfyHost
 from .process import engine
 from .progress import Progress
@@ -37,10 +38,12 @@ def attach(vae: Any, options: Options, node_id: str | None, *, measure: bool) ->
             reports.note_eager(engine(), _report(vae), reason)
         Progress(node_id).show(reason)
         return vae
-    fast = copy.copy(vae)
-    fast.__class__ = FastVAE
-    fast.warmstart = _Settings(options, node_id, measure)
-    return fast
+    return _sped_up(copy.copy(vae), _Settings(options, node_id, measure))
+
+
+def _sped_up(vae: Any, settings: "_Settings") -> Any:
+    vae.__class__, vae.warmstart = FastVAE, settings
+    return vae
 
 
 class _Settings:
@@ -58,6 +61,10 @@ class _Settings:
 
 class FastVAE(comfy.sd.VAE):
     warmstart: _Settings
+
+    def clone(self) -> Any:
+        """Where ComfyUI has this method, it makes a plain VAE."""
+        return _sped_up(getattr(super(), "clone", partial(copy.copy, self))(), self.warmstart)
 
     def decode(self, *args: Any, **kwargs: Any) -> Any:
         return _call(self, "decode", args, kwargs)
@@ -92,12 +99,15 @@ def _call(vae: FastVAE, method: str, args: Any, kwargs: Any) -> Any:
                 result = stock(passing.vae)
         except Unsupported as error:
             reason = str(error)
+        except compat.CHANGES as error:  # if the input is at fault, ComfyUI's own way says so
+            reason = compat.explain(error)
         else:
             reports.note_fast(report, *passing.speedup.latest)
             return result
+        result = stock(vae)
         reports.note_eager(engine(), report, reason)
         engine().status.count({"eager_calls": 1})
-        return stock(vae)
+        return result
     finally:
         progress.settle(report)
         progress.close()

@@ -6,7 +6,8 @@ from comfy_api.latest import io
 
 from warmstart.options import Options
 
-from . import compatibility, schemas
+from . import schemas
+from .comfyui import compat
 
 
 class VaeSpeedup(io.ComfyNode):
@@ -43,9 +44,10 @@ class VaeSpeedup(io.ComfyNode):
     @classmethod
     def execute(cls, vae: Any, measure: bool = True) -> io.NodeOutput:
         options = Options.resolve()
-        if not compatibility.can_attach("the VAE runs as it is"):
-            return io.NodeOutput(vae)
-        from .vae import attach
 
-        node_id = getattr(cls.hidden, "unique_id", None)
-        return io.NodeOutput(attach(vae, options, node_id, measure=measure))
+        def attach() -> Any:
+            from .vae import attach
+
+            return attach(vae, options, getattr(cls.hidden, "unique_id", None), measure=measure)
+
+        return io.NodeOutput(compat.attached(compat.Capability.VAE, attach, vae))

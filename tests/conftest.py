@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import support
-from support import models, quantised
+from support import models
 
 support.load_plugin()
 if not torch.cuda.is_available():
@@ -34,5 +34,4 @@ def model_folder():
     folder = support.CHECKOUT / ".dev" / "models"
     for name in models.SMALL:
         models.write(folder, name)
-    quantised.write_all(folder)
     return folder

@@ -37,8 +37,9 @@ def test_backend_imports_only_torch_triton_and_itself():
 
 def test_nodes_reach_the_backend_only_as_warmstart():
     for path, text in sources("nodes").items():
+        depth = len(path.relative_to(CHECKOUT / "nodes").parts)
         assert all(
-            level <= 1 and not name.startswith("backend") for level, name in imports(text)
+            level <= depth and not name.startswith("backend") for level, name in imports(text)
         ), path
 
 

@@ -55,7 +55,16 @@ class Install:
         if python is None and importlib.util.find_spec("torchsde") is None:  # this is not its own
             python = next((str(p) for name in _PYTHONS if (p := self.folder / name).exists()), None)
         database = ["--database-url", "sqlite:///:memory:"]  # the user's own ComfyUI locks the file
-        return [python or sys.executable, str(main), *database, *self.flags]
+        return [python or sys.executable, str(main), *database, *self._without_scan(), *self.flags]
+
+    def _without_scan(self) -> list[str]:
+        """Later releases index every model and output at their start, unless they are told not to."""
+        wanted = "--disable-assets"
+        with suppress(OSError):
+            known = f'"{wanted}"'.encode() in (self.folder / "comfy" / "cli_args.py").read_bytes()
+            if known and not any("assets" in flag for flag in self.flags if flag[:2] == "--"):
+                return [wanted]
+        return []
 
 
 class ComfyUI:

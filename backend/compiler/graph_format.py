@@ -60,7 +60,8 @@ def _encode(value: Any, positions: dict[fx.Node, int]) -> Any:
 
 def import_operators(nodes: list[dict[str, Any]]) -> None:
     """Call it before tracing `run`, or a tensor made by an import would join the graph."""
-    importlib.import_module("warmstart.fusion.patterns")
+    for module in ("fusion.patterns", "ops.two_steps", "weights.inputs"):
+        importlib.import_module(f"warmstart.{module}")
     for node in nodes:
         if node["target"].startswith("op:"):
             namespace, operator, _ = node["target"][3:].split(".")

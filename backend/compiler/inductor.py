@@ -117,7 +117,7 @@ def build(job: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
         torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex),  # type: ignore[attr-defined]
     ):
         graph = symbols.trace(function, inputs)
-        rehearse(graph.graph, device, Path(job["kernel_folder"]))
+        rehearse(graph.graph, device, Path(job["kernel_folder"]), job["unpacked"])
         with torch._guards.tracing(torch._guards.TracingContext(symbols.mode)):
             artifact = torch._inductor.standalone_compile(
                 graph, inputs, dynamic_shapes="from_tracing_context"

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_ALIGNMENT = 16  # channels; cuBLAS multiplies no other fp8 matrices
 _FEW_ROWS = 128  # for some such fp8 products with a bias, cuBLAS has no fast accumulation
 
 
@@ -19,16 +20,37 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def scaled_linear(
-    x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """Both matrices are fp8, with a column of scales. The result is bf16."""
-    if not x.is_cuda:
-        wide = F.linear(x.float() * x_scales, weight.float() * scales)
-        return (wide if bias is None else wide + bias).bfloat16()
-    bias = None if bias is None else bias.bfloat16()
-    product = partial(
-        torch._scaled_mm, x, weight.T, x_scales, scales.T, bias, out_dtype=torch.bfloat16
-    )
+    """Both matrices are fp8, and both have one scale or a column of them."""
+    aligned = not (weight.shape[0] % _ALIGNMENT or weight.shape[1] % _ALIGNMENT)
+    if not (x.is_cuda and aligned and weight.dtype == torch.float8_e4m3fn):
+        wide = dtype if x.is_cuda else torch.float32
+        x, weight = x.to(wide).mul_(x_scales), weight.to(wide).mul_(scales)
+        return F.linear(x, weight, None if bias is None else bias.to(wide)).to(dtype)
+    if x_scales.ndim:  # such a product is written only in bf16
+        bias = None if bias is None else bias.bfloat16()
+        return _scaled(x, x_scales, weight, scales.T, bias, torch.bfloat16).to(dtype)
+    scales = scales.float().reshape(())
+    if bias is not None and dtype == torch.float32:  # which takes no bias
+        return _scaled(x, x_scales, weight, scales, None, dtype).add_(bias)
+    return _scaled(x, x_scales, weight, scales, bias, dtype)
+
+
+def _scaled(
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    product = partial(torch._scaled_mm, x, weight.T, x_scales, scales, bias, out_dtype=dtype)
     if len(x) > _FEW_ROWS:
         try:
             return product(use_fast_accum=True)

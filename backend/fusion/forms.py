@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import reference
-from .operators import ACCUMULATE, QUANTISE, SCALED_LINEAR
+from .operators import ACCUMULATE, QUANTISE
 
 
 def add_linear(skip: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -23,20 +22,21 @@ def linear_of_both(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor |
     return total
 
 
-def quantised(x: Tensor) -> list[Tensor]:
-    """Its rows in fp8, and their scales. Inductor joins this to the kernel that makes `x`."""
-    scales = reference.row_scales(x)
-    return [(x.float() * scales.reciprocal()).to(reference.FP8), scales]
-
-
-def quantised_gelu(x: Tensor, before: Tensor | None) -> list[Tensor]:
+def quantised_gelu(x: Tensor, before: Tensor | None, scale: Tensor | None) -> list[Tensor]:
+    """As `fp8.rounded`, of `before` joined with the GELU of `x`."""
     rows = [None if part is None else part.flatten(0, -2) for part in (x, before)]
-    return [part.view(*x.shape[:-1], part.shape[1]) for part in QUANTISE(*rows)]
+    values, scales = (part.view(*x.shape[:-1], part.shape[1]) for part in QUANTISE(*rows, scale))
+    return [values, scales if scale is None else scale.float().reshape(())]
 
 
-def scaled_linear(
-    given: list[Tensor], weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    x, x_scales = (part.flatten(0, -2).contiguous() for part in given)
-    product = SCALED_LINEAR(x, x_scales, weight, scales, bias)
-    return product.view(*given[0].shape[:-1], len(weight)).to(dtype)
+def gain_and_shift(x: Tensor, steps: list[list[Tensor | None]]) -> list[Tensor]:
+    """One gain and one shift for each sample of `x`, from several of them in a row."""
+    gain = torch.ones(1, x.shape[-1], dtype=torch.float32, device=x.device)
+    shift = torch.zeros_like(gain)
+    for step in steps:
+        factor, term = (None if v is None else v.reshape(-1, x.shape[-1]) for v in step)
+        if factor is not None:
+            gain, shift = gain * factor, shift * factor
+        if term is not None:
+            shift = shift + term
+    return [part.contiguous() for part in torch.broadcast_tensors(gain, shift)]

@@ -1,8 +1,9 @@
 """The operators that patterns put in a graph. The compiler treats them as opaque."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from .. import attention
 from ..compiler import products
 from ..custom_ops import define, holding
 from ..errors import is_out_of_memory, summary
-from ..kernels import Kernels, reference
+from ..kernels import Kernels, references, rounding
 from ..status import Status
 
 _current: ContextVar["Fused | None"] = ContextVar("warmstart_fused", default=None)
+_with_kernels = ContextVar("warmstart_kernels", default=False)
 
 
 class Fused:
@@ -25,13 +27,23 @@ class Fused:
     def __init__(self, kernels: Callable[[torch.device], Kernels | None], status: Status) -> None:
         self._kernels, self._status = kernels, status
         self._failed: set[tuple[str, torch.device]] = set()
+        self._guarded: dict[torch.device, Kernels] = {}
         #: By shape: whether one product over several weights has the bits of one for each.
         self.same_bits: dict[Hashable, bool] = {}
 
-    def active(self) -> AbstractContextManager[None]:
-        return holding(_current, self)
+    @contextmanager
+    def active(self, with_kernels: bool = True) -> Iterator[None]:
+        with holding(_current, self), holding(_with_kernels, with_kernels):
+            yield
 
-    def call(self, name: str, device: torch.device, *args: Any) -> Any:
+    def kernels(self, device: torch.device) -> Kernels:
+        if device not in self._guarded:
+            self._guarded[device] = Kernels(
+                *(partial(self._call, name, device) for name in Kernels._fields)
+            )
+        return self._guarded[device]
+
+    def _call(self, name: str, device: torch.device, *args: Any) -> Any:
         """A kernel that Triton cannot build here costs its own gain, and not the block's."""
         kernels = None if (name, device) in self._failed else self._kernels(device)
         if kernels is not None:
@@ -42,15 +54,18 @@ class Fused:
                     raise
                 self._failed.add((name, device))
                 self._status.say_once(f"the {name} kernel is not used: {summary(error)}.")
-        return getattr(reference, name)(*args)
+        return getattr(references(), name)(*args)
+
+
+def active_kernels(device: torch.device) -> Kernels:
+    fused = _current.get()
+    return fused.kernels(device) if fused and _with_kernels.get() else references()
 
 
 def _kernel(name: str) -> Callable[..., Any]:
     def run(first: Any, *rest: Any) -> Any:
-        fused, x = _current.get(), first if isinstance(first, Tensor) else first[-1]
-        if fused is None or not x.numel():
-            return getattr(reference, name)(first, *rest)
-        return fused.call(name, x.device, first, *rest)
+        x = first if isinstance(first, Tensor) else first[-1]
+        return getattr(active_kernels(x.device) if x.numel() else references(), name)(first, *rest)
 
     return run
 
@@ -99,9 +114,9 @@ def _rotated_like(parts: Sequence[Tensor], *_: object) -> Tensor:
     return parts[0].new_empty(samples, sum(part.shape[1] for part in parts), *rest)
 
 
-def _quantised_like(x: Tensor, before: Tensor | None) -> tuple[Tensor, Tensor]:
+def _quantised_like(x: Tensor, before: Tensor | None, _: Any) -> tuple[Tensor, Tensor]:
     rows, width = x.shape[0], x.shape[1] + (0 if before is None else before.shape[1])
-    return x.new_empty(rows, width, dtype=reference.FP8), x.new_empty(rows, 1, dtype=torch.float32)
+    return x.new_empty(rows, width, dtype=rounding.FP8), x.new_empty(rows, 1, dtype=torch.float32)
 
 
 ACCUMULATE = define(
@@ -124,20 +139,12 @@ PROJECT_AND_ATTEND = define(
     _attended_like,
 )
 ROPE = define(
-    "rope(Tensor[] parts, Tensor[] weights, float eps, Tensor matrices) -> Tensor",
+    "rope(Tensor[] parts, Tensor[] weights, float eps, Tensor matrices, bool halves) -> Tensor",
     _kernel("rope"),
     _rotated_like,
 )
 QUANTISE = define(
-    "quantise(Tensor x, Tensor? before) -> (Tensor, Tensor)",
+    "quantise(Tensor x, Tensor? before, Tensor? scale) -> (Tensor, Tensor)",
     _kernel("quantise"),
     _quantised_like,
-)
-SCALED_LINEAR = define(
-    "scaled_linear(Tensor x, Tensor x_scales, Tensor w, Tensor w_scales, Tensor? bias) -> Tensor",
-    products.scaled_linear,
-    lambda x, _, weight, *__: x.new_empty(x.shape[0], len(weight), dtype=torch.bfloat16),
-)
-DEQUANTISE = define(
-    "dequantise(Tensor weight, Tensor scales, ScalarType dtype) -> Tensor", reference.dequantise
 )

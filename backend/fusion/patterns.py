@@ -21,8 +21,9 @@ from ..compiler.nodes import (
     value,
 )
 from ..kernels import reference
+from ..ops import fp8, int8
 from ..options import Options
-from . import forms, operators
+from . import eight_bits, forms, operators
 from .marks import LINEAR, PLAIN, RMS_NORM
 
 _ALIGNMENT = 16  # channels
@@ -39,7 +40,7 @@ def _available(device: torch.device, with_kernels: bool) -> list[str]:
         return []
     # Only there was our matrix product measured to beat cuBLAS's.
     hopper = device.type == "cpu" or torch.cuda.get_device_capability(device) == (9, 0)
-    own = ["rope", *["geglu"] * hopper] if with_kernels else []
+    own = ["int8", "rope", *["geglu"] * hopper] if with_kernels else []
     return ["gelu", "norms", "qkv", "sums", *own]
 
 
@@ -50,7 +51,7 @@ def fuse(graph: fx.Graph, names: Collection[str]) -> None:
             for node in [node for node in graph.nodes if node.target is target]:
                 pattern(node)
             graph.eliminate_dead_code(nodes.has_effect)
-    plain: dict[Any, Callable[..., Any]] = {**PLAIN, operators.DEQUANTISE: reference.dequantise}
+    plain: dict[Any, Callable[..., Any]] = dict(PLAIN)
     if "rope" not in names:
         plain[operators.ROPE] = reference.rope
     for node in graph.nodes:
@@ -64,22 +65,6 @@ def _is_plain_linear(node: Any) -> bool:
     result, weight = value(node), value(node.args[1])
     narrow = result.dtype.itemsize == 2 or result.device.type == "cpu"
     return narrow and all(type(size) is int and size % _ALIGNMENT == 0 for size in weight.shape)
-
-
-def _fp8(linear: Node) -> None:
-    x, weight, bias = linear.args
-    weight, _ = origin(weight)
-    if not calls(weight, operators.DEQUANTISE) or not value(linear).is_contiguous():
-        return
-    *before, last = nodes.last_joined(x) or [x]
-    last, swapped = origin(last)
-    if nodes.is_gelu(last, "tanh") and not swapped and undisturbed(last, linear):
-        rows = insert(linear, forms.quantised_gelu, last.args[0], before[0] if before else None)
-    else:
-        shared = (user for user in x.users if calls(user, forms.quantised))
-        known = next((user for user in shared if undisturbed(user, linear)), None)
-        rows = known or insert(linear, forms.quantised, x)
-    replace(linear, forms.scaled_linear, rows, *weight.args[:2], bias, value(linear).dtype)
 
 
 def _geglu(linear: Node) -> None:
@@ -181,7 +166,7 @@ def _normed_parts(node: Node, swapped: bool) -> Iterator[tuple[Node, bool, Node]
 
 
 def _norm_into_rope(rope: Node) -> None:
-    (x, *more), weights, _, matrices = rope.args
+    (x, *more), weights, _, matrices, halves = rope.args
     found = [] if more or weights else list(_normed_parts(x, False))
     parts = list(filter(None, found))
     if not parts or len(parts) != len(found) or len({norm.args[2] for *_, norm in parts}) != 1:
@@ -197,12 +182,14 @@ def _norm_into_rope(rope: Node) -> None:
         elif undisturbed(origin(raw)[0], rope):
             raw, swapped = origin(raw, swapped)
         inputs.append(insert(rope, aten.transpose.int, raw, 1, 2) if swapped else raw)
-    rope.args = inputs, [norm.args[1] for *_, norm in parts], parts[0][2].args[2], matrices
+    rope.args = inputs, [norm.args[1] for *_, norm in parts], parts[0][2].args[2], matrices, halves
 
 
 #: The name that `WARMSTART_DISABLE` knows it by, the nodes that it is given, and the pattern.
 _PATTERNS: list[tuple[str | None, Any, Callable[[Node], None]]] = [
-    (None, LINEAR, _fp8),
+    (None, fp8.LINEAR, eight_bits.fp8_linear),
+    ("int8", aten.mul_.Tensor, eight_bits.out_of_place),
+    ("int8", int8.LINEAR, eight_bits.int8_linear),
     ("geglu", LINEAR, _geglu),
     ("gelu", LINEAR, _split_off_gelu),
     ("gelu", LINEAR, _gelu),

@@ -1,8 +1,8 @@
 """Warmstart's own kernels. `reference` says what each computes; channels are always innermost."""
 
+import functools
 import importlib
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import toolchain
 from ..errors import Unsupported, summary
-from . import reference
+from . import gguf_blocks, reference, rounding
 
 if TYPE_CHECKING:
     from .launch import Launcher
@@ -29,17 +29,23 @@ class Kernels(NamedTuple):
     rope: Callable[..., Tensor]
     attend: Callable[..., Tensor]
     quantise: Callable[..., tuple[Tensor, Tensor]]
+    int8_rows: Callable[..., tuple[Tensor, Tensor]]
+    int8_product: Callable[..., Tensor]
+    widen: Callable[..., Tensor]
+    unpack: Callable[..., Tensor]
 
 
 _IN_GROUP_NORM = ("gather_moments", "add_with_moments")  # the others have a module of their name
 
 
+@functools.cache
 def references() -> Kernels:
-    return Kernels(*(getattr(reference, name) for name in Kernels._fields))
+    found = vars(gguf_blocks) | vars(rounding) | vars(reference)
+    return Kernels(*(found[name] for name in Kernels._fields))
 
 
 def launched_by(launcher: "Launcher") -> Kernels:
-    return Kernels(*(partial(_function(name), launcher) for name in Kernels._fields))
+    return Kernels(*(functools.partial(_function(name), launcher) for name in Kernels._fields))
 
 
 def load(device: torch.device, cache: Path | None = None) -> Kernels:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .binaries import kept_in
 
@@ -53,7 +54,7 @@ class Launcher:
             special = [i for i in plain if not kernel.params[i].do_not_specialize]
             self._special[kernel.fn] = special
         # What Triton tells apart: a pointer's type or an integer's width, alignment, and ones.
-        traits = [
+        traits: list[Hashable] = [
             (
                 getattr(args[i], "dtype", None) or args[i] < 2**31,
                 values[i] % 16 == 0,
@@ -61,6 +62,7 @@ class Launcher:
             )
             for i in special
         ]
+        traits += [arg.base.dtype for arg in args if isinstance(arg, TensorDescriptor)]
         key = (kernel.fn, args[0].device, warps, stages, *traits, *constants.values())
         compiled = self._compiled.get(key)
         if compiled is None:

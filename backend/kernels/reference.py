@@ -1,4 +1,4 @@
-"""What each kernel computes, in plain PyTorch."""
+"""What each kernel computes, in plain PyTorch. Those on 8 bits and on GGUF have their own files."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FP8, FP8_MOST = torch.float8_e4m3fn, 448.0
-LEAST_BOUND = 1e-12  # so that a row of zeros has a scale
 MOST_KEYS = 128  # of `attend`
 
 
@@ -104,45 +102,33 @@ def geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def rope(
-    parts: Sequence[Tensor], weights: Sequence[Tensor], eps: float, matrices: Tensor
+    parts: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    eps: float,
+    matrices: Tensor,
+    halves: bool = False,
 ) -> Tensor:
     """Joins parts of (samples, tokens, heads, channels), and rotates each pair of channels.
 
     `matrices` are (samples or 1, tokens or 1, pairs, 2, 2). With `weights`, each part first has an
-    RMS norm, over a head or over all heads: as many channels as its weight has.
+    RMS norm, over a head or over all heads: as many channels as its weight has. A pair is two
+    neighbours, or with `halves` one channel from each half of a head.
     """
     wide = [_wide(part) for part in parts]
     for index, weight in enumerate(weights):
         rows = wide[index].flatten(2).unflatten(2, (-1, len(weight)))
         wide[index] = F.rms_norm(rows, weight.shape, _wide(weight), eps).reshape(wide[index].shape)
-    pairs, matrices = torch.cat(wide, 1).unflatten(3, (-1, 1, 2)), matrices[:, :, None]
+    joined, matrices = torch.cat(wide, 1), matrices[:, :, None]
+    pairs = joined.unflatten(3, (2, -1)).mT if halves else joined.unflatten(3, (-1, 2))
+    pairs = pairs[..., None, :]
     rotated = matrices[..., 0] * pairs[..., 0] + matrices[..., 1] * pairs[..., 1]
-    return rotated.flatten(3).to(parts[0].dtype).contiguous()
+    return (rotated.mT if halves else rotated).flatten(3).to(parts[0].dtype).contiguous()
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """Attention on (samples, tokens, heads, channels)."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).contiguous()
-
-
-def quantise(x: Tensor, before: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Rows of `before` followed by the tanh GELU of `x`, in fp8, and the scale of each row.
-
-    GELU makes nothing larger, so the scale can come from `x` itself.
-    """
-    given = [_wide(part) for part in (before, x) if part is not None]
-    scales = row_scales(torch.cat(given, 1))
-    values = torch.cat([*given[:-1], F.gelu(given[-1], approximate="tanh")], 1)
-    return (values / scales).to(FP8), scales
-
-
-def dequantise(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return (weight.float() * scales).to(dtype)
-
-
-def row_scales(x: Tensor) -> Tensor:
-    return x.abs().amax(-1, keepdim=True).float().clamp_min(LEAST_BOUND) / FP8_MOST
 
 
 def _wide(x: Tensor) -> Tensor:

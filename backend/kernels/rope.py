@@ -27,6 +27,7 @@ def _rope(
     matrix_tokens: tl.tensor,
     eps: tl.tensor,
     NORMED: tl.constexpr,  # how many channels share a norm
+    HALVES: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ALL_HEADS: tl.constexpr,
@@ -34,12 +35,15 @@ def _rope(
 ) -> None:
     token, sample = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     head, channel = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, ALL_WIDTH)[None, :]
-    used = (head < HEADS) & (channel < WIDTH)
+    present = channel < WIDTH
+    if HALVES:  # the two channels of a pair become neighbours in the tile
+        channel = channel // 2 + channel % 2 * (WIDTH // 2)
+    used = (head < HEADS) & present
     x += sample * sample_stride + token * token_stride
     value = tl.load(x + head.to(tl.int64) * head_stride + channel, used, other=0.0).to(tl.float32)
     if NORMED == WIDTH:
         value *= tl.rsqrt(tl.sum(value * value, 1) / NORMED + eps)[:, None]
-        value *= tl.load(weight + channel, channel < WIDTH).to(tl.float32)
+        value *= tl.load(weight + channel, present).to(tl.float32)
     elif NORMED:
         value *= tl.rsqrt(tl.sum(value * value) / NORMED + eps)
         value *= tl.load(weight + head * WIDTH + channel, used).to(tl.float32)
@@ -60,6 +64,7 @@ def rope(
     weights: Sequence[Tensor],
     eps: float,
     matrices: Tensor,
+    halves: bool = False,
 ) -> Tensor:
     samples, _, heads, width = parts[0].shape
     tokens, first = sum(part.shape[1] for part in parts), 0
@@ -73,7 +78,7 @@ def rope(
             *part.stride()[:3], first, tokens, *matrices.shape[:2], float(eps),
             warps=8 if tile[0] * tile[1] > 4096 else 4,
             NORMED=weights[index].numel() if weights else 0,
-            HEADS=heads, WIDTH=width, ALL_HEADS=tile[0], ALL_WIDTH=tile[1],
+            HALVES=halves, HEADS=heads, WIDTH=width, ALL_HEADS=tile[0], ALL_WIDTH=tile[1],
         )  # fmt: skip
         first += part.shape[1]
     return out

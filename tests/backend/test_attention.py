@@ -42,7 +42,7 @@ def test_fastest_kernel_is_measured_once_ever(tmp_path, monkeypatch):
         return tuner.choices
 
     first = attend(attention.AttentionTuner(Store(tmp_path)), 2048)
-    monkeypatch.delattr(attention, "_microseconds")
+    monkeypatch.delattr(attention.tuning, "fastest")
     monkeypatch.delattr(attention, "_build_both_kernels")
     assert len(first) == 1
     assert attend(attention.AttentionTuner(Store(tmp_path)), 3001) == first

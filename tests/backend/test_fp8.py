@@ -5,9 +5,9 @@ import torch
 
 from support import toys
 from support.workflows import error
-from warmstart import fp8
-from warmstart.fusion.operators import SCALED_LINEAR
-from warmstart.kernels import reference
+from warmstart.kernels import rounding
+from warmstart.weights import narrowing
+from warmstart.weights.formats import Fp8
 
 CPU = torch.device("cpu")
 
@@ -24,7 +24,7 @@ class Patching(toys.ToyHost):
 
 
 def test_copies_follow_the_weights_and_give_the_same_bits_as_none(engine, monkeypatch):
-    monkeypatch.setattr(fp8, "_LEAST_SIDE", toys.WIDTH)
+    monkeypatch.setattr(narrowing, "_LEAST_SIDE", toys.WIDTH)
     model, x, host = toys.Stack(), toys.tokens(), Patching(CPU, torch.float32)
 
     def checked(step, compiles=0):
@@ -46,25 +46,27 @@ def test_copies_follow_the_weights_and_give_the_same_bits_as_none(engine, monkey
 
 
 def test_weights_that_were_stored_in_fp8_keep_their_values():
-    stored = (torch.randn(32, 64) * torch.logspace(-2, 2, 32)[:, None]).to(reference.FP8)
+    stored = (torch.randn(32, 64) * torch.logspace(-2, 2, 32)[:, None]).to(rounding.FP8)
     stored = torch.cat([stored.bfloat16(), torch.zeros(1, 64, dtype=torch.bfloat16)])
-    (restored,) = fp8.restored(fp8.narrowed([stored], [0]), 1, torch.bfloat16)
-    assert torch.equal(restored, stored)
+    (narrowed,) = narrowing.narrowed([stored], [0])
+    assert torch.equal(narrowed.dequantize(torch.bfloat16), stored)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("depth", [3072, 12288, 15360])
 def test_scaled_product_takes_any_number_of_rows(depth):
-    if lack := fp8.missing(torch.device("cuda", 0)):
+    if lack := narrowing.missing(torch.device("cuda", 0)):
         pytest.skip(lack)
     for rows, width in itertools.product([1, 6, 77, 265, 271, 4173], [3072, 12288, 21504]):
         x, weight = (torch.randn(n, depth, device="cuda").bfloat16() for n in (rows, width))
-        x8, weight8, x_scales, scales = fp8.narrowed([x, weight], [0, 1])
-        result = SCALED_LINEAR(x8, x_scales, weight8, scales, weight[:, 0].contiguous())
-        assert error(result, x @ weight.T + weight[:, 0]) < 0.05
+        (by_row,), one = narrowing.narrowed([weight], [0]), torch.ones((), device="cuda")
+        whole = Fp8(by_row.shape, x.dtype, weight.to(rounding.FP8), one, True, one / 64)
+        for form in (by_row, whole):
+            result = form.linear(x, weight[:, 0].contiguous())
+            assert error(result, x @ weight.T + weight[:, 0]) < 0.05
 
 
 @pytest.mark.gpu
 def test_card_says_whether_it_has_fp8():
     has_units = torch.cuda.get_device_capability() >= (8, 9)
-    assert (fp8.missing(torch.device("cuda", 0)) is None) == has_units
+    assert (narrowing.missing(torch.device("cuda", 0)) is None) == has_units

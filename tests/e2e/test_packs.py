@@ -7,16 +7,18 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support import quantised
+from support import models, quantised
 from support.server import Server
 from support.workflows import COMPILE, error, lora, stock, switch, text_to_image
 
-PACKS = [Path(os.environ.get("COMFYUI_PACKS", ""), name).absolute()
-         for name in ("ComfyUI-GGUF", "ComfyUI_IPAdapter_plus")]  # fmt: skip
-pytestmark = pytest.mark.skipif(
-    not all(pack.is_dir() for pack in PACKS),
-    reason="COMFYUI_PACKS has no checkouts of ComfyUI-GGUF and ComfyUI_IPAdapter_plus",
-)
+_FOLDER = Path(os.environ.get("COMFYUI_PACKS", "")).absolute()
+PACKS = [p for name in ("ComfyUI-GGUF", "ComfyUI_IPAdapter_plus") if (p := _FOLDER / name).is_dir()]
+
+
+def needs(name):
+    return pytest.mark.skipif(_FOLDER / name not in PACKS, reason=f"COMFYUI_PACKS has no {name}")
+
+
 FLAGS = {"cpu": ["--cpu"], "default": [], "offloaded": ["--disable-dynamic-vram", "--novram"]}
 
 
@@ -31,10 +33,6 @@ def mode(request):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model_folder, store, mode):
     base = tmp_path_factory.mktemp("packs")
-    quantised.write_gguf(base / "models", model_folder, "small_flux_gguf", "small_flux", "flux")
-    quantised.write_gguf(
-        base / "models", model_folder, "small_sd15_gguf", "small_sd15_other", "sd1"
-    )
     _write_adapter(base)
     env = {"WARMSTART_CACHE_DIR": store}
     with Server(base, model_folder, *FLAGS[mode], env=env, packs=PACKS) as running:
@@ -63,18 +61,37 @@ def compare(server, mode, model, nodes=(), **settings):
     return ours
 
 
+@needs("ComfyUI-GGUF")
 @pytest.mark.parametrize(
-    ("model", "name"), [("small_flux_gguf", "small_flux_lora"), ("small_sd15_gguf", "small_lora")]
+    ("model", "name"),
+    [
+        ("small_flux", "small_flux_lora"),
+        ("tiny_wan21", "tiny_wan21_lora"),
+        ("small_sd15_other", "small_lora"),
+    ],
 )
-def test_gguf_runs_compiled_and_takes_loras(server, mode, model, name):
-    base = compare(server, mode, model)
-    for node in (switch(name), lora(name, -1.0)):
-        patched = compare(server, mode, model, [node])
-        assert error(patched.latent, base.latent) > 5e-2
-        assert patched.counted["traces"] == 0
-    assert error(compare(server, mode, model, [switch(None)]).latent, base.latent) == 0
+def test_gguf_is_unpacked_by_compiled_code_and_takes_loras(server, mode, model_folder, model, name):
+    models.write(model_folder, name)
+    quantised.write(model_folder, model, "gguf")
+    settings = {"stored": "gguf", "steps": 2 if mode == "cpu" else 5}
+    base = compare(server, mode, model, **settings)
+    for nodes in ([switch(name)], [lora(name, -1.0), switch(name, 0.3)]):
+        patched = compare(server, mode, model, nodes, **settings)
+        assert error(patched.latent, base.latent) > 2e-2
+        assert patched.counted["traces"] == patched.counted["callouts"] == 0
+        assert (patched.counted["replays"] > 0) == (mode == "default" and "wan" not in model)
+    assert error(compare(server, mode, model, [switch(None)], **settings).latent, base.latent) == 0
 
 
+@needs("ComfyUI-GGUF")
+def test_rarer_gguf_types_are_unpacked_by_the_pack_for_the_same_code(server, mode, model_folder):
+    for stored in ("gguf", "gguf_rare"):
+        quantised.write(model_folder, "small_flux", stored)
+        result = compare(server, mode, "small_flux", [lora("small_flux_lora")], stored=stored)
+    assert result.counted["traces"] == 0 < result.counted["callouts"]
+
+
+@needs("ComfyUI_IPAdapter_plus")
 def test_each_ipadapter_weight_gives_its_own_picture(server, mode):
     def adapted(weight, end=1.0):
         def edit(graph, inputs):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
+from comfy.ldm.lumina.model import JointTransformerBlock
 from comfy.ldm.modules.attention import BasicTransformerBlock
 from comfy.ldm.qwen_image.model import QwenImageTransformerBlock
 from comfy.ldm.wan.model import WanAttentionBlock
@@ -15,19 +16,21 @@ from torch import nn
 
 from plugin.nodes.host import ComfyHost
 from plugin.nodes.progress import Progress
+from support import quantised
 from support.workflows import error
-from warmstart import fp8
 from warmstart.blueprint import Blueprint
 from warmstart.callouts import Exchange
 from warmstart.compiler import graph_format
 from warmstart.fusion import operators
 from warmstart.fusion.marks import marking
 from warmstart.options import FUSIONS
-from warmstart.request import Request, Weights
+from warmstart.request import Request
 from warmstart.signature import Call
 from warmstart.status import Status
 from warmstart.structure import Classes, Structure
 from warmstart.tracing import trace
+from warmstart.weights import narrowing
+from warmstart.weights.inputs import Weights
 
 CPU, OPS, WIDTH = torch.device("cpu"), comfy.ops.disable_weight_init, 64
 
@@ -95,6 +98,16 @@ BLOCKS = {
         ),
         {"linear_gelu": 2, "rope": 2, "_rms_norm": 0, "rsqrt": 0, "clone": 0},
     ),
+    "z-image": (
+        lambda: JointTransformerBlock(
+            0, WIDTH, 2, 2, 32, 2.0, 1e-5, True, z_image_modulation=True,
+            operation_settings={"operations": OPS},
+        ),
+        lambda: dict(
+            x=tokens(9), x_mask=None, freqs_cis=rotations(2, 9, 1), adaln_input=tokens(1)[:, 0]
+        ),
+        {"rope": 2},
+    ),
     "overwriting": (
         Overwriting,
         lambda: dict(x=tokens(9), matrices=rotations(1, 9, 1)),
@@ -104,32 +117,40 @@ BLOCKS = {
 
 
 @torch.no_grad()
-def traced(name, fusions, in_fp8=False):
+def traced(name, fusions, in_fp8=False, stored=None):
     """How often the graph calls each function, and its error."""
     torch.manual_seed(0)
     make, arguments, _ = BLOCKS[name]
     block, kwargs = make().eval(), arguments()
     for weight in block.parameters():
         weight.normal_(std=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5)
+    if stored is not None:
+        quantised.convert(block, stored)
     patcher = ModelPatcher(block, CPU, CPU)
     host = ComfyHost(patcher, torch.float32, Progress(None))
     structure = Structure(block, host, classes := Classes(host))
-    weights = [slot.stored() for slot in structure.slots]
-    weights = fp8.narrowed(weights, fp8.picks(block, structure.slots) if in_fp8 else [])
+    picks = narrowing.picks(block, structure.slots, host) if in_fp8 else []
+    weights = Weights(narrowing.narrowed(host.in_place(structure.slots), picks))
     if name != "overwriting":
         kwargs["transformer_options"] = {}
     prepared = host.block_arguments(block, ((), kwargs), Exchange())
     request = Request(
-        structure, prepared, Weights(weights), host=host, classes=classes, flags=(), run=None,
+        structure, prepared, weights, host=host, classes=classes, flags=(), run=None,
         fusions=fusions,
     )  # fmt: skip
     nodes = trace(Blueprint(request)).job["nodes"]
-    result = graph_format.run(nodes, [*(x.clone() for x in request.call.tensors), *weights])
-    expected = Call(block(**kwargs)).tensors
+    with weights.active():
+        inputs = [*(x.clone() for x in request.call.tensors), *weights.tensors]
+        result = graph_format.run(nodes, inputs)
+    with torch.inference_mode():
+        expected = Call(block(**kwargs)).tensors
     # torch 2.11 traces a dropout as a clone in the same layout, which Inductor removes.
     nodes = [node for node in nodes if "clone" not in node["target"] or node["kwargs"]]
     names = (node["target"].removesuffix(".default").replace(":", ".") for node in nodes)
-    return Counter(n.rpartition(".")[2] for n in names), max(map(error, result, expected))
+    steps = [node["args"][1] for node in nodes if "int8_fused" in node["target"]]
+    return Counter([*(n.rpartition(".")[2] for n in names), *steps]), max(
+        map(error, result, expected)
+    )
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -155,11 +176,51 @@ def test_patterns_can_be_turned_off(name):
     [("flux single", 2, 1, 1), ("qwen", 12, 6, 2), ("unet", 10, 7, 0)],
 )
 def test_fp8_quantises_each_input_once(monkeypatch, name, products, quantised, with_gelu):
-    monkeypatch.setattr(fp8, "_LEAST_SIDE", 16)
+    monkeypatch.setattr(narrowing, "_LEAST_SIDE", 16)
     calls, distance = traced(name, FUSIONS, in_fp8=True)
-    found = calls["scaled_linear"], calls["quantised"], calls["quantised_gelu"], calls["dequantise"]
+    found = calls["multiplied"], calls["rounded"], calls["quantised_gelu"], calls["fp8_linear"]
     assert found == (products, quantised, with_gelu, 0)
     assert 1e-3 < distance < 0.06
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("flux double", {"layer norm": 4, "GELU": 2, "nothing": 4}),
+        ("flux single", {"layer norm": 1, "GELU": 1, "nothing": 1}),
+        ("wan", {"layer norm": 2, "GELU": 1, "nothing": 4}),
+        ("qwen", {"layer norm": 4, "GELU": 2, "nothing": 4}),
+        ("z-image", {"RMS norm": 2, "SwiGLU": 1, "nothing": 2}),
+        ("unet", {"layer norm": 3, "nothing": 4}),
+        ("overwriting", {"nothing": 3}),
+    ],
+)
+@pytest.mark.parametrize("stored", ["convrot", "int8"])
+def test_int8_rounds_each_input_once_in_the_kernel_of_its_norm_or_activation(name, steps, stored):
+    calls, distance = traced(name, FUSIONS, stored=stored)
+    assert {step: calls[step] for step in steps} == steps
+    assert (calls["int8_fused"], calls["int8_linear"]) == (sum(steps.values()), 0)
+    assert distance < 1e-3
+
+
+@pytest.mark.parametrize("name", ["flux double", "flux single", "wan", "z-image"])
+@pytest.mark.parametrize("stored", ["scaled", "scaled_full", "mixed", "mxfp8"])
+def test_traced_block_does_what_comfyuis_layers_do(name, stored):
+    calls, distance = traced(name, FUSIONS, stored=stored)
+    assert distance < 1e-3 and not calls["call_out"]
+    assert bool(calls["host_linear"]) == (stored == "mxfp8")
+
+
+def test_without_our_kernels_int8_goes_to_the_hosts_operator():
+    calls, distance = traced("flux single", (), stored="convrot")
+    assert (calls["int8_linear"], calls["int8_fused"]) == (3, 0) and distance < 1e-3
+
+
+def test_card_without_fp8_gets_code_in_which_no_tensor_is_fp8(monkeypatch):
+    jobs, whole = [], trace
+    monkeypatch.setitem(globals(), "trace", lambda plan: jobs.append(whole(plan)) or jobs[-1])
+    assert traced("flux single", FUSIONS, stored="scaled_full")[0]["unpacked"] == 3
+    assert "float8" not in str([jobs[0].job["nodes"], jobs[0].job["tensors"]])
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])

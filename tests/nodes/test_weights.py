@@ -1,11 +1,8 @@
-import comfy.memory_management
-import comfy.model_patcher
-import comfy.model_prefetch
 import comfy.ops
 import pytest
 import torch
 
-from plugin.nodes import compatibility, layers, reuse, weights
+from plugin.nodes import layers, weights
 from warmstart.errors import Unsupported
 from warmstart.host import Slot
 
@@ -56,29 +53,18 @@ def test_norm_of_another_type_is_held_as_a_copy():
     assert weights.is_cast_anew(slots(norm)[0], torch.float32)
 
 
-def test_layers_with_arithmetic_of_their_own_are_left_to_comfyui():
-    assert not layers.is_opaque(linear())
-    assert layers.is_opaque(comfy.ops.fp8_ops.Linear(4, 4))
-    assert layers.is_opaque(comfy.ops.mixed_precision_ops().Linear(4, 4))
+def test_only_layers_whose_arithmetic_is_unknown_are_called_out_to():
+    class Linear(comfy.ops.manual_cast.Linear):
+        pass
+
+    fast = comfy.ops.fp8_ops.Linear(4, 4)
+    assert [layers.is_opaque(layer) for layer in (linear(), fast, Linear(4, 4))] == [0, 0, 1]
+    fast.register_forward_hook(print)
+    assert layers.is_opaque(fast)
 
 
 def test_changed_internals_are_a_reason_to_run_eagerly(monkeypatch):
+    lend(linear())
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda *args, **kwargs: (1, 2, 3))
-    with pytest.raises(Unsupported, match=r"internals of ComfyUI .* have changed"):
+    with pytest.raises(Unsupported, match=r"ComfyUI .* does not work as expected"):
         lend(linear())
-
-
-def test_changed_dynamic_vram_matters_only_while_it_is_on(monkeypatch):
-    monkeypatch.setattr(comfy.model_prefetch, "cleanup_prefetched_modules", lambda root, ops: None)
-    assert compatibility.problem.__wrapped__() is None
-    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
-    assert compatibility.problem.__wrapped__().endswith("--disable-dynamic-vram")
-
-
-def test_only_a_load_that_we_have_read_is_skipped():
-    import comfyui_version
-
-    known = reuse.is_known_load(comfy.model_patcher.ModelPatcherDynamic.load)
-    assert known or comfyui_version.__version__ != "0.30.0"
-    assert not reuse.is_known_load(comfy.model_patcher.ModelPatcher.load)
-    assert not reuse.is_known_load(None)

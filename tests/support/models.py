@@ -20,7 +20,10 @@ import torch
 from . import import_comfyui
 from .architectures import ARCHITECTURES, SAME_FILE
 
-_CODES = {torch.float16: "F16", torch.bfloat16: "BF16"}
+_CODES = {
+    torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int8: "I8",
+    torch.uint8: "U8", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2",
+}  # fmt: skip
 _META = torch.device("meta")
 
 
@@ -238,32 +241,41 @@ def _values(file, name, shape, device):
     return noise.mul_((0.5 if "lora_up" in name else 1) / math.sqrt(math.prod(shape[1:])))
 
 
-def write(root: Path, name: str) -> Path:
-    """Write one file of `FILES` under `root`, a few tensors at a time, unless it is there."""
+def seeded(name: str):
+    """The shapes of one file of `FILES`, and a function that makes each of its tensors."""
+    import_comfyui()
+    _, shapes_of, dtype = FILES[name]
+    shapes, large = shapes_of(), not name.startswith(("small_", "tiny_"))
+    device = "cuda" if large and torch.cuda.is_available() else "cpu"
+    return shapes, lambda key: _values(name, key, shapes[key], device).to(dtype)
+
+
+def write(root: Path, name: str, suffix="", pack=lambda key, tensor: {key: tensor}) -> Path:
+    """Write one file of `FILES` under `root`, a few tensors at a time, unless it is there.
+
+    `pack` gives the tensors that are stored for one. It must also take those without values.
+    """
     name = SAME_FILE.get(name, name)
-    folder, shapes_of, dtype = FILES[name]
-    path = root / folder / f"{name}.safetensors"
+    folder, _, dtype = FILES[name]
+    path = root / folder / f"{name}{suffix}.safetensors"
     if path.exists():
         return path
-    import_comfyui()
-    shapes, header, offset = shapes_of(), {}, 0
+    (shapes, make), header, offset = seeded(name), {}, 0
     for key, shape in shapes.items():
-        end = offset + 2 * math.prod(shape)
-        header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [offset, end]}
-        offset = end
+        for stored, like in pack(key, torch.empty(shape, dtype=dtype, device=_META)).items():
+            place = [offset, offset := offset + like.nbytes]
+            header[stored] = dict(dtype=_CODES[like.dtype], shape=like.shape, data_offsets=place)
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    large = not name.startswith(("small_", "tiny_"))
-    device = "cuda" if large and torch.cuda.is_available() else "cpu"
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}.part")  # another test process may be at it too
     draft.write_bytes(struct.pack("<Q", len(text)) + text)
 
     def write_tensor(key):
-        values = _values(name, key, shapes[key], device).to(dtype).cpu()
         with draft.open("r+b") as file:
-            file.seek(8 + len(text) + header[key]["data_offsets"][0])
-            file.write(values.view(torch.int16).numpy().data)
+            for stored, values in pack(key, make(key)).items():
+                file.seek(8 + len(text) + header[stored]["data_offsets"][0])
+                file.write(values.flatten().view(torch.uint8).cpu().numpy().data)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write_tensor, shapes))

@@ -77,15 +77,16 @@ def exact_guidance(graph, inputs):
 def text_to_image(
     model="small_sd15", nodes=(), *, width=64, height=64, batch=1, prompt="a red fox", negative="",
     seed=1, steps=2, cfg=None, sampler="euler", checkpoint=None, decode=False, edit=None,
-    frames=5,
+    frames=5, stored=None,
 ):  # fmt: skip
     """`nodes` are (class, inputs) pairs that the MODEL passes through, in order.
 
     `edit(workflow, sampler_inputs)` may rewire the sampler. The result is a saved latent, and with
-    a name for `decode` also an image. Any name in `ARCHITECTURES` is a `model` too.
+    a name for `decode` also an image. Any name in `ARCHITECTURES` is a `model` too. `stored` is
+    one of the formats in `quantised`.
     """
     graph = Workflow()
-    link, clip, vae = _load(graph, model, checkpoint)
+    link, clip, vae = _load(graph, model, checkpoint, stored)
     for class_type, inputs in nodes:
         link = graph.add(class_type, model=link, **inputs)
 
@@ -166,16 +167,17 @@ def two_experts(nodes=(), high="tiny_wan22_high", low="tiny_wan22_low", *, steps
     return graph
 
 
-def _load(graph, model, checkpoint):
-    file = f"{SAME_FILE.get(model, model)}.safetensors"
+def _load(graph, model, checkpoint, stored=None):
+    stem = SAME_FILE.get(model, model) + (f"_{stored}" if stored else "")
+    file = f"{stem}.safetensors"
     if model in ARCHITECTURES and not ARCHITECTURES[model].detected:
         settings = json.dumps(ARCHITECTURES[model].settings)
         return graph.add("NarrowLoader", unet_name=file, settings=settings), None, None
     if checkpoint or model in _CHECKPOINTS:
         node, _ = graph.add("CheckpointLoaderSimple", ckpt_name=checkpoint or file)
         return [node, 0], [node, 1], [node, 2]
-    if model.endswith("_gguf"):
-        link = graph.add("UnetLoaderGGUF", unet_name=f"{model}.gguf")
+    if stored and stored.startswith("gguf"):
+        link = graph.add("UnetLoaderGGUF", unet_name=f"{stem}.gguf")
     else:
         link = graph.add("UNETLoader", unet_name=file, weight_dtype="default")
     if model.startswith(("small_sd15_", "small_wide")):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import card
+from support import card, quantised
 from support.scenarios import patch
 from support.server import Server
 from support.workflows import COMPILE, error, lora, stock, stored_as, switch, text_to_image
@@ -13,10 +13,20 @@ FORMATS = {
     "fp8": {"model": "small_flux", "edit": stored_as("fp8_e4m3fn")},
     "fp8_unet": {"model": "small_sd15_other", "edit": stored_as("fp8_e4m3fn")},
     "fp8_fast": {"model": "small_flux", "edit": stored_as("fp8_e4m3fn_fast")},
-    "scaled_fp8": {"model": "small_flux_scaled"},
-    "scaled_fp8_unet": {"model": "small_sd15_scaled"},
-    "int8": {"model": "small_flux_int8"},
+    "scaled_fp8": {"model": "small_flux", "stored": "scaled"},
+    "scaled_fp8_unet": {"model": "small_sd15_other", "stored": "scaled"},
+    **{
+        stored: {"model": "small_flux", "stored": stored}
+        for stored in ("scaled_full", "int8", "convrot", "mixed", "nvfp4", "mxfp8")
+    },
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def files(model_folder):
+    for settings in FORMATS.values():
+        if "stored" in settings:
+            quantised.write(model_folder, settings["model"], settings["stored"])
 
 
 def kept(server):
@@ -45,7 +55,8 @@ def test_quantised_format_runs_compiled(compare, server, name):
     limit = tolerance([node])
     patched = compare(before=[node], **FORMATS[name], tolerance=limit, settled=True)
     assert error(patched.latent, base.latent) > limit and patched.counted["traces"] == 0
-    assert (patched.counted["replays"] > 0) == (name in ("fp8", "fp8_unet"))
+    assert patched.counted["replays"] > 0, server.status()["messages"]
+    assert (base.counted["callouts"] > 0) == (name in ("nvfp4", "mxfp8"))
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +80,16 @@ def test_streamed_model_stays_compiled_with_loras_and_patches(compare, streaming
         assert error(patched.latent, base.latent) > 5e-2 and patched.counted["traces"] == 0
     if name == "small_sd15":
         compare(before=[switch(), patch("adapter")(1.0)], **streaming)
+
+
+@pytest.mark.parametrize("name", ["scaled_fp8", "scaled_full", "convrot", "nvfp4"])
+def test_streamed_quantised_model_stays_compiled_with_a_lora(compare, streaming, mode, name):
+    settings = FORMATS[name] | streaming | {"tolerance": 6e-2}
+    if mode == "default":
+        settings["after"] = [("KeepInVram", {"mib": 0})]
+    base, patched = compare(**settings), compare(before=[switch("small_flux_lora")], **settings)
+    assert error(patched.latent, base.latent) > 6e-2 and base.counted["replays"] == 0
+    assert patched.counted["traces"] == 0 or mode == "legacy"
 
 
 def test_refused_pages_are_asked_for_again(compare, dynamic):

@@ -1,0 +1,1 @@
+"""Operators that compiled code calls: products with 8-bit weights, and calls in two steps."""

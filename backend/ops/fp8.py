@@ -1,0 +1,49 @@
+"""A linear layer whose weight is fp8, and whose input is rounded to fp8 too."""
+
+import torch
+from torch import Tensor
+
+from ..compiler import products
+from ..custom_ops import define
+from ..kernels import rounding
+
+_ROWS_AT_ONCE = 4096  # rounding takes their copy in fp32
+
+
+def rounded(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> list[Tensor]:
+    """`x` in fp8, and `scale`, or without one the scale of each row."""
+    scales = rounding.row_scales(x) if scale is None else scale.float().reshape(())
+    return [rounding.to_fp8(x, scales, dtype), scales]
+
+
+def multiplied(
+    given: list[Tensor], weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """`given` is what `rounded` gave."""
+    x, x_scales = (part.flatten(0, -2).contiguous() if part.ndim else part for part in given)
+    product: Tensor = PRODUCT(x, x_scales, weight, scales, bias, dtype)
+    return product.view(*given[0].shape[:-1], len(weight))
+
+
+def _linear(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, input_scale: Tensor | None
+) -> Tensor:
+    pieces = x.reshape(-1, x.shape[-1]).split(_ROWS_AT_ONCE)
+    values, x_scales = zip(*(rounded(p, input_scale, weight.dtype) for p in pieces), strict=True)
+    given = [torch.cat(values), torch.cat(x_scales) if input_scale is None else x_scales[0]]
+    return multiplied(given, weight, scales, bias, x.dtype).view(*x.shape[:-1], len(weight))
+
+
+#: What a format calls. In a trace it marks the layer, and a pattern takes it apart.
+LINEAR = define(
+    "fp8_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, Tensor? input_scale) "
+    "-> Tensor",
+    _linear,
+    lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)),
+)
+PRODUCT = define(
+    "fp8_product(Tensor x, Tensor x_scales, Tensor weight, Tensor scales, Tensor? bias, "
+    "ScalarType dtype) -> Tensor",
+    products.scaled_linear,
+    lambda x, _, weight, __, ___, dtype: x.new_empty(x.shape[0], len(weight), dtype=dtype),
+)

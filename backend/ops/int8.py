@@ -1,0 +1,160 @@
+"""Linear layers whose weights are int8, by our kernels or the host's operator: whichever is faster.
+
+The choice is made when the operator runs, so it is no part of compiled code.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import fingerprint, tuning
+from ..custom_ops import define, holding
+from ..kernels import Kernels, references
+from ..kernels.rounding import Rows, RowStep, Tiling
+from ..store import Store
+
+#: Takes tokens, a weight, its scales, a bias and the size of the rotation's groups, or 0.
+HostLinear = Callable[[Tensor, Tensor, Tensor, Tensor | None, int], Tensor]
+
+_FEW_ROWS, _SOME_ROWS, _MEASURED_ROWS = 16, 1024, 4096
+_FOR_FEW = (Tiling(16, 64, 256, 4, 3),)
+# Each fits the 99 KiB of shared memory that consumer cards give a program.
+_FOR_ANY_CARD = (Tiling(128, 128, 64, 4, 4), Tiling(128, 256, 64, 8, 4))
+_WITH_COPY_ENGINE = (Tiling(128, 128, 128, 4, 3, True), Tiling(64, 128, 128, 4, 3, True))
+TILINGS = (*_FOR_FEW, *_FOR_ANY_CARD, *_WITH_COPY_ENGINE)
+_HOST = "host"
+_TOLERANCE = 5e-2  # two ways of rounding to 8 bits differ by about a tenth of this
+
+_current: ContextVar["tuple[Int8Tuner, HostLinear | None] | None"] = ContextVar(
+    "warmstart_int8", default=None
+)
+
+
+class Layers(NamedTuple):
+    """Those that share an input. Either all have a bias or none has."""
+
+    weights: Sequence[Tensor]
+    scales: Sequence[Tensor]
+    biases: Sequence[Tensor]
+    group: int
+
+    def each(self) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+        biases = self.biases or [None] * len(self.weights)
+        return list(zip(self.weights, self.scales, biases, strict=True))
+
+
+def tilings(capability: tuple[int, int], *, few_rows: bool) -> tuple[Tiling, ...]:
+    """Those worth measuring on a card."""
+    if few_rows:
+        return _FOR_FEW
+    if capability[0] < 9:
+        return _FOR_ANY_CARD
+    return _WITH_COPY_ENGINE + (_FOR_ANY_CARD if capability[0] > 9 else ())
+
+
+def by_kernels(kernels: Kernels, rows: Rows, layers: Layers, tiling: Tiling | None) -> list[Tensor]:
+    given = kernels.int8_rows(rows, layers.group)
+    products = (kernels.int8_product(*given, *it, rows.x.dtype, tiling) for it in layers.each())
+    return [product.view(*rows.x.shape[:-1], product.shape[1]) for product in products]
+
+
+def _by_host(linear: HostLinear | None, rows: Rows, layers: Layers) -> list[Tensor]:
+    if linear is None:
+        return by_kernels(references(), rows, layers, None)
+    x = rows.computed().contiguous()
+    return [linear(x, *layer, layers.group).contiguous() for layer in layers.each()]
+
+
+class Int8Tuner:
+    """Measures once for each shape of layer, and for few, some and many tokens."""
+
+    def __init__(self, store: Store, kernels: Callable[[torch.device], Kernels | None]) -> None:
+        self._store, self._kernels = store, kernels
+        self._known: dict[Hashable, Tiling | None] = {}  # None stands for the host's operator
+        self.choices: dict[tuple[torch.device, str], str] = {}
+
+    def active(self, host_linear: HostLinear | None) -> AbstractContextManager[None]:
+        return holding(_current, (self, host_linear))
+
+    def run(self, host_linear: HostLinear | None, rows: Rows, layers: Layers) -> list[Tensor]:
+        x = rows.x
+        count = x.numel() // x.shape[-1]
+        kernels = self._kernels(x.device) if count and rows.suit_kernel(layers.group) else None
+        tokens = "few" if count <= _FEW_ROWS else "some" if count <= _SOME_ROWS else "many"
+        widths = "+".join(str(len(weight)) for weight in layers.weights)
+        shape = f"{x.dtype}, {tokens} tokens, {rows.width} to {widths}, after {rows.step.value}"
+        shape += f", rotated by {layers.group}" * bool(layers.group)
+        if kernels is None:
+            return _by_host(host_linear, rows, layers)
+
+        def run(rows: Rows, tiling: Tiling | None) -> list[Tensor]:
+            if tiling is None:
+                return _by_host(host_linear, rows, layers)
+            return by_kernels(kernels, rows, layers, tiling)
+
+        if (x.device, shape) not in self._known:
+            if torch.cuda.is_current_stream_capturing():
+                return run(rows, None)
+            capability = torch.cuda.get_device_capability(x.device)
+            candidates = tilings(capability, few_rows=tokens == "few")
+            self._choose(x.device, shape, candidates, partial(run, rows.first(_MEASURED_ROWS)))
+        return run(rows, self._known[x.device, shape])
+
+    def _choose(
+        self,
+        device: torch.device,
+        shape: str,
+        candidates: Sequence[Tiling],
+        run: Callable[[Tiling | None], object],
+    ) -> None:
+        own = {f"warmstart {it.rows}x{it.columns}x{it.depth}": it for it in candidates}
+        names, question = [_HOST, *own], {**fingerprint.machine(device), "int8": shape}
+        choice = tuning.stored(self._store, question, names) or tuning.fastest(
+            self._store, question, names, lambda name: run(own.get(name)),
+            head_starts={}, doubted=list(own), tolerance=_TOLERANCE,
+        )  # fmt: skip
+        self._known[device, shape] = own.get(choice)
+        self.choices = {**self.choices, (device, shape): choice}
+
+
+def _linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, group: int) -> Tensor:
+    _, host_linear = _current.get() or (None, None)
+    layers = Layers([weight], [scales], [] if bias is None else [bias], group)
+    return _by_host(host_linear, Rows(x), layers)[0]
+
+
+def arguments_of(x: Tensor, step: str, *rest: Any) -> tuple[Rows, Layers]:
+    """Those of `FUSED`."""
+    return Rows(x, RowStep(step), *rest[:5]), Layers(*rest[5:])
+
+
+def _fused(*arguments: Any) -> list[Tensor]:
+    (rows, layers), active = arguments_of(*arguments), _current.get()
+    if active is None or not rows.x.is_cuda:
+        return by_kernels(references(), rows, layers, None)
+    return active[0].run(active[1], rows, layers)
+
+
+def _results_like(*arguments: Any) -> list[Tensor]:
+    rows, layers = arguments_of(*arguments)
+    return [rows.x.new_empty(*rows.x.shape[:-1], len(weight)) for weight in layers.weights]
+
+
+#: What a format calls. It builds no kernel, so it serves outside compiled code too.
+LINEAR = define(
+    "int8_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, int group) -> Tensor",
+    _linear,
+    lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)),
+)
+#: What a pattern puts in its place: the fields of `Rows`, then those of `Layers`.
+FUSED = define(
+    "int8_fused(Tensor x, str step, Tensor? factor, Tensor? before, Tensor? gain, Tensor? shift, "
+    "float eps, Tensor[] weights, Tensor[] scales, Tensor[] biases, int group) -> Tensor[]",
+    _fused,
+    _results_like,
+)

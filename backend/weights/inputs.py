@@ -1,0 +1,111 @@
+"""Turns a block's weights into the inputs of its compiled code, and into its part of the key.
+
+A weight that is unpacked, or left to the host, is no input. An operator finds it by its number when
+the code runs, so that code serves every such format, mix of formats and LoRA.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..custom_ops import define, holding
+from ..fusion.operators import active_kernels
+from ..signature import Layout, densify
+from .formats import Hosted, Packed, Route, Weight, rebuilt, tensors_of
+
+_current: ContextVar["Weights"] = ContextVar("warmstart_weights")
+_ALIGNMENT = 16  # bytes; compiled kernels count on it
+
+
+class Weights:
+    """Worked out once a loan."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self.given = weights
+        #: As a trace sees them.
+        self.traced = [_as_traced(weight, number) for number, weight in enumerate(weights)]
+        dense = [densify(tensor) for tensor in tensors_of(self.traced)]
+        self.tensors = [tensor for tensor, _ in dense]
+        self.layouts = [layout for _, layout in dense]
+        self.lines = [f"{layout_text(layout)} {list(tensor.shape)}" for tensor, layout in dense]
+        self.lines += [f"{n}: {w.describe()}" for n, w in enumerate(self.traced) if _is_packed(w)]
+        self.signature = "\n".join(self.lines)
+        found_later = [w for w, t in zip(weights, self.traced, strict=True) if w is not t]
+        self.addresses = tuple(t.data_ptr() for t in (*self.tensors, *tensors_of(found_later)))
+        self.round_inputs = any(isinstance(w, Packed) and w.rounds_input for w in weights)
+        self.host_calls = 0  # so far
+        self._all_inputs = not found_later
+
+    def active(self) -> AbstractContextManager[None]:
+        """For as long as compiled code runs on them."""
+        return nullcontext() if self._all_inputs else holding(_current, self)
+
+    def hollow(self) -> list[Weight]:
+        """`traced`, with no memory behind it."""
+        return rebuilt(self.traced, (torch.empty(0, device="meta") for _ in self.tensors))
+
+
+def layout_text(layout: Layout) -> str:
+    return f"{layout.dtype} {layout.device} order {list(layout.order)}"
+
+
+@dataclass(frozen=True, eq=False)
+class _Numbered(Packed):
+    number: int
+    way: Route
+
+    def dequantize(self, dtype: torch.dtype, kernels: Any = None) -> Tensor:
+        raise NotImplementedError("its layer must be called")
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.way is Route.HOST:
+            result: Tensor = HOST_LINEAR(x, bias, self.number, self.shape[0])
+            return result
+        like = torch.empty(0, dtype=x.dtype, device=x.device)
+        return torch.nn.functional.linear(x, UNPACKED(like, self.number, self.shape), bias)
+
+
+def _is_packed(weight: Weight) -> bool:
+    return isinstance(weight, Packed)
+
+
+def _as_traced(weight: Weight, number: int) -> Weight:
+    if not isinstance(weight, Packed) or weight.route is Route.TRACED:
+        return weight
+    return _Numbered(weight.shape, weight.dtype, number, weight.route)
+
+
+def _find(number: int) -> Any:
+    weights = _current.get()
+    weights.host_calls += isinstance(weights.given[number], Hosted)
+    return weights.given[number]
+
+
+def _unpacked(like: Tensor, number: int, shape: Sequence[int]) -> Tensor:
+    weight = _find(number)
+    dense: Tensor = weight.dequantize(like.dtype, active_kernels(like.device))
+    # Compiled code takes the result for its own, and may use its memory again.
+    shared = any(dense.data_ptr() == tensor.data_ptr() for tensor in weight.tensors())
+    return dense.clone() if shared or dense.data_ptr() % _ALIGNMENT else dense.contiguous()
+
+
+def _host_linear(x: Tensor, bias: Tensor | None, number: int, width: int) -> Tensor:
+    result: Tensor = _find(number).linear(x, bias)
+    return result.to(x.dtype).contiguous()
+
+
+UNPACKED = define(
+    "unpacked(Tensor like, int number, int[] shape) -> Tensor",
+    _unpacked,
+    lambda like, _, shape: like.new_empty(shape),
+)
+HOST_LINEAR = define(
+    "host_linear(Tensor x, Tensor? bias, int number, int width) -> Tensor",
+    _host_linear,
+    lambda x, _, __, width: x.new_empty(*x.shape[:-1], width),
+)

@@ -1,0 +1,64 @@
+"""Puts the large linear layers of a 16-bit model in fp8, with a scale for each output channel."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import devices, toolchain
+from ..errors import summary
+from ..host import Host, Slot
+from ..kernels import rounding
+from .formats import Fp8, Weight
+
+_LEAST_SIDE, _ALIGNMENT = 512, 16  # in smaller layers, quantising costs what the product saves
+# These act on one row, so fp8 saves no time, and their error would reach every token alike.
+_MODULATION = re.compile(r"mod|ada_?ln|norm", re.IGNORECASE)
+
+
+@functools.cache
+def missing(device: torch.device) -> str | None:
+    """Why this device cannot multiply in fp8, if it cannot."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        return "it needs an NVIDIA GPU"
+    if torch.cuda.get_device_capability(device) < (8, 9):
+        return f"the {devices.name(device)} has no fp8 units, which came with the RTX 40 series"
+    if lack := toolchain.missing(device):
+        return lack
+    try:
+        square = torch.ones(64, 64, dtype=torch.bfloat16, device=device)
+        _in_fp8(square).linear(square, None)
+    except RuntimeError as error:
+        return f"this torch has no scaled fp8 product for this GPU ({summary(error)})"
+    return None
+
+
+def picks(block: nn.Module, slots: Sequence[Slot], host: Host) -> list[int]:
+    """The positions of the weights that gain from fp8."""
+    layers = {
+        layer
+        for path, layer in block.named_modules()
+        if host.is_plain_linear(layer) and not _MODULATION.search(path)
+    }
+    return [
+        index
+        for index, slot in enumerate(slots)
+        if slot.module in layers and slot.name == "weight"
+        if all(side >= _LEAST_SIDE and side % _ALIGNMENT == 0 for side in slot.stored().shape)
+    ]
+
+
+def narrowed(weights: Sequence[Weight], picked: Sequence[int]) -> list[Weight]:
+    return [
+        _in_fp8(weight) if index in picked and isinstance(weight, Tensor) else weight
+        for index, weight in enumerate(weights)
+    ]
+
+
+def _in_fp8(weight: Tensor) -> Fp8:
+    """Scales are powers of two, so a checkpoint that was stored in fp8 keeps its values."""
+    scales = rounding.row_scales(weight).log2_().ceil_().exp2_()
+    data = torch.empty_like(weight, dtype=rounding.FP8, memory_format=torch.contiguous_format)
+    return Fp8(tuple(weight.shape), weight.dtype, data.copy_(weight / scales), scales, rounded=True)
