@@ -10,7 +10,9 @@ from .derived import DerivedWeights, gains_from_repacking
 from .host import Host
 from .units import Bound, Rewritten, Unit
 from .weights import narrowing
-from .weights.formats import Weight, rebuilt, tensors_of
+from .weights.formats import Weight, hollow, rebuilt, tensors_of
+
+_MOST_TWICE = 32 * 2**20  # bytes that are in VRAM both as the host gave them and as our copy
 
 
 class _Wanted(NamedTuple):
@@ -27,12 +29,28 @@ def bind(units: Sequence[Unit], host: Host, derived: DerivedWeights, *, repack: 
     derived.groups.clear()
     held: dict[Unit, Sequence[Weight]] = {}
     loans: dict[Unit, list[Tensor]] = {}  # their tensors, then any that is derived from them
-    to_move, to_repack = [], []
+    numbers = {unit: number for number, unit in enumerate(units)}
+    to_move: list[_Wanted] = []
+    to_repack: list[_Wanted] = []
+    waiting = 0  # bytes to move
+
+    def copy(wanted: list[_Wanted]) -> None:
+        places = [((numbers[it.unit], it.position), it.tensor) for it in wanted]
+        if (missing := derived.missing_bytes(places)) and not memory.find_room(host, missing):
+            for it in (it for it in wanted if not it.lasts):  # a graph would outlive it
+                loans.pop(it.unit, None)
+        else:
+            for it, (place, tensor) in zip(wanted, places, strict=True):
+                if it.unit in loans:
+                    loans[it.unit][it.position : it.position + 1] = [derived.copy(place, tensor)]
+            derived.fill()
+        wanted.clear()
+
     for unit in units:
         unit.held = None
         if unit.structure.problem or (weights := host.in_place(unit.structure.slots)) is None:
             continue
-        held[unit], tensors = weights, loans.setdefault(unit, [])
+        known, tensors = len(to_move), loans.setdefault(unit, [])
         for slot, weight in zip(unit.structure.slots, weights, strict=True):
             for tensor in tensors_of([weight]):
                 if repack and _repacks(unit) and gains_from_repacking(tensor):
@@ -41,23 +59,19 @@ def bind(units: Sequence[Unit], host: Host, derived: DerivedWeights, *, repack: 
                     lasts = tensor is weight and tensor.dtype == slot.stored().dtype
                     to_move.append(_Wanted(unit, len(tensors), tensor, lasts))
                 tensors.append(tensor)
-        to_repack += (
-            [_Wanted(unit, len(tensors), t) for t in _derived(unit, tensors)] if repack else []
-        )
-
-    numbers = {unit: number for number, unit in enumerate(units)}
-    passing = set()  # units with a weight that would be freed while a graph still reads it
-    for wanted in (to_move, to_repack):
-        places = [((numbers[it.unit], it.position), it.tensor) for it in wanted]
-        if (missing := derived.missing_bytes(places)) and not memory.find_room(host, missing):
-            passing |= {it.unit for it in wanted if not it.lasts}
-            continue
-        for it, (place, tensor) in zip(wanted, places, strict=True):
-            loans[it.unit][it.position : it.position + 1] = [derived.copy(place, tensor)]
+        if repack:
+            to_repack += [_Wanted(unit, len(tensors), t) for t in _derived(unit, tensors)]
+        held[unit] = hollow(weights)
+        waiting += sum(it.tensor.nbytes for it in to_move[known:])
+        if waiting > _MOST_TWICE:
+            waiting = 0
+            copy(to_move)
+    copy(to_move)
+    copy(to_repack)
     derived.commit()
 
-    for unit, weights in held.items():
-        unit.held = None if unit in passing else _bound(unit, weights, loans[unit])
+    for unit, tensors in loans.items():
+        unit.held = _bound(unit, held[unit], tensors)
 
 
 def bind_in_fp8(

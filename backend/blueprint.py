@@ -12,7 +12,7 @@ from .compiler import modules
 from .fusion.rehearsal import unpacked_forms
 from .provenance import Recorder
 from .request import Request
-from .weights.formats import rebuilt
+from .weights.formats import hollow, rebuilt
 
 
 class Blueprint:
@@ -28,7 +28,7 @@ class Blueprint:
         self.call = request.call.with_tensors(shapes)
         self.call.hidden = [hidden._replace(value=None) for hidden in request.call.hidden]
 
-        self._weights = request.weights.hollow()
+        self._weights = hollow(request.weights.traced)
         numbers = {id(weight): index for index, weight in enumerate(self._weights)}
         self._twin = structure.twin(self._weights, self.recorder.refusals)
         widths = {c.name: getattr(m, "out_features", None) for m, c in structure.callouts.items()}

@@ -140,7 +140,7 @@ class OpaqueLinear(nn.Module):
     def __init__(self, callout: Callout, layer: nn.Module) -> None:
         super().__init__()
         self.callout = callout
-        # A host may look at a layer's weight, and go around the layer if that is of a special class.
+        # A host may look at a layer's weight, and go around the layer for some classes of it.
         if type(getattr(layer, "weight", None)) in (Tensor, nn.Parameter):
             self.weight = None
 

@@ -42,16 +42,16 @@ class DerivedWeights:
     def copy_at_once(self, number: int, sources: Sequence[Tensor]) -> list[Tensor]:
         """So that the sources need not last until `commit`."""
         copies = [self.copy((number, index), source) for index, source in enumerate(sources)]
-        self._fill()
+        self.fill()
         return copies
 
     def commit(self) -> None:
         """Buffers that were not asked for since the last commit go."""
         self._buffers = {place: self._buffers[place] for place in self._used}
         self._used = set()
-        self._fill()
+        self.fill()
 
-    def _fill(self) -> None:
+    def fill(self) -> None:
         pending, self._pending = self._pending, []
         with torch.no_grad():
             # Only copies of one type and layout share a launch.

@@ -19,6 +19,7 @@ from .fusion import patterns
 from .host import Arguments, Host
 from .kernel_builds import norms_of
 from .loan import Loan
+from .ops.int8 import Int8Step
 from .options import Options
 from .override import Override
 from .pacing import Pacer
@@ -170,7 +171,7 @@ class Run:
                 own_kernel = self._options.uses("kernels")
                 stack.enter_context(self._engine.attention.active(own_kernel=own_kernel))
             stack.enter_context(self._engine.fused.active(self._options.uses("kernels")))
-            stack.enter_context(self._engine.int8.active(self._host.int8_linear()))
+            stack.enter_context(step.int8.active())
             launch = partial(self._launch, plan, forward)
             if pure is not None and loan.resident:
                 first = partial(launch, step, arguments)
@@ -181,7 +182,7 @@ class Run:
                 step.block_graphs = self._kept.block_graphs
             result = launch(step, arguments)
             how = "by block" if step.counts["block_replays"] else "off"
-            self.report.replay = f"{how}: {obstacle or 'the weights are not all ready in VRAM'}"
+            self.report.replay = f"{how}: {obstacle or _why_not_resident(plan)}"
             return result
 
     def _new_step(self, plan: Plan, arguments: Arguments) -> Step:
@@ -198,6 +199,9 @@ class Run:
             regions=self._engine.regions,
             flags=precision.flags(),
             fusions=self._fusions,
+            int8=Int8Step(
+                self._engine.int8, self._host.int8_linear(), own_kernels="int8" in self._fusions
+            ),
             pacer=self._pacer,
             convolutions=convolutions,
             verdicts=self._engine.verdicts,
@@ -244,6 +248,12 @@ class Run:
             outcomes.note_blocks(self.report, self._engine.status, step, plan.units)
             awaited = {*self._scope.eager_calls.values(), *filter(None, self._no_kernels.values())}
             self._last_counts = step.counts if set(step.outcomes.values()) <= awaited else None
+
+
+def _why_not_resident(plan: Plan) -> str:
+    if any(unit.held is not None and unit.identity() is None for unit in plan.units):
+        return "no CUDA graph can hold the host's operator for its quantised layers"
+    return "the weights are not all ready in VRAM"
 
 
 def rules_everything_out(device: torch.device) -> str | None:

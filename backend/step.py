@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from .channels_last import ChannelsLast
 from .compiler.precision import Flags
 from .host import Host
+from .ops.int8 import Int8Step
 from .options import Options
 from .pacing import Pacer
 from .provenance import Provenance
@@ -26,6 +27,7 @@ class Step:
     regions: Regions
     flags: Flags
     fusions: tuple[str, ...]
+    int8: Int8Step
     pacer: Pacer
     #: The channels-last operations, or the reason why there are none.
     convolutions: ChannelsLast | str

@@ -1,4 +1,4 @@
-"""Picks the fastest of several ways to do one thing. The store keeps the choice, and so the bits."""
+"""Picks the fastest of several ways to do a thing. The store keeps the choice, and so the bits."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress

@@ -21,6 +21,7 @@ from .errors import (
 )
 from .families import Rewrite
 from .host import Arguments, Host
+from .ops import int8
 from .request import Request, form_of
 from .signature import Call
 from .step import Step
@@ -68,8 +69,10 @@ class Unit:
         self.held: Bound | None = None  # set while the host keeps the weights in place
 
     def identity(self) -> tuple[object, ...] | None:
-        """What a graph of it depends on: where its weights are, and their formats."""
-        if self.held is None:
+        """What a graph of it depends on: where its weights are, and their formats. None if there
+        can be no such graph.
+        """
+        if self.held is None or not all(weight.capturable for weight in self.held.packed):
             return None
         tensors = (*tensors_of(self.held.given), self.held.derived)
         formats = (weight.describe() for weight in self.held.packed)
@@ -195,10 +198,13 @@ class Region(Unit):
         replay = None
         if step.block_graphs and bound is self.held and not self.structure.callouts:
             replay = partial(step.block_graphs.run, step)
-        before = bound.weights.host_calls
+        before, int8_before = bound.weights.host_calls, step.int8.host_calls
         with call.exchange.active() if split else nullcontext():
             result, provenance = step.regions.run(request, replay)
         step.counts["callouts"] += call.exchange.answered + bound.weights.host_calls - before
+        if by_host := step.int8.host_calls - int8_before:
+            step.counts["callouts"] += by_host
+            step.unsettled, step.block_graphs = int8.NOT_CAPTURABLE, None
         step.counts["compiled_calls"] += 1
         step.outcomes.setdefault(id(self.module), None)
         step.provenances.add(provenance)

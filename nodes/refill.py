@@ -1,8 +1,8 @@
 """Merges new LoRAs into a dynamic model's slots, starting from pristine weights.
 
 The arithmetic is ComfyUI's own, so a slot has the same bits whoever filled it. A slot that is not
-filled here stays marked as empty, and ComfyUI fills it on first use. Quantised layers are left to
-that, since a pristine copy would take the VRAM that their file was chosen to save.
+filled here stays marked as empty, and ComfyUI fills it on first use. A quantised file gets no
+pristine copies, which would take the VRAM that it was chosen to save.
 """
 
 import itertools
@@ -22,7 +22,7 @@ from warmstart.host import Host
 from warmstart.pristine import PristineWeights
 
 from . import layers, weights
-from .comfyui import pinning
+from .comfyui import formats, pinning
 from .comfyui.compat import Capability, Differs, capabilities
 from .layers import CAST
 
@@ -40,9 +40,7 @@ class Refill:
     def __init__(self, patcher: Any, stale: Layers, host: Host, pristine: PristineWeights) -> None:
         self._patches, self._host, self._pristine = patcher.patches, host, pristine
         self._waiting = {
-            op: name
-            for name, op in stale.items()
-            if hasattr(op, "_v") and not layers.unsupported(op) and not layers.is_packed(op)
+            op: name for name, op in stale.items() if hasattr(op, "_v") and _can_be_merged(op)
         }
         self._to_keep: set[str] = set()
 
@@ -57,6 +55,8 @@ class Refill:
             if not self._pristine.find(name, _sources(op))
         }
         room = memory.spare_between_runs(self._host) - 2 * memory.RESERVE if keep and sizes else 0
+        if any(map(layers.is_packed, self._waiting)):
+            room = 0
         totals = itertools.accumulate(sizes.values())
         self._to_keep = {name for name, total in zip(sizes, totals, strict=True) if total <= room}
         return sum(sizes.values()) > _SLOW_LAYER_BYTES * len(self._waiting)
@@ -75,17 +75,29 @@ class Refill:
                 _merge(name, op, self._patches, self._host.compute_dtype)
                 if f"{name}.weight" in self._patches:
                     trial = partial(self._try_merge, op)
-                    if not capabilities.confirm(Capability.SWITCHING, trial, op._v_weight.dtype):
+                    case = op._v_weight.dtype, getattr(op._v_weight, "layout_cls", None)
+                    if not capabilities.confirm(Capability.SWITCHING, trial, case):
                         return
                 op._v_signature = pinning.signature(op)
 
     def _try_merge(self, op: Any) -> None:
         """ComfyUI fills the slot again, and must come to the same bits."""
-        ours = [tensor.clone() for tensor in _contents(op)]
+        ours = [part.clone() for part in _bytes_of(op)]
         weights.fill([op], self._host.device, self._host.compute_dtype)
-        pairs = zip(ours, _contents(op), strict=True)
-        if not all(torch.equal(*(t.view(torch.uint8) for t in pair)) for pair in pairs):
+        if not all(map(torch.equal, ours, _bytes_of(op))):
             raise Differs("it merges a LoRA in another way")
+
+
+def _can_be_merged(op: Any) -> bool:
+    """The layers of `fp8_e4m3fn_fast` merge in a type of their own."""
+    return not layers.unsupported(op) and not (
+        layers.is_packed(op) and op.weight.dtype in formats.FP8
+    )
+
+
+def _bytes_of(op: Any) -> list[Tensor]:
+    parts = (part for tensor in _contents(op) for part in formats.parts_of(tensor))
+    return [part.flatten().view(torch.uint8) for part in parts]
 
 
 def _groups(ops: Layers) -> Iterator[Layers]:
@@ -141,8 +153,17 @@ def _merge(path: str, op: Any, patches: dict[str, Any], dtype: Any) -> None:
     for name, slot in zip(CAST, (op._v_weight, op._v_bias), strict=True):
         key = f"{path}.{name}"
         if slot is not None and key in patches:
-            weight = slot.to(weights.compute_dtype(op, dtype))
+            weight, quantised = (
+                slot.to(weights.compute_dtype(op, dtype)),
+                formats.is_quantised(slot),
+            )
+            weight = weight.dequantize() if quantised else weight
             merged = comfy.lora.calculate_weight(patches[key], weight, key, weight.dtype)
-            if merged is not slot:
-                seed = comfy.utils.string_to_seed(op.seed_key)
+            if merged is slot:
+                continue
+            seed = comfy.utils.string_to_seed(op.seed_key)
+            if quantised:
+                rounding = {"scale": "recalculate", "stochastic_rounding": seed}
+                slot.copy_(slot.requantize_from_float(merged, **rounding))
+            else:
                 slot.copy_(comfy.float.stochastic_rounding(merged, slot.dtype, seed=seed))

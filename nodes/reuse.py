@@ -21,6 +21,7 @@ from warmstart.options import Options
 from warmstart.override import Override
 from warmstart.plan import Plan
 
+from .comfyui import gguf
 from .comfyui.compat import Capability, Differs, capabilities
 from .comfyui.load_effects import SIGNATURE, Effects
 from .layers import CAST
@@ -91,7 +92,11 @@ class Loading:
         return self._loads.get(self._patcher.model)
 
     def active(self) -> AbstractContextManager[None]:
-        return Override(self._patcher, "load", self._load) if self._applies else nullcontext()
+        if self._applies:
+            return Override(self._patcher, "load", self._load)
+        return (
+            gguf.staying_in_vram(self._patcher) if self._options.uses("switch") else nullcontext()
+        )
 
     def _load(self, load: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         patcher, model = self._patcher, self._patcher.model

@@ -48,9 +48,7 @@ def _held(slot: Slot, device: torch.device, dtype: torch.dtype) -> Weight | None
     if tensor is None or tensor.device != device:
         return None
     if is_packed(op) and slot.name == "weight":
-        weight = _in_format(op, tensor, dtype)
-        lasts = not gguf.is_layer(op) or gguf.can_be_held(weight, op)
-        return weight if lasts else None
+        return _in_format(op, tensor, dtype)
     if is_packed(op) or is_cast_anew(slot, dtype):
         return tensor.to(compute_dtype(op, dtype))
     usable = not _is_cast(slot) or tensor.dtype in (compute_dtype(op, dtype), *FP8)

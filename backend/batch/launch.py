@@ -58,7 +58,7 @@ class Install:
         return [python or sys.executable, str(main), *database, *self._without_scan(), *self.flags]
 
     def _without_scan(self) -> list[str]:
-        """Later releases index every model and output at their start, unless they are told not to."""
+        """Later releases index every model and output at their start, unless told not to."""
         wanted = "--disable-assets"
         with suppress(OSError):
             known = f'"{wanted}"'.encode() in (self.folder / "comfy" / "cli_args.py").read_bytes()

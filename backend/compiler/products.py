@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_ALIGNMENT = 16  # channels; cuBLAS multiplies no other fp8 matrices
+_ALIGNMENT = 16  # channels; cuBLAS multiplies no other matrices of 8 bits
 _FEW_ROWS = 128  # for some such fp8 products with a bias, cuBLAS has no fast accumulation
 
 
@@ -58,6 +58,14 @@ def _scaled(
             if "NOT_SUPPORTED" not in str(error):
                 raise
     return product()
+
+
+def whole_product(x: Tensor, weight: Tensor) -> Tensor:
+    """A linear layer on two int8 matrices, in fp32."""
+    aligned = not (weight.shape[0] % _ALIGNMENT or weight.shape[1] % _ALIGNMENT)
+    if x.is_cuda and torch.version.cuda and aligned and len(x) > _FEW_ROWS:
+        return torch._int_mm(x, weight.T).float()
+    return F.linear(x.float(), weight.float())
 
 
 def joined(matrices: Sequence[Tensor]) -> Tensor | None:

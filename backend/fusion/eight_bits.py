@@ -39,7 +39,7 @@ def fp8_linear(linear: Node) -> None:
     replace(linear, fp8.multiplied, rows, weight, scales, bias, value(linear).dtype)
 
 
-def int8_linear(first: Node) -> None:
+def int8_linear(first: Node, *, fold: bool) -> None:
     """Takes along the later layers on the same input, which is then rounded once."""
     if not first.users:  # an earlier layer took it along
         return
@@ -52,7 +52,7 @@ def int8_linear(first: Node) -> None:
         return ready and (other.args[3] is None) == (bias is None) and undisturbed(first, other)
 
     layers = [first, *(user for user in x.users if user is not first and belongs(user))]
-    source = _activation(x, first) or _norm(x, first) or _Source(x)
+    source = (fold and (_activation(x, first) or _norm(x, first))) or _Source(x)
     weights, scales, biases = ([n.args[i] for n in layers if n.args[i]] for i in (1, 2, 3))
     fused = insert(
         first, int8.FUSED, source.x, source.step.value, *source[2:], weights, scales, biases, group
@@ -101,7 +101,8 @@ def _norm(x: Node, linear: Node) -> _Source | None:
         samples = len(shape) == value(x).ndim > 2
         return all(type(size) is int and size == 1 for size in shape[samples:-1])
 
-    node, steps = x, []
+    node = x
+    steps: list[list[Node]] = []
     while (step := _affine(node, is_vector)) is not None:
         node, *vectors = step
         steps.insert(0, vectors)

@@ -189,7 +189,8 @@ def _norm_into_rope(rope: Node) -> None:
 _PATTERNS: list[tuple[str | None, Any, Callable[[Node], None]]] = [
     (None, fp8.LINEAR, eight_bits.fp8_linear),
     ("int8", aten.mul_.Tensor, eight_bits.out_of_place),
-    ("int8", int8.LINEAR, eight_bits.int8_linear),
+    ("int8", int8.LINEAR, functools.partial(eight_bits.int8_linear, fold=True)),
+    (None, int8.LINEAR, functools.partial(eight_bits.int8_linear, fold=False)),
     ("geglu", LINEAR, _geglu),
     ("gelu", LINEAR, _split_off_gelu),
     ("gelu", LINEAR, _gelu),

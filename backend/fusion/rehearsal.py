@@ -17,6 +17,7 @@ from ..weights.formats import Fp8, Gguf, Route, Weight
 from .operators import GEGLU, PROJECT_AND_ATTEND, QUANTISE, ROPE
 
 _KERNELS = {GEGLU: "geglu", ROPE: "rope", QUANTISE: "quantise"}
+_RANKS = (0, 16, 256)  # each form of the kernel that adds a LoRA
 _Calls = Iterator[tuple[str, Sequence[Any]]]
 
 
@@ -54,7 +55,8 @@ def _calls(node: fx.Node, device: torch.device) -> _Calls:
         if attention.suits_own_kernel(heads, heads, heads):
             yield "attend", [*[heads.transpose(1, 2)] * 3, 1.0]
     elif node.target is int8.FUSED:
-        rows, layers = int8.arguments_of(*fx.node.map_arg(node.args, _few_zeros))
+        arguments: Any = fx.node.map_arg(node.args, _few_zeros)
+        rows, layers = int8.arguments_of(*arguments)
         if rows.suit_kernel(layers.group):
             yield "int8_rows", (rows, layers.group)
             given = kernels.references().int8_rows(rows, 0)
@@ -70,8 +72,9 @@ def _unpackings(device: torch.device, name: str, width: int, *types: str) -> _Ca
     if not name:
         yield "widen", (data.view(work), data.new_ones((), dtype=torch.float32), dtype)
         return
-    down = data.new_zeros(16, BlockType[name].width(data), dtype=dtype)
-    for factors in ((None, None), (down.new_zeros(16, 16), down)):
+    for rank in _RANKS:
+        shapes = (16, rank), (rank, BlockType[name].width(data))
+        factors = [data.new_zeros(shape, dtype=dtype) if rank else None for shape in shapes]
         yield "unpack", (data, BlockType[name], work, *factors, dtype)
 
 

@@ -72,6 +72,6 @@ def _values(blocks: Tensor, kind: BlockType, work: torch.dtype) -> Tensor:
 
 
 def _fields(packed: Tensor, run: int, bits: int) -> Tensor:
-    """(blocks, runs, `run`): each `run` of bytes holds several runs of values, lowest bits first."""
+    """(blocks, runs, `run`): a `run` of bytes holds several runs of values, low bits first."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
     return (packed.unflatten(1, (-1, 1, run)) >> shifts & 2**bits - 1).flatten(1, 2)

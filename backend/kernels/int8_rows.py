@@ -11,7 +11,8 @@ from torch import Tensor
 from .launch import Launcher
 from .rounding import LEAST_INT8_SCALE, Rows
 
-_MOST_VALUES = 64  # for each thread, which is what its registers hold beside the work
+#: Up to a width, the warps that were fastest on an H100. Wider rows take 16.
+_WARPS = {4096: 2, 8192: 4}
 
 
 @triton.jit
@@ -116,15 +117,13 @@ def _int8_rows(
             tl.store(out + BEFORE + column, whole, column < WIDTH)
 
 
-def int8_rows(
-    launch: Launcher, rows: Rows, group: int, warps: int | None = None
-) -> tuple[Tensor, Tensor]:
+def int8_rows(launch: Launcher, rows: Rows, group: int) -> tuple[Tensor, Tensor]:
     x, factor, before = (
         _matrix(rows.x if part is None else part) for part in (rows.x, rows.factor, rows.before)
     )
     gain, shift = (x if part is None else part.contiguous() for part in (rows.gain, rows.shift))
     samples = 1 if rows.gain is None else len(rows.gain)
-    warps = warps or next((n for n in (4, 8) if rows.width <= n * 32 * _MOST_VALUES), 16)
+    warps = next((count for width, count in _WARPS.items() if rows.width <= width), 16)
     out = x.new_empty(len(x), rows.width, dtype=torch.int8)
     scales = x.new_empty(len(x), 1, dtype=torch.float32)
     launch(

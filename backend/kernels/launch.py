@@ -49,12 +49,13 @@ class Launcher:
             kernel[grid](*args, **constants)
             return
         values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
-        if (special := self._special.get(kernel.fn)) is None:
+        described = tuple(arg.base.dtype for arg in args if isinstance(arg, TensorDescriptor))
+        if (special := self._special.get((kernel.fn, described))) is None:
             plain = [i for i, value in enumerate(values) if type(value) is int]
             special = [i for i in plain if not kernel.params[i].do_not_specialize]
-            self._special[kernel.fn] = special
+            self._special[kernel.fn, described] = special
         # What Triton tells apart: a pointer's type or an integer's width, alignment, and ones.
-        traits: list[Hashable] = [
+        traits = [
             (
                 getattr(args[i], "dtype", None) or args[i] < 2**31,
                 values[i] % 16 == 0,
@@ -62,8 +63,7 @@ class Launcher:
             )
             for i in special
         ]
-        traits += [arg.base.dtype for arg in args if isinstance(arg, TensorDescriptor)]
-        key = (kernel.fn, args[0].device, warps, stages, *traits, *constants.values())
+        key = (kernel.fn, args[0].device, warps, stages, described, *traits, *constants.values())
         compiled = self._compiled.get(key)
         if compiled is None:
             with kept_in(self._cache):

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..compiler.products import whole_product
+
 FP8, FP8_MOST = torch.float8_e4m3fn, 448.0
 LEAST_BOUND, LEAST_INT8_SCALE = 1e-12, 1e-30  # so that a row of zeros has a scale
 
@@ -22,7 +24,7 @@ class RowStep(Enum):
 
 
 class Rows(NamedTuple):
-    """A product's input that is not computed yet: `before`, joined with the step's result on `x`."""
+    """A product's input, not computed yet: `before`, joined with the step's result on `x`."""
 
     x: Tensor
     step: RowStep = RowStep.NOTHING
@@ -108,7 +110,7 @@ def int8_product(
     tiling: Tiling | None = None,
 ) -> Tensor:
     """`scales` is one number, or one for each row of `weight`."""
-    result = F.linear(x.float(), weight.float()).mul_(x_scales).mul_(scales.reshape(-1))
+    result = whole_product(x, weight).mul_(x_scales).mul_(scales.reshape(-1))
     return (result if bias is None else result.add_(bias)).to(dtype)
 
 

@@ -11,7 +11,9 @@ from torch import Tensor
 from .gguf_blocks import BlockType
 from .launch import Launcher
 
-_ROWS, _WARPS, _RANK = 16, 4, 16
+#: Rows in a turn, turns, warps and stages.
+_PLAIN, _PATCHED = (16, 1, 4, 1), (16, 8, 4, 1)
+_KEPT_BYTES = 128  # of each column of a LoRA
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
@@ -40,26 +42,12 @@ def _scaled(
     return scale * even.to(WORK), scale * odd.to(WORK)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _unpack(
-    data: tl.tensor,
-    up: tl.tensor,
-    down: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    pitch: tl.tensor,
-    rank: tl.tensor,
-    KIND: tl.constexpr,
-    WORK: tl.constexpr,
-    PATCHED: tl.constexpr,
-    ROWS: tl.constexpr,
-    RANK: tl.constexpr,
-) -> None:
-    # A program takes 256 columns: 8 runs of 32 weights, each of 16 pairs.
-    span, row = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+@triton.jit
+def _tile(
+    data: tl.tensor, span: tl.tensor, width: tl.tensor, KIND: tl.constexpr, WORK: tl.constexpr
+) -> tl.tensor:
+    """Of each row that `data` points to, 256 columns: 8 runs of 32 weights, each of 16 pairs."""
     run, pair = tl.arange(0, 8)[None, :, None], tl.arange(0, 16)[None, None, :]
-    data += (row % rows).to(tl.int64)[:, None, None] * pitch
     inside = (span * 8 + run) * 32 < width
     if KIND == "BF16":
         place = (span * 8 + run) * 32 + 2 * pair
@@ -93,19 +81,55 @@ def _unpack(
         even, odd = _scaled(q, _half(block, inside, WORK) * scale, 0, WORK)
         offset *= _half(block + 1, inside, WORK)
         even, odd = even - offset, odd - offset
-    weight = tl.join(even, odd).reshape(ROWS, 256).to(out.dtype.element_ty)
+    return tl.join(even, odd).reshape(data.shape[0], 256)
+
+
+@triton.jit
+def _down(
+    down: tl.tensor, inner: tl.tensor, column: tl.tensor, rank: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    used = (inner[:, None] < rank) & (column < width)
+    return tl.load(down + inner[:, None] * width + column, used, other=0.0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _unpack(
+    data: tl.tensor,
+    up: tl.tensor,
+    down: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    pitch: tl.tensor,
+    rank: tl.tensor,
+    KIND: tl.constexpr,
+    WORK: tl.constexpr,
+    ROWS: tl.constexpr,
+    TURNS: tl.constexpr,
+    RANK: tl.constexpr,  # so many rows of `down` are kept for all turns; 0 without a LoRA
+    DEEPER: tl.constexpr,  # the LoRA has more
+) -> None:
+    span = tl.program_id(0)
     column = span * 256 + tl.arange(0, 256)[None, :]
-    if PATCHED:
-        change = tl.zeros((ROWS, 256), tl.float32)
-        for start in range(0, rank, RANK):
-            inner = start + tl.arange(0, RANK)
-            left = tl.load(up + (row % rows)[:, None] * rank + inner, inner[None, :] < rank, 0.0)
-            used = (inner[:, None] < rank) & (column < width)
-            right = tl.load(down + inner[:, None] * width + column, used, 0.0)
-            change = tl.dot(left, right, change, input_precision="ieee")
-        weight += change.to(out.dtype.element_ty)
-    out += row.to(tl.int64)[:, None] * width + column
-    tl.store(out, weight, (row < rows)[:, None] & (column < width))
+    if RANK:
+        inner = tl.arange(0, RANK)
+        kept = _down(down, inner, column, rank, width)
+    for turn in range(TURNS):
+        row = (tl.program_id(1) * TURNS + turn) * ROWS + tl.arange(0, ROWS)
+        read = tl.minimum(row, rows - 1).to(tl.int64)[:, None]
+        weight = _tile(data + read[:, :, None] * pitch, span, width, KIND, WORK)
+        weight = weight.to(out.dtype.element_ty)
+        if RANK:
+            factor = up + read * rank + inner[None, :]
+            left = tl.load(factor, inner[None, :] < rank, other=0.0)
+            change = tl.dot(left, kept, input_precision="ieee")
+            if DEEPER:
+                for start in range(RANK, rank, RANK):
+                    left = tl.load(factor + start, inner[None, :] + start < rank, other=0.0)
+                    right = _down(down, inner + start, column, rank, width)
+                    change = tl.dot(left, right, change, input_precision="ieee")
+            weight += change.to(out.dtype.element_ty)
+        tl.store(out + read * width + column, weight, (row < rows)[:, None] & (column < width))
 
 
 def unpack(
@@ -116,14 +140,16 @@ def unpack(
     up: Tensor | None,
     down: Tensor | None,
     dtype: torch.dtype,
-    form: tuple[int, int, int] = (_ROWS, _WARPS, _RANK),
+    form: tuple[int, ...] | None = None,
 ) -> Tensor:
     pairs, width = data.contiguous().view(torch.int16), kind.width(data)
-    out = data.new_empty(len(data), width, dtype=dtype)
+    out, rank = data.new_empty(len(data), width, dtype=dtype), 0 if down is None else len(down)
     factors = [out if part is None else part.contiguous() for part in (up, down)]
+    rows, turns, warps, stages = form or (_PATCHED if rank else _PLAIN)
+    kept = _KEPT_BYTES // dtype.itemsize if rank else 0
     launch(
-        _unpack, (-(-width // 256), -(-len(out) // form[0]), 1), pairs, *factors, out,
-        len(out), width, pairs.shape[1], 0 if down is None else len(down), warps=form[1],
-        KIND=kind.name, WORK=_TYPES[work], PATCHED=down is not None, ROWS=form[0], RANK=form[2],
+        _unpack, (-(-width // 256), -(-len(out) // (rows * turns)), 1), pairs, *factors, out,
+        len(out), width, pairs.shape[1], rank, warps=warps, stages=stages,
+        KIND=kind.name, WORK=_TYPES[work], ROWS=rows, TURNS=turns, RANK=kept, DEEPER=rank > kept,
     )  # fmt: skip
     return out

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from .. import fingerprint, tuning
+from ..compiler import products
 from ..custom_ops import define, holding
+from ..errors import Unsupported
 from ..kernels import Kernels, references
 from ..kernels.rounding import Rows, RowStep, Tiling
 from ..store import Store
@@ -27,12 +29,15 @@ _FOR_FEW = (Tiling(16, 64, 256, 4, 3),)
 _FOR_ANY_CARD = (Tiling(128, 128, 64, 4, 4), Tiling(128, 256, 64, 8, 4))
 _WITH_COPY_ENGINE = (Tiling(128, 128, 128, 4, 3, True), Tiling(64, 128, 128, 4, 3, True))
 TILINGS = (*_FOR_FEW, *_FOR_ANY_CARD, *_WITH_COPY_ENGINE)
+# comfy-kitchen's keeps a workspace for each stream, which it allocates and frees by itself.
+NOT_CAPTURABLE = "no CUDA graph can hold the host's int8 operator"
 _HOST = "host"
 _TOLERANCE = 5e-2  # two ways of rounding to 8 bits differ by about a tenth of this
 
-_current: ContextVar["tuple[Int8Tuner, HostLinear | None] | None"] = ContextVar(
-    "warmstart_int8", default=None
-)
+_HEAD_START = 10.0  # microseconds; only with ours can a step be a CUDA graph
+_ROWS_AT_ONCE = 2048  # the reference holds their products in 32 bits
+
+_current: ContextVar["Int8Step | None"] = ContextVar("warmstart_int8", default=None)
 
 
 class Layers(NamedTuple):
@@ -44,7 +49,7 @@ class Layers(NamedTuple):
     group: int
 
     def each(self) -> list[tuple[Tensor, Tensor, Tensor | None]]:
-        biases = self.biases or [None] * len(self.weights)
+        biases: Sequence[Tensor | None] = self.biases or [None] * len(self.weights)
         return list(zip(self.weights, self.scales, biases, strict=True))
 
 
@@ -63,47 +68,71 @@ def by_kernels(kernels: Kernels, rows: Rows, layers: Layers, tiling: Tiling | No
     return [product.view(*rows.x.shape[:-1], product.shape[1]) for product in products]
 
 
-def _by_host(linear: HostLinear | None, rows: Rows, layers: Layers) -> list[Tensor]:
-    if linear is None:
-        return by_kernels(references(), rows, layers, None)
-    x = rows.computed().contiguous()
-    return [linear(x, *layer, layers.group).contiguous() for layer in layers.each()]
+def _by_reference(rows: Rows, layers: Layers) -> list[Tensor]:
+    x = rows.computed()
+    pieces = x.reshape(-1, x.shape[-1]).split(_ROWS_AT_ONCE)
+    results = (by_kernels(references(), Rows(piece), layers, None) for piece in pieces)
+    whole = map(torch.cat, zip(*results, strict=True))
+    return [product.view(*x.shape[:-1], product.shape[1]) for product in whole]
+
+
+class Int8Step:
+    """The ways that one step may multiply in."""
+
+    def __init__(self, tuner: "Int8Tuner", host: HostLinear | None, *, own_kernels: bool) -> None:
+        self._tuner, self._host, self._own_kernels = tuner, host, own_kernels
+        self.host_calls = 0
+
+    def active(self) -> AbstractContextManager[None]:
+        return holding(_current, self)
+
+    def run(self, rows: Rows, layers: Layers) -> list[Tensor]:
+        usable = self._own_kernels and rows.x.numel() and rows.suit_kernel(layers.group)
+        kernels = self._tuner.kernels(rows.x.device) if usable else None
+
+        def run(rows: Rows, tiling: Tiling | None) -> list[Tensor]:
+            if kernels is None or tiling is None:
+                return self._by_host(rows, layers)
+            return by_kernels(kernels, rows, layers, tiling)
+
+        tiling = None if kernels is None else self._tuner.choose(rows, layers, run)
+        self.host_calls += len(layers.weights) * (tiling is None and self._host is not None)
+        return run(rows, tiling)
+
+    def _by_host(self, rows: Rows, layers: Layers) -> list[Tensor]:
+        if self._host is None:
+            return _by_reference(rows, layers)
+        if products.is_capturing(rows.x):
+            raise Unsupported(NOT_CAPTURABLE)
+        x = rows.computed().contiguous()
+        return [self._host(x, *layer, layers.group).contiguous() for layer in layers.each()]
 
 
 class Int8Tuner:
     """Measures once for each shape of layer, and for few, some and many tokens."""
 
     def __init__(self, store: Store, kernels: Callable[[torch.device], Kernels | None]) -> None:
-        self._store, self._kernels = store, kernels
-        self._known: dict[Hashable, Tiling | None] = {}  # None stands for the host's operator
+        self._store, self.kernels = store, kernels
+        self._known: dict[Hashable, Tiling | None] = {}
         self.choices: dict[tuple[torch.device, str], str] = {}
 
-    def active(self, host_linear: HostLinear | None) -> AbstractContextManager[None]:
-        return holding(_current, (self, host_linear))
-
-    def run(self, host_linear: HostLinear | None, rows: Rows, layers: Layers) -> list[Tensor]:
+    def choose(
+        self, rows: Rows, layers: Layers, run: Callable[[Rows, Tiling | None], object]
+    ) -> Tiling | None:
+        """None stands for the host's operator."""
         x = rows.x
         count = x.numel() // x.shape[-1]
-        kernels = self._kernels(x.device) if count and rows.suit_kernel(layers.group) else None
         tokens = "few" if count <= _FEW_ROWS else "some" if count <= _SOME_ROWS else "many"
         widths = "+".join(str(len(weight)) for weight in layers.weights)
         shape = f"{x.dtype}, {tokens} tokens, {rows.width} to {widths}, after {rows.step.value}"
         shape += f", rotated by {layers.group}" * bool(layers.group)
-        if kernels is None:
-            return _by_host(host_linear, rows, layers)
-
-        def run(rows: Rows, tiling: Tiling | None) -> list[Tensor]:
-            if tiling is None:
-                return _by_host(host_linear, rows, layers)
-            return by_kernels(kernels, rows, layers, tiling)
-
         if (x.device, shape) not in self._known:
-            if torch.cuda.is_current_stream_capturing():
-                return run(rows, None)
+            if products.is_capturing(x):
+                return None
             capability = torch.cuda.get_device_capability(x.device)
             candidates = tilings(capability, few_rows=tokens == "few")
             self._choose(x.device, shape, candidates, partial(run, rows.first(_MEASURED_ROWS)))
-        return run(rows, self._known[x.device, shape])
+        return self._known[x.device, shape]
 
     def _choose(
         self,
@@ -116,16 +145,15 @@ class Int8Tuner:
         names, question = [_HOST, *own], {**fingerprint.machine(device), "int8": shape}
         choice = tuning.stored(self._store, question, names) or tuning.fastest(
             self._store, question, names, lambda name: run(own.get(name)),
-            head_starts={}, doubted=list(own), tolerance=_TOLERANCE,
+            head_starts=dict.fromkeys(own, _HEAD_START), doubted=list(own), tolerance=_TOLERANCE,
         )  # fmt: skip
         self._known[device, shape] = own.get(choice)
         self.choices = {**self.choices, (device, shape): choice}
 
 
 def _linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, group: int) -> Tensor:
-    _, host_linear = _current.get() or (None, None)
     layers = Layers([weight], [scales], [] if bias is None else [bias], group)
-    return _by_host(host_linear, Rows(x), layers)[0]
+    return _by_reference(Rows(x), layers)[0]
 
 
 def arguments_of(x: Tensor, step: str, *rest: Any) -> tuple[Rows, Layers]:
@@ -135,9 +163,9 @@ def arguments_of(x: Tensor, step: str, *rest: Any) -> tuple[Rows, Layers]:
 
 def _fused(*arguments: Any) -> list[Tensor]:
     (rows, layers), active = arguments_of(*arguments), _current.get()
-    if active is None or not rows.x.is_cuda:
-        return by_kernels(references(), rows, layers, None)
-    return active[0].run(active[1], rows, layers)
+    if active is None or rows.x.is_cpu:
+        return _by_reference(rows, layers)
+    return active.run(rows, layers)
 
 
 def _results_like(*arguments: Any) -> list[Tensor]:
@@ -145,7 +173,7 @@ def _results_like(*arguments: Any) -> list[Tensor]:
     return [rows.x.new_empty(*rows.x.shape[:-1], len(weight)) for weight in layers.weights]
 
 
-#: What a format calls. It builds no kernel, so it serves outside compiled code too.
+#: What a format calls. It is plain PyTorch, so it serves outside compiled code too.
 LINEAR = define(
     "int8_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, int group) -> Tensor",
     _linear,

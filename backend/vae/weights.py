@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..host import Host, Slot
+from ..weights.formats import tensors_of
 from .features import Norm
 
 Form = Callable[[Tensor], Tensor]
@@ -16,7 +17,8 @@ Form = Callable[[Tensor], Tensor]
 @contextmanager
 def borrowed(host: Host, slots: Sequence[Slot], dtype: torch.dtype) -> Iterator["Weights"]:
     """One loan for the whole call. A loan for each layer takes as long as a small image does."""
-    with host.lend(slots) as tensors:
+    with host.lend(slots) as lent:
+        tensors = tensors_of(lent)
         yield Weights(dict(zip(slots, tensors, strict=True)), dtype)
 
 

@@ -41,6 +41,10 @@ class Packed:
         """Then a last bit before the layer can make a far larger difference behind it."""
         return False
 
+    @property
+    def capturable(self) -> bool:
+        return True
+
     def dequantize(self, dtype: torch.dtype, kernels: Kernels | None = None) -> Tensor:
         """The dense matrix. Without `kernels` it is the reference, in plain PyTorch."""
         raise NotImplementedError
@@ -176,6 +180,11 @@ class Hosted(Packed):
     parts: tuple[Tensor, ...] = ()
     multiply: Callable[[Sequence[Tensor], Tensor, Tensor | None], Tensor] | None = None
     unpack: Callable[[Sequence[Tensor], torch.dtype], Tensor] | None = None
+    only_launches: bool = False  # its function is known to upload, allocate and wait for nothing
+
+    @property
+    def capturable(self) -> bool:
+        return self.only_launches
 
     @property
     def route(self) -> Route:
@@ -222,6 +231,11 @@ class PackedLinear(nn.Module):
 
 def tensors_of(weights: Iterable[Weight]) -> list[Tensor]:
     return [t for w in weights for t in (w.tensors() if isinstance(w, Packed) else (w,))]
+
+
+def hollow(weights: Sequence[Weight]) -> list[Weight]:
+    """Their formats, with no memory behind them."""
+    return rebuilt(weights, (torch.empty(0, device="meta") for _ in tensors_of(weights)))
 
 
 def rebuilt(weights: Iterable[Weight], tensors: Iterable[Any]) -> list[Weight]:

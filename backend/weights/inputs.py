@@ -16,7 +16,7 @@ from torch import Tensor
 from ..custom_ops import define, holding
 from ..fusion.operators import active_kernels
 from ..signature import Layout, densify
-from .formats import Hosted, Packed, Route, Weight, rebuilt, tensors_of
+from .formats import Hosted, Packed, Route, Weight, tensors_of
 
 _current: ContextVar["Weights"] = ContextVar("warmstart_weights")
 _ALIGNMENT = 16  # bytes; compiled kernels count on it
@@ -33,7 +33,8 @@ class Weights:
         self.tensors = [tensor for tensor, _ in dense]
         self.layouts = [layout for _, layout in dense]
         self.lines = [f"{layout_text(layout)} {list(tensor.shape)}" for tensor, layout in dense]
-        self.lines += [f"{n}: {w.describe()}" for n, w in enumerate(self.traced) if _is_packed(w)]
+        packed = {n: w for n, w in enumerate(self.traced) if isinstance(w, Packed)}
+        self.lines += [f"{number}: {weight.describe()}" for number, weight in packed.items()]
         self.signature = "\n".join(self.lines)
         found_later = [w for w, t in zip(weights, self.traced, strict=True) if w is not t]
         self.addresses = tuple(t.data_ptr() for t in (*self.tensors, *tensors_of(found_later)))
@@ -44,10 +45,6 @@ class Weights:
     def active(self) -> AbstractContextManager[None]:
         """For as long as compiled code runs on them."""
         return nullcontext() if self._all_inputs else holding(_current, self)
-
-    def hollow(self) -> list[Weight]:
-        """`traced`, with no memory behind it."""
-        return rebuilt(self.traced, (torch.empty(0, device="meta") for _ in self.tensors))
 
 
 def layout_text(layout: Layout) -> str:
@@ -68,10 +65,6 @@ class _Numbered(Packed):
             return result
         like = torch.empty(0, dtype=x.dtype, device=x.device)
         return torch.nn.functional.linear(x, UNPACKED(like, self.number, self.shape), bias)
-
-
-def _is_packed(weight: Weight) -> bool:
-    return isinstance(weight, Packed)
 
 
 def _as_traced(weight: Weight, number: int) -> Weight:

@@ -28,6 +28,9 @@ from .compat import Capability, Differs, capabilities
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _TYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # comfy-kitchen's
+_OWN_LAYOUTS = ("TensorCoreFP8Layout", "TensorWiseINT8Layout")
+# The operators of other layouts may allocate a workspace by themselves, which voids a capture.
+_CAPTURABLE_LAYOUTS = ("TensorCoreFP8Layout", "TensorCoreNVFP4Layout", "TensorCoreMXFP8Layout")
 _TRIAL_ROWS = 16
 # In fp32 the same arithmetic agrees far better than this, and rounding to int8 does far worse.
 _SAME = 1e-3
@@ -48,6 +51,13 @@ _tried: dict[tuple[object, ...], Arithmetic] = {}
 
 def is_quantised(weight: object) -> bool:
     return hasattr(weight, "__tensor_flatten__")
+
+
+def parts_of(weight: Any) -> list[Tensor]:
+    """The plain tensors that it is made of."""
+    if not is_quantised(weight):
+        return [weight]
+    return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
 
 
 def is_narrow(weight: Tensor) -> bool:
@@ -100,10 +110,10 @@ def left_to_layer(layer: Any, dtype: torch.dtype) -> Hosted:
 
 
 def hosted(layer: Any, weight: Any, dtype: torch.dtype) -> Hosted:
-    """A likeness of the layer, with a weight that stays in place. A CUDA graph can hold it."""
+    """A likeness of the layer, with a weight that stays in place."""
     others = {name: p.to(weight.device) for name, p in _other_parameters(layer).items()}
     names, context = weight.__tensor_flatten__() if is_quantised(weight) else ([], None)
-    parts = [getattr(weight, name) for name in names] or [weight]
+    parts = parts_of(weight)
     kind, attributes, join = type(layer), _attributes(layer), type(weight)
     made: dict[tuple[int, ...], nn.Module] = {}
 
@@ -120,8 +130,9 @@ def hosted(layer: Any, weight: Any, dtype: torch.dtype) -> Hosted:
         vars(made[key])["bias"] = bias
         return made[key].forward(x)
 
+    safe = not names or _is_one_of(weight, _CAPTURABLE_LAYOUTS)
     shape, label = (layer.out_features, layer.in_features), repr(_settings(layer))
-    return Hosted(shape, dtype, label, (*parts, *others.values()), multiply)
+    return Hosted(shape, dtype, label, (*parts, *others.values()), multiply, None, safe)
 
 
 def int8_operator() -> Callable[..., Tensor] | None:
@@ -207,7 +218,7 @@ def _try(layer: Any, dtype: torch.dtype) -> Arithmetic:
     if with_activation := getattr(comfy.ops, "linear_input_act", None):
         expected.append(with_activation(likeness, x.clone(), "gelu_tanh"))
     for arithmetic in _candidates(real):
-        ours = Dense(dense.shape, x.dtype, weight)
+        ours: Packed = Dense(dense.shape, x.dtype, weight)
         if arithmetic is not Arithmetic.DENSE:
             ours = _in_format(likeness, weight, x.dtype, arithmetic)
         gelu = F.gelu(x, approximate="tanh")
@@ -220,9 +231,11 @@ def _try(layer: Any, dtype: torch.dtype) -> Arithmetic:
 def _is_known_layout(weight: Any) -> bool:
     if not is_quantised(weight):
         return True
-    names = (kind.__name__ for kind in weight.layout_cls.__mro__)
-    known = not {"TensorCoreFP8Layout", "TensorWiseINT8Layout"}.isdisjoint(names)
-    return known and tuple(weight.storage_shape) == tuple(weight.shape)
+    return _is_one_of(weight, _OWN_LAYOUTS) and tuple(weight.storage_shape) == tuple(weight.shape)
+
+
+def _is_one_of(weight: Any, layouts: Sequence[str]) -> bool:
+    return any(kind.__name__ in layouts for kind in weight.layout_cls.__mro__)
 
 
 def _candidates(weight: Any) -> Iterator[Arithmetic]:

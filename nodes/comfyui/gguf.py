@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from warmstart.kernels.gguf_blocks import BlockType
+from warmstart.override import Override
 from warmstart.weights.formats import Dense, Gguf, Hosted, Packed
 
 from . import compat
@@ -44,12 +46,27 @@ def read(layer: Any, data: Tensor, dtype: torch.dtype) -> Packed:
     def unpack(parts: Sequence[Tensor], dtype: torch.dtype) -> Any:
         return unwrapped(layer.get_weight(_like(weight, parts[0], weight.shape), dtype)).to(dtype)
 
+    # In each call the pack uploads the patches, and it unpacks its rarest types on the CPU.
     return Hosted(tuple(weight.shape), dtype, f"GGUF {_type_name(weight)}", (data,), unpack=unpack)
 
 
-def can_be_held(weight: object, layer: Any) -> bool:
-    """In each call the pack uploads the patches that it applies itself. No graph can hold that."""
-    return not (isinstance(weight, Hosted) and layer.weight.patches)
+def staying_in_vram(patcher: Any) -> AbstractContextManager[None]:
+    """On a change of LoRA the pack moves the whole model to RAM and back. If it fits, it stays."""
+
+    def unpatch(own: Any, args: Any, kwargs: Any) -> Any:
+        return own(None, *args[1:], **kwargs) if args else own(**kwargs)
+
+    def load(own: Any, args: Any, kwargs: Any) -> Any:
+        fits = False
+        with suppress(*compat.CHANGES):
+            device, spare = args
+            model = patcher.model
+            fits = spare > 0 and model.device == device and not model.model_lowvram
+        with Override(patcher, "unpatch_model", unpatch) if fits else nullcontext():
+            return own(*args, **kwargs)
+
+    is_packs = type(patcher).__name__ == "GGUFModelPatcher"
+    return Override(patcher, "partially_load", load) if is_packs else nullcontext()
 
 
 def _type_name(tensor: object) -> str | None:
@@ -86,7 +103,7 @@ def _in_format(layer: Any, weight: Any, data: Tensor, dtype: torch.dtype) -> Pac
 def _factors(
     patch: Sequence[Any], shape: Sequence[int], device: torch.device
 ) -> tuple[Tensor, Tensor] | None:
-    """Two matrices whose product the patch adds to the whole weight, if that is all that it does."""
+    """Two matrices whose product the patch adds to the weight, if that is all that it does."""
     strength, adapter, strength_model, offset, function = patch
     if type(adapter) is not _LORA or strength_model != 1 or function is not None:
         return None

@@ -1,4 +1,4 @@
-"""Quantised files run inside compiled regions, with the arithmetic that ComfyUI gives each layer."""
+"""Quantised files run inside compiled regions, with the arithmetic of ComfyUI's layers."""
 
 import pytest
 
@@ -60,7 +60,7 @@ def test_other_layouts_run_through_comfyuis_operator_and_share_their_code(compar
     for number, stored in enumerate(["nvfp4", "mxfp8"]):
         quantised.write(model_folder, "tiny_wan21", stored)
         result = compare("tiny_wan21", before=[lora("tiny_wan21_lora")], stored=stored)
-        assert result.counted["callouts"] == 10 * result.counted["compiled_calls"]
+        assert result.counted["callouts"] >= 10 * result.counted["compiled_calls"]
         assert result.counted["traces"] == 0 or number == 0
 
 

@@ -10,7 +10,8 @@ from warmstart.kernels.rope import rope
 
 @pytest.mark.parametrize("normed", [0, 1, 3], ids=["no norm", "each head", "all heads"])
 @pytest.mark.parametrize(("width", "shared"), [(16, (1, 7)), (24, (2, 7)), (128, (2, 1))])
-def test_kernel_matches_reference(device, launcher, dtype, normed, width, shared):
+@pytest.mark.parametrize("halves", [False, True])
+def test_kernel_matches_reference(device, launcher, dtype, normed, width, shared, halves):
     generator = torch.Generator().manual_seed(width)
 
     def noise(*shape):
@@ -20,5 +21,5 @@ def test_kernel_matches_reference(device, launcher, dtype, normed, width, shared
     weights = [noise(normed * width) for _ in parts] if normed else []
     matrices = noise(*shared, width // 2, 2, 2).float()
     exact = [[tensor.double() for tensor in tensors] for tensors in (parts, weights)]
-    result = rope(launcher, parts, weights, 0.1, matrices)
-    assert error(result, reference.rope(*exact, 0.1, matrices)) < torch.finfo(dtype).eps / 2
+    result = rope(launcher, parts, weights, 0.1, matrices, halves)
+    assert error(result, reference.rope(*exact, 0.1, matrices, halves)) < torch.finfo(dtype).eps / 2

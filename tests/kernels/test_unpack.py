@@ -26,7 +26,7 @@ def test_reference_has_the_bits_of_the_gguf_package(kind):
 
 
 @pytest.mark.usefixtures("loops")
-@pytest.mark.parametrize("rank", [0, 4, 40])
+@pytest.mark.parametrize("rank", [0, 4, 80])
 @pytest.mark.parametrize("kind", BlockType)
 def test_kernel_unpacks_and_adds_a_lora(device, launcher, dtype, kind, rank):
     data = packed(kind).to(device)

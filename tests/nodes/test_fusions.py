@@ -211,9 +211,9 @@ def test_traced_block_does_what_comfyuis_layers_do(name, stored):
     assert bool(calls["host_linear"]) == (stored == "mxfp8")
 
 
-def test_without_our_kernels_int8_goes_to_the_hosts_operator():
+def test_without_the_fusion_int8_layers_get_their_input_ready_made():
     calls, distance = traced("flux single", (), stored="convrot")
-    assert (calls["int8_linear"], calls["int8_fused"]) == (3, 0) and distance < 1e-3
+    assert calls["nothing"] == calls["int8_fused"] == 3 and distance < 1e-3
 
 
 def test_card_without_fp8_gets_code_in_which_no_tensor_is_fp8(monkeypatch):

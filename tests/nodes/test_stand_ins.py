@@ -1,6 +1,5 @@
 import comfy.ldm.flux.math
 import comfy.ldm.modules.attention as attention
-import comfy.model_management
 import pytest
 import torch
 from torch.testing import assert_close
@@ -25,14 +24,18 @@ def test_rotation_with_more_positions_than_tokens_is_left_to_comfyui():
 
 
 @pytest.mark.parametrize("name", ["basic", "sub_quad", "split"])
-def test_replaced_attention_computes_the_same(name):
+def test_exact_attention_is_traced_as_torchs_and_computes_the_same(name):
     function, (q, k, v) = getattr(attention, f"attention_{name}"), torch.randn(3, 2, 9, 16)
-    options = {"optimized_attention_override": stand_ins.exact_attention}
-    assert_close(function(q, k, v, 2, transformer_options=options), function(q, k, v, 2))
+    with stand_ins.tracing():
+        assert getattr(attention, f"attention_{name}") is attention.attention_pytorch
+    assert getattr(attention, f"attention_{name}") is function
+    assert_close(attention.attention_pytorch(q, k, v, 2), function(q, k, v, 2))
 
 
-def test_sage_attention_is_called_and_not_replaced(monkeypatch):
-    monkeypatch.setattr(comfy.model_management.args, "use_sage_attention", True)
-    exchange = Exchange()
-    patches.block_arguments(torch.nn.Identity(), ((), {"transformer_options": {}}), exchange)
-    assert list(exchange.callouts) == ["an attention override"]
+def test_sage_attention_is_called_unless_the_file_has_a_choice_of_its_own(monkeypatch):
+    monkeypatch.setattr(attention, "optimized_attention", attention.attention_sage)
+    block = torch.nn.Sequential(torch.nn.Identity())
+    for function, expected in [(None, ["an attention override"]), (attention.attention_basic, [])]:
+        block[0].function, exchange = function, Exchange()
+        patches.block_arguments(block, ((), {"transformer_options": {}}), exchange)
+        assert list(exchange.callouts) == expected

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 
 import psutil
@@ -40,6 +41,24 @@ def used_by(server):
     ours = {process.pid, *(child.pid for child in process.children())}
     users = pynvml.nvmlDeviceGetComputeRunningProcesses(handle())
     return sum(user.usedGpuMemory or 0 for user in users if user.pid in ours)
+
+
+@contextmanager
+def peak_of(server):
+    """Yields a list with the most bytes of VRAM that the server's own process has had so far."""
+    peak, done, card = [0], threading.Event(), handle()
+
+    def look():
+        while not done.wait(0.02):
+            users = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+            peak[0] = max(peak + [u.usedGpuMemory for u in users if u.pid == server.process.pid])
+
+    (thread := threading.Thread(target=look)).start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        thread.join()
 
 
 @contextmanager

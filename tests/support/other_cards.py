@@ -71,7 +71,7 @@ def calls(capability, dtype):
         yield "widen", (tokens.to(kind), scale, dtype)
     for kind in BlockType:
         data = zeros(32, 3072 // kind.value[0] * kind.value[1], dtype=torch.uint8)
-        yield "unpack", (data, kind, torch.float16, zeros(32, 32), tokens, dtype)
+        yield "unpack", (data, kind, torch.float16, zeros(32, 128), zeros(128, 3072), dtype)
 
 
 def main(capability):

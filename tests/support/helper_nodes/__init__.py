@@ -372,4 +372,4 @@ def FillVram(model, leave_mib, from_step):
     return _before_each_step(model, fill)
 
 
-from . import contenders, families  # noqa: E402, F401  (they add their nodes)
+from . import contenders, families, other_hosts  # noqa: E402, F401  (they add their nodes)

@@ -1,6 +1,10 @@
 """For benchmarks: the other ways of compiling a model, and Warmstart with a part left out."""
 
+import json
 import os
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
 
 import comfy.ops
 import torch
@@ -48,3 +52,35 @@ def Without(model, parts):
     """For the Compile Model that comes next."""
     os.environ["WARMSTART_DISABLE"] = parts
     return model
+
+
+@node("MODEL", model="MODEL", path="STRING", profile="BOOLEAN")
+def TimeSteps(model, path, profile):
+    """Writes the time from each step's start to the next, and with `profile` that of its kernels.
+
+    The profile leaves out the first two steps. It slows Python down, also after it has ended.
+    """
+    marks, profiler = [], torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+
+    def predict(executor, *args, **kwargs):
+        if profile and len(marks) == 2:
+            torch.cuda.synchronize()
+            profiler.start()
+        marks.append(torch.cuda.Event(enable_timing=True))
+        marks[-1].record()
+        return executor(*args, **kwargs)
+
+    def sample(executor, *args, **kwargs):
+        marks.clear()
+        result, kernels = executor(*args, **kwargs), Counter()
+        torch.cuda.synchronize()
+        if profile:
+            profiler.stop()
+            for event in profiler.profiler.kineto_results.events():
+                if "CUDA" in str(event.device_type()) and "HtoD" not in event.name():
+                    kernels[event.name()[:90]] += event.duration_ns() / 1e6 / (len(marks) - 2)
+        steps = [start.elapsed_time(end) for start, end in pairwise(marks)]
+        Path(path).write_text(json.dumps({"steps": steps, "kernels": kernels}))
+        return result
+
+    return _wrapped(model, sample=sample, predict=predict)

@@ -1,0 +1,81 @@
+"""Makes this ComfyUI look to Warmstart like one that it has never seen. ComfyUI itself runs on."""
+
+import inspect
+import pkgutil
+import sys
+from contextlib import ExitStack
+from types import ModuleType
+
+from . import node
+
+_changes = ExitStack()
+_loaded_with_the_plugin = set()
+
+
+def _plugin():
+    (name,) = (name for name in sys.modules if name.endswith(".nodes.comfyui.compat"))
+    return name.removesuffix(".comfyui.compat")
+
+
+def _start_afresh():
+    """As in a new process, but for the compiled code."""
+    package = _plugin()
+    modules = {name for name in sys.modules if name.startswith(f"{package}.")}
+    _loaded_with_the_plugin.update(() if _loaded_with_the_plugin else modules)
+    lazy = (name for name in modules - _loaded_with_the_plugin if not name.endswith(".board"))
+    for name in lazy:
+        parent, _, last = name.rpartition(".")
+        vars(sys.modules[parent]).pop(last, None)
+        del sys.modules[name]
+    process = sys.modules[f"{package}.process"]
+    for made in (process.custody, process.last_loads, process.loras):
+        inspect.getclosurevars(made).nonlocals["cached"].cache_clear()
+    process.engine().status._messages.clear()
+    sys.modules[f"{package}.comfyui.compat"].capabilities.__init__()
+
+
+def _as_changed(name, how, value, asker):
+    if not asker.f_globals.get("__name__", "").startswith(f"{_plugin()}."):
+        return value
+    if how == "removed":
+        raise AttributeError(f"{name} is gone")
+    return lambda *, something_new: value
+
+
+def _change(path, how):
+    owner_path, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(owner_path)
+    if isinstance(owner, ModuleType):
+
+        class Changed(ModuleType):
+            def __getattribute__(self, wanted):
+                value = super().__getattribute__(wanted)
+                return _as_changed(path, how, value, sys._getframe(1)) if wanted == name else value
+
+        _changes.callback(setattr, owner, "__class__", type(owner))
+        owner.__class__ = Changed
+        return
+    own = vars(owner)[name]
+
+    class Method:
+        def __get__(self, instance, kind):
+            return _as_changed(path, how, own.__get__(instance, kind), sys._getframe(1))
+
+    setattr(owner, name, Method())
+    _changes.callback(setattr, owner, name, own)
+
+
+@node("INT", path="STRING", how="STRING", number="INT")
+def ChangeHost(path, how, number):
+    """`how` is `removed`, or `changed` for other arguments. An earlier change is undone."""
+    _changes.close()
+    _start_afresh()
+    if path:
+        _change(path, how)
+    return number
+
+
+@node("*", value="*", number="INT")
+def Fresh(value, number):
+    """What follows it runs again for each number."""
+    return value
