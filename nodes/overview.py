@@ -71,7 +71,9 @@ class Overview:
         """None until there has been a moment to look at the GPU."""
         if self._checks is None:
             errands().ask(self._examine)
-        return None if self._checks is None else [asdict(check) for check in self._checks]
+        if self._checks is None:
+            return None
+        return [asdict(check) for check in (*_host_checks(), *self._checks)]
 
     def _examine(self) -> None:
         checks = doctor.examine(store_folder())
@@ -79,10 +81,6 @@ class Overview:
             from warmstart import fingerprint
 
             fingerprint.local_machines()  # it is remembered, so listing the store calls no CUDA
-            problem = compat.problem()
-            checks.insert(
-                0, doctor.Check("ComfyUI", "failed" if problem else "ok", problem or "compatible")
-            )
         self._checks = checks
 
     def store(self) -> dict[str, Any] | None:
@@ -105,3 +103,13 @@ class Overview:
 def _card(model: dict[str, Any]) -> dict[str, Any]:
     facts = {name: model[name] for name in ("id", "title", "file", "device", "detail")}
     return facts | standing(model)._asdict() | {"background": IN_BACKGROUND in model["uncompiled"]}
+
+
+def _host_checks() -> list[doctor.Check]:
+    if toolchain.torch_problem():
+        return []
+    if problem := compat.problem():
+        return [doctor.Check("ComfyUI", "failed", problem)]
+    off = compat.capabilities.off.items()
+    warnings = [doctor.Check("ComfyUI", "warning", f"{it.value}: {reason}") for it, reason in off]
+    return warnings or [doctor.Check("ComfyUI", "ok", "compatible")]

@@ -69,7 +69,7 @@ class Packed:
     def describe(self) -> str:
         """All that decides what it computes from its tensors."""
         settings = (
-            f"{name}={'tensor' if isinstance(value, Tensor) else value}"
+            f"{name}={list(value.shape) if isinstance(value, Tensor) else value}"
             for name, value in self._fields()
             if not callable(value)
         )

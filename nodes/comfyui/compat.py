@@ -1,6 +1,6 @@
 """How ComfyUI's releases differ, and which of our capabilities work on this one.
 
-No version is trusted or refused by its number. Each capability is confirmed by trying it beside
+A version's number only says whether it is too old. Each capability is confirmed by trying it beside
 ComfyUI's own way, and one that fails goes off alone, with a message.
 """
 

@@ -23,7 +23,7 @@ Settings = Callable[[Any], dict[str, Any]]
 Cast = dict[Any, tuple[Any, Any]]  # each layer's weight and bias
 
 _TRIED_LAYERS = 3  # ComfyUI has two buffers, so a third layer shows whether they are shared
-_FP8_ROUNDING = 0.2  # ComfyUI's first cast after a change of LoRA is not rounded yet
+_ROUNDING = 0.2  # ComfyUI's first cast after a change of LoRA is not rounded yet
 
 
 def cast(
@@ -137,9 +137,9 @@ def _try_together(ops: Sequence[Any], device: torch.device, settings: Settings) 
         lent = _together(ops, device, settings, stack)
         ours = {op: [*map(_copy, pair)] for op, pair in lent.items()}
     for op in ops:
-        rounded = op.weight.dtype in formats.FP8 or formats.is_quantised(op.weight)
+        patched = any(getattr(op, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
         for first, second in zip(ours.pop(op), alone(op, device, settings), strict=True):
-            if not _agree(first, second, _FP8_ROUNDING if rounded else 0):
+            if not _agree(first, second, _ROUNDING if patched else 0):
                 raise Differs("a block's weights differ from those of its layers")
 
 

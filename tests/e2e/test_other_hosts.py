@@ -61,6 +61,8 @@ METHODS = {
     "comfy.ops.linear_input_act": {"formats.py"},
     "comfy.sd.VAE.vae_output_dtype": {"vae.py"},
 }
+#: Without these, no block of the job can be compiled.
+FOR_BLOCKS = ("uncast_bias_weight", "BasicTransformerBlock")
 _numbers = itertools.count()
 
 
@@ -142,7 +144,7 @@ def test_only_the_part_that_needs_a_name_goes_off(server, path, how, files):
     change(server, path, how)
     counted, off, messages = run_and_compare(server, everything)
     assert off <= {name for file in files for name in NEEDS.get(file, "").split()}, messages
-    if not off & {"SAMPLING", "BORROWING"} and "uncast_bias_weight" not in path:
+    if not off & {"SAMPLING", "BORROWING"} and not path.endswith(FOR_BLOCKS):
         assert counted["compiled_calls"] > 0, messages
     if counted["eager_calls"] or not counted["compiled_calls"] or counted["vae_calls"] < everything:
         assert messages

@@ -141,6 +141,15 @@ def test_load_that_does_more_is_never_skipped(monkeypatch, more):
     assert len(loads) > before and set(capabilities.off) == {Capability.SKIPPING}
 
 
+def test_first_cast_of_a_lora_on_narrower_weights_turns_nothing_off():
+    jobs = Jobs()
+    for layer in jobs.layers:
+        layer.weight_comfy_model_dtype = torch.float8_e4m3fn  # as the loader's `weight_dtype` does
+    jobs.load(1.0)
+    with jobs.host.lend(Structure(jobs.layers, jobs.host, Classes(jobs.host)).slots):
+        assert not capabilities.off
+
+
 def test_merge_with_other_arithmetic_is_left_to_comfyui(monkeypatch):
     jobs, own = Jobs(), comfy.model_patcher.LowVramPatch.__call__
     monkeypatch.setattr(comfy.model_patcher.LowVramPatch, "__call__", lambda *a: own(*a) + 1e-8)
