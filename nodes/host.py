@@ -19,7 +19,7 @@ from warmstart.ops.int8 import HostLinear
 from warmstart.weights.formats import Weight
 
 from . import layers, patches, split_patches, stand_ins, weights
-from .comfyui import attention, compat, formats, pinning
+from .comfyui import attention, compat, formats, gguf, pinning
 from .comfyui.compat import Capability, capabilities, relying_on_internals
 from .progress import Progress
 from .refill import Refill
@@ -49,6 +49,7 @@ class ComfyHost(Host):
     def __init__(self, patcher: Any, dtype: torch.dtype | None, progress: Progress) -> None:
         super().__init__(patcher.load_device, dtype)
         self.family = family_name(patcher)
+        self.packages |= gguf.packages(patcher)
         self.estimate = 0.0  # of the current step's memory
         self.refill: Refill | None = None  # of a switch that is left for the first step
         self._arriving: Refill | None = None

@@ -54,7 +54,7 @@ def apply_as_stock(name: object, model: Any, clip: Any, *strengths: float) -> tu
 
 def try_reading() -> None:
     """A file that is known to be good must be found to fit its layer."""
-    halves = {"up": torch.ones(2, 1), "down": torch.ones(1, 2)}
+    halves = {"up": torch.ones(2, 1, device="cpu"), "down": torch.ones(1, 2, device="cpu")}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trial.safetensors")
         save_file({f"layer.lora_{name}.weight": half for name, half in halves.items()}, path)

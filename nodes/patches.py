@@ -9,7 +9,7 @@ from warmstart.errors import Unsupported
 from warmstart.host import Arguments
 from warmstart.signature import Hidden
 
-from .comfyui import attention
+from .comfyui import attention, gguf
 from .comfyui.attention import OVERRIDE
 from .families import BasicTransformerBlock, DoubleStreamBlock, SingleStreamBlock
 from .split_patches import POSITION, Options, Splitter
@@ -43,7 +43,8 @@ def block_arguments(block: nn.Module, arguments: Arguments, exchange: Exchange) 
         }
         return prepared | _split(block, options, Splitter(block, options, exchange))
 
-    args, kwargs = arguments
+    args = tuple(map(gguf.unwrapped, arguments[0]))  # what a wrapped weight computes is wrapped too
+    kwargs = {name: gguf.unwrapped(value) for name, value in arguments[1].items()}
     if type(block) in (DoubleStreamBlock, SingleStreamBlock) and len(args) < 6:
         kwargs = {"transformer_options": {}, **kwargs}  # a ControlNet gives its blocks none
     prepared = _with_options((args, kwargs), prepare)

@@ -82,7 +82,7 @@ class Refill:
 
     def _try_merge(self, op: Any) -> None:
         """ComfyUI fills the slot again, and must come to the same bits."""
-        ours = [part.clone() for part in _bytes_of(op)]
+        ours = _bytes_of(op)
         weights.fill([op], self._host.device, self._host.compute_dtype)
         if not all(map(torch.equal, ours, _bytes_of(op))):
             raise Differs("it merges a LoRA in another way")
@@ -96,8 +96,9 @@ def _can_be_merged(op: Any) -> bool:
 
 
 def _bytes_of(op: Any) -> list[Tensor]:
+    """Copying them to RAM also waits for our merge, which ComfyUI's upload streams would not."""
     parts = (part for tensor in _contents(op) for part in formats.parts_of(tensor))
-    return [part.flatten().view(torch.uint8) for part in parts]
+    return [part.flatten().view(torch.uint8).to("cpu", copy=True) for part in parts]
 
 
 def _groups(ops: Layers) -> Iterator[Layers]:

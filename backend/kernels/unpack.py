@@ -12,7 +12,7 @@ from .gguf_blocks import BlockType
 from .launch import Launcher
 
 #: Rows in a turn, turns, warps and stages.
-_PLAIN, _PATCHED = (16, 1, 4, 1), (16, 8, 4, 1)
+_PLAIN, _PATCHED = (16, 1, 4, 1), (16, 16, 4, 2)
 _KEPT_BYTES = 128  # of each column of a LoRA
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
@@ -140,12 +140,11 @@ def unpack(
     up: Tensor | None,
     down: Tensor | None,
     dtype: torch.dtype,
-    form: tuple[int, ...] | None = None,
 ) -> Tensor:
     pairs, width = data.contiguous().view(torch.int16), kind.width(data)
     out, rank = data.new_empty(len(data), width, dtype=dtype), 0 if down is None else len(down)
     factors = [out if part is None else part.contiguous() for part in (up, down)]
-    rows, turns, warps, stages = form or (_PATCHED if rank else _PLAIN)
+    rows, turns, warps, stages = _PATCHED if rank else _PLAIN
     kept = _KEPT_BYTES // dtype.itemsize if rank else 0
     launch(
         _unpack, (-(-width // 256), -(-len(out) // (rows * turns)), 1), pairs, *factors, out,

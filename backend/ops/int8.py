@@ -34,7 +34,8 @@ NOT_CAPTURABLE = "no CUDA graph can hold the host's int8 operator"
 _HOST = "host"
 _TOLERANCE = 5e-2  # two ways of rounding to 8 bits differ by about a tenth of this
 
-_HEAD_START = 10.0  # microseconds; only with ours can a step be a CUDA graph
+# Microseconds. Only with ours can a step be a CUDA graph, and the host's takes this long to launch.
+_HEAD_START = 50.0
 _ROWS_AT_ONCE = 2048  # the reference holds their products in 32 bits
 
 _current: ContextVar["Int8Step | None"] = ContextVar("warmstart_int8", default=None)

@@ -7,10 +7,13 @@ for each block.
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import comfy.ldm.modules.attention as attention
+import comfy.ops
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from warmstart.ops import two_steps
 from warmstart.values import cell_value
@@ -20,6 +23,7 @@ OVERRIDE = "optimized_attention_override"
 _EXACT = ("basic", "sub_quad", "split", "xformers", "flash")
 _TRACEABLE = ("attention_pytorch", "attention_comfy_kitchen_int8")  # each ends in an operator
 _KITCHEN = "comfy_kitchen"
+_CHOOSING = "scaled_dot_product_attention"  # ComfyUI's, which picks one of torch's backends
 #: A table of names, a name in it, and what takes its place during a trace.
 Swap = tuple[dict[str, Any], str, object]
 
@@ -57,11 +61,24 @@ def swaps() -> list[Swap]:
             for name, value in vars(module).items()
             if id(value) in exact
         ]
+    if (own := getattr(comfy.ops, _CHOOSING, None)) is not None:
+        found.append((vars(comfy.ops), _CHOOSING, partial(_as_if_large, own)))
     if _KITCHEN in sys.modules:
         kitchen = vars(sys.modules[_KITCHEN])
         found.append((kitchen, "prequantize_int8_attention", _quantise_first))
         found.append((kitchen, "int8_attention_from_prequantized", _attend_later))
     return found
+
+
+class _Large(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return sys.maxsize if func is Tensor.numel else func(*args, **kwargs or {})
+
+
+def _as_if_large(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """From 0.33.0 it picks by size. The engine picks anyway, so that must not split a trace."""
+    with _Large():
+        return function(*args, **kwargs)
 
 
 def _quantise_first(q: Tensor, k: Tensor, v: Tensor, **settings: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from warmstart.kernels.gguf_blocks import BlockType
 from warmstart.override import Override
+from warmstart.values import package_of
 from warmstart.weights.formats import Dense, Gguf, Hosted, Packed
 
 from . import compat
@@ -24,6 +25,12 @@ _tried: dict[tuple[object, ...], bool] = {}
 
 def is_layer(module: nn.Module) -> bool:
     return any(base.__name__ == "GGMLLayer" for base in type(module).__mro__)
+
+
+def packages(patcher: Any) -> set[str]:
+    """The pack's, if it loaded this model. Its norms and convolutions then count as ComfyUI's."""
+    kind = type(patcher)
+    return {package_of(kind.__module__)} if kind.__name__ == "GGUFModelPatcher" else set()
 
 
 def is_packed(tensor: object) -> bool:
@@ -65,8 +72,7 @@ def staying_in_vram(patcher: Any) -> AbstractContextManager[None]:
         with Override(patcher, "unpatch_model", unpatch) if fits else nullcontext():
             return own(*args, **kwargs)
 
-    is_packs = type(patcher).__name__ == "GGUFModelPatcher"
-    return Override(patcher, "partially_load", load) if is_packs else nullcontext()
+    return Override(patcher, "partially_load", load) if packages(patcher) else nullcontext()
 
 
 def _type_name(tensor: object) -> str | None:

@@ -49,13 +49,21 @@ def alone(op: Any, device: torch.device, settings: Settings) -> tuple[Any, Any]:
     """By ComfyUI's public way, which lends for one layer's call. So these are copies."""
     if gguf.is_packed(op.weight):
         return _cast(op, device, settings)
-    weight, bias, loan = comfy.ops.cast_bias_weight(
-        op, device=device, offloadable=True, **settings(op)
-    )
+    weight, bias, loan = _by_host(op, device=device, offloadable=True, **settings(op))
     try:
         return _copy(weight), _copy(bias)
     finally:
         comfy.ops.uncast_bias_weight(op, weight, bias, loan)
+
+
+def _by_host(op: Any, **settings: Any) -> Any:
+    """ComfyUI marks a slot as filled before it merges a LoRA, and we go on after a failure."""
+    try:
+        return comfy.ops.cast_bias_weight(op, **settings)
+    except BaseException:
+        if hasattr(op, "_v"):
+            op._v_signature = None
+        raise
 
 
 def _copy(tensor: Any) -> Any:
@@ -71,7 +79,7 @@ def _cast(op: Any, device: torch.device, settings: Settings, source: Any = None)
         weight = gguf.unwrapped(source.weight).to(device)
         return weight, None if bias is None else bias.to(device, settings(op)["bias_dtype"])
     # Not `offloadable`: that would hand out one of two rotating buffers for each layer.
-    weight, bias = comfy.ops.cast_bias_weight(source, device=device, **settings(op))
+    weight, bias = _by_host(source, device=device, **settings(op))
     return gguf.unwrapped(weight), gguf.unwrapped(bias)
 
 

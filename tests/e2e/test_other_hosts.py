@@ -89,6 +89,8 @@ def server(request, tmp_path_factory, model_folder, store):
     base, flags = tmp_path_factory.mktemp("hosts"), ["--cpu"] * (request.param == "cpu")
     with Server(base, model_folder, *flags, env={"WARMSTART_CACHE_DIR": store}) as running:
         running.tolerance, running.expected = 1e-4 if flags else 3e-2, {}
+        for everything in (False, True):  # a trace would take a change for another pack's patch
+            running.run(job(True, everything, 1.0))
         yield running
 
 

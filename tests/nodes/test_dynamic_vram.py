@@ -157,6 +157,20 @@ def test_merge_with_other_arithmetic_is_left_to_comfyui(monkeypatch):
     assert set(capabilities.off) == {Capability.SWITCHING}
 
 
+def test_slot_whose_merge_failed_is_not_taken_for_filled(monkeypatch):
+    jobs, own = Jobs(), comfy.model_patcher.LowVramPatch.__call__
+    failures = [RuntimeError("CUDA error: invalid argument")]
+
+    def fail_once(*args):
+        if failures:
+            raise failures.pop()
+        return own(*args)
+
+    monkeypatch.setattr(comfy.model_patcher.LowVramPatch, "__call__", fail_once)
+    jobs.check(0.5, 1.0)
+    assert not failures and len(capabilities.off) == 1
+
+
 @pytest.mark.parametrize("change", [lambda *_: None, lambda: None], ids=["silent", "arguments"])
 def test_without_block_uploads_layers_arrive_one_by_one(monkeypatch, change):
     monkeypatch.setattr(comfy.model_prefetch, "cleanup_prefetched_modules", change)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from comfy.model_patcher import ModelPatcher
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plugin.nodes import vae
 from plugin.nodes.host import ComfyHost
@@ -204,3 +205,26 @@ def test_batch_worker_scans_no_assets_where_that_is_the_default(tmp_path, known,
     (tmp_path / "main.py").touch()
     (tmp_path / "comfy/cli_args.py").write_text('add_argument("--disable-assets")' * known)
     assert ("--disable-assets" in Install(tmp_path, None, flags).command()) == added
+
+
+def by_size(q, k, v, **settings):
+    if q.nelement() < 2 * 12 * WIDTH:
+        return F.scaled_dot_product_attention(q, k, v, **settings)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return F.scaled_dot_product_attention(q, k, v, **settings)
+
+
+class Attending(Block):
+    def forward(self, x):
+        return self.out(attention.optimized_attention(*self.qkv(x).chunk(3, -1), 2))
+
+
+def test_backend_picked_by_size_needs_one_trace(engine, monkeypatch):
+    monkeypatch.setattr(comfy.ops, "scaled_dot_product_attention", by_size)
+    model = toys.Stack(Attending)
+    host = Host(ModelPatcher(model, CPU, CPU), torch.float32, Progress(None))
+    with toys.Session(engine, model, host=host) as step, torch.inference_mode():
+        for x in (torch.randn(2, 8, WIDTH), torch.randn(2, 24, WIDTH)):
+            assert error(step(x), model(x)) < 1e-5
+    counters = engine.status.snapshot()["counters"]
+    assert (counters["traces"], counters["eager_calls"]) == (1, 0) and counters["compiled_calls"]

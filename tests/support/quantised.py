@@ -63,7 +63,7 @@ FORMATS = {
     "convrot": [_ROTATED],
     "mixed": [
         _SCALED, _ROTATED, None, partial(_SCALED, **_FULL), _fp8, partial(_ROTATED, **_FULL), _int8,
-        partial(_SCALED, dtype=torch.float8_e5m2),
+        partial(_SCALED, dtype=torch.float8_e5m2, **_FULL),  # no GPU multiplies two of that type
     ],
     "nvfp4": [partial(_by_comfyui, "nvfp4", "TensorCoreNVFP4Layout")],
     "mxfp8": [partial(_by_comfyui, "mxfp8", "TensorCoreMXFP8Layout")],

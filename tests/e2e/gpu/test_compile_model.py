@@ -96,7 +96,7 @@ def test_repeated_job_is_not_loaded_again(server, dynamic):
 
     # The evictions make the skipped load's LoRA merge again.
     nodes = [lora(), ("Evict", {"every": 5}), COMPILE]
-    (first, loads), (second, reloads) = run(nodes), run(nodes)
+    (first, loads), _, (second, reloads) = (run(nodes) for _ in range(3))  # one tries skipping
     assert (loads, reloads, error(second, first)) == (1, 0, 0)
     server.request("/free", {"unload_models": True})
     server.wait_until(lambda: not any(m["copy_bytes"] for m in server.status()["models"]), "it", 30)

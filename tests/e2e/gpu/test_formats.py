@@ -52,7 +52,7 @@ def test_hosts_int8_operator_serves_without_our_kernels_and_stays_out_of_graphs(
         sample("convrot", ("Without", {"parts": ""}), steps=1)
     assert ours.counted["replays"] == ours.counted["eager_calls"] == 0 < ours.counted["callouts"]
     assert error(ours.latent, sample("convrot").latent) < 3e-2
-    assert not any("capture failed" in text for text in server.status()["messages"])
+    assert not any("int8 operator" in text for text in server.status()["messages"])
 
 
 @pytest.mark.skipif(

@@ -28,6 +28,7 @@ def _start_afresh():
         vars(sys.modules[parent]).pop(last, None)
         del sys.modules[name]
     process = sys.modules[f"{package}.process"]
+    process.loras().clear()  # which unpins them
     for made in (process.custody, process.last_loads, process.loras):
         inspect.getclosurevars(made).nonlocals["cached"].cache_clear()
     process.engine().status._messages.clear()
@@ -47,13 +48,14 @@ def _change(path, how):
     owner = pkgutil.resolve_name(owner_path)
     if isinstance(owner, ModuleType):
 
-        class Changed(ModuleType):
-            def __getattribute__(self, wanted):
-                value = super().__getattribute__(wanted)
-                return _as_changed(path, how, value, sys._getframe(1)) if wanted == name else value
+        def get(module):
+            if name not in vars(module):
+                raise AttributeError(name)
+            return _as_changed(path, how, vars(module)[name], sys._getframe(1))
 
+        changed = property(get, lambda module, value: vars(module).update({name: value}))
         _changes.callback(setattr, owner, "__class__", type(owner))
-        owner.__class__ = Changed
+        owner.__class__ = type("Changed", (ModuleType,), {name: changed})
         return
     own = vars(owner)[name]
 
