@@ -58,6 +58,7 @@ METHODS = {
     "comfy.model_base.BaseModel.get_dtype_inference": {"attachment.py"},
     "comfy.model_base.BaseModel.memory_required": {"attachment.py"},
     "comfy.model_prefetch.cleanup_prefetched_modules": {"uploads.py"},
+    "comfy.ops.cast_bias_weight": {"refill.py", "uploads.py", "weights.py"},
     "comfy.ops.linear_input_act": {"formats.py"},
     "comfy.sd.VAE.vae_output_dtype": {"vae.py"},
 }

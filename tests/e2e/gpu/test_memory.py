@@ -71,10 +71,12 @@ def streaming(server, mode, flags, store, model_folder, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["small_sd15", "fp8_unet", "scaled_fp8_unet"])
-def test_streamed_model_stays_compiled_with_loras_and_patches(compare, streaming, name):
+def test_streamed_model_stays_compiled_with_loras_and_patches(compare, streaming, mode, name):
     settings = {**FORMATS[name], "tolerance": 6e-2} if name in FORMATS else {}
     base = compare(**settings, **streaming)
     assert base.counted["replays"] == 0
+    if (mode, name) == ("legacy", "scaled_fp8_unet"):  # ComfyUI unpacks these for any LoRA
+        assert compare(before=[lora(strength=0.3)], **settings, **streaming).counted["traces"] <= 1
     for nodes in ([switch()], [lora(), switch("small_lora_linear")]):  # the first changes biases
         patched = compare(before=nodes, **settings, **streaming)
         assert error(patched.latent, base.latent) > 5e-2 and patched.counted["traces"] == 0
