@@ -51,8 +51,9 @@ def _held(slot: Slot, device: torch.device, dtype: torch.dtype) -> Weight | None
         return _in_format(op, tensor, dtype)
     if is_packed(op) or is_cast_anew(slot, dtype):
         return tensor.to(compute_dtype(op, dtype))
-    usable = not _is_cast(slot) or tensor.dtype in (compute_dtype(op, dtype), *FP8)
-    return tensor if usable else None
+    # A convolution of ComfyUI-GGUF's is never rewritten, so its twin casts it in each call.
+    any_type = not _is_cast(slot) or gguf.is_layer(op)
+    return tensor if any_type or tensor.dtype in (compute_dtype(op, dtype), *FP8) else None
 
 
 def is_cast_anew(slot: Slot, dtype: torch.dtype) -> bool:

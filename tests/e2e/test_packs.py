@@ -79,7 +79,8 @@ def test_gguf_is_unpacked_by_compiled_code_and_takes_loras(server, mode, model_f
         patched = compare(server, mode, model, nodes, **settings)
         assert error(patched.latent, base.latent) > 2e-2
         assert patched.counted["traces"] == patched.counted["callouts"] == 0
-        assert (patched.counted["replays"] > 0) == (mode == "default" and "wan" not in model)
+        replayed = mode == "default" and "wan" not in model
+        assert (patched.counted["replays"] > 0) == replayed, server.status()["models"]
     assert error(compare(server, mode, model, [switch(None)], **settings).latent, base.latent) == 0
 
 

@@ -38,6 +38,17 @@ def provide_models(target, small_models):
             path.symlink_to(small_models / folder / f"{small}.safetensors")
 
 
+def comparable(prompt):
+    """Each node's class and inputs. Save Video's `codec` is `format.codec` from 0.33.0 on."""
+    return {
+        node: (
+            spec["class_type"],
+            {name.removeprefix("format."): value for name, value in spec["inputs"].items()},
+        )
+        for node, spec in prompt.items()
+    }
+
+
 def shrunk(prompt):
     """An API workflow with a tiny picture, two steps, and seeded noise in place of T5."""
     result = {}

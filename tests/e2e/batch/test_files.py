@@ -163,9 +163,7 @@ def test_a_model_file_may_be_named_loosely(read):
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_both_formats_of_a_template_are_the_same_workflow(load, node_types, name):
     api, converted = load(name), load(name, templates.FOLDER)
-    assert {node: spec["inputs"] for node, spec in converted.nodes.items()} == {
-        node: spec["inputs"] for node, spec in api.nodes.items()
-    }
+    assert templates.comparable(converted.nodes) == templates.comparable(api.nodes)
     for spec in api.nodes.values():  # so that the prompt has to be found by its links
         del spec["_meta"]
     untitled = workflow.Workflow(api.nodes, node_types)

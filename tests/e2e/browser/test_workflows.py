@@ -129,7 +129,7 @@ def test_template_opens_and_runs_and_so_does_its_api_version(ui, name, tmp_path)
     assert ui.missing_nodes() == []
 
     api_version = templates.read(name, templates.FOLDER / "api")
-    assert ui.prompt() == api_version
+    assert templates.comparable(ui.prompt()) == templates.comparable(api_version)
     (note,) = (n["widgets_values"][0] for n in template["nodes"] if n["type"] == "MarkdownNote")
     linked = {model["name"] for model in templates.models_of(template) if model["url"] in note}
     assert linked == set(re.findall(r'"([^"]+\.safetensors)"', json.dumps(api_version)))
