@@ -251,7 +251,7 @@ class Run:
 
 
 def _why_not_resident(plan: Plan) -> str:
-    if any(unit.held is not None and unit.identity() is None for unit in plan.units):
+    if any(unit.held is not None and not unit.held.capturable for unit in plan.units):
         return "no CUDA graph can hold the host's operator for its quantised layers"
     return "the weights are not all ready in VRAM"
 

@@ -41,6 +41,7 @@ class Bound:
         self._structure, self.given, self.derived = structure, given, derived
         self.packed = [weight for weight in given if isinstance(weight, Packed)]
         self.narrow = any(map(_is_fp8, given))
+        self.capturable = all(weight.capturable for weight in self.packed)
 
     @cached_property
     def weights(self) -> Weights:
@@ -72,7 +73,7 @@ class Unit:
         """What a graph of it depends on: where its weights are, and their formats. None if there
         can be no such graph.
         """
-        if self.held is None or not all(weight.capturable for weight in self.held.packed):
+        if self.held is None or not self.held.capturable:
             return None
         tensors = (*tensors_of(self.held.given), self.held.derived)
         formats = (weight.describe() for weight in self.held.packed)
