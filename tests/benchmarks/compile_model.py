@@ -11,7 +11,6 @@ import json
 import os
 import statistics
 import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -135,21 +134,9 @@ class Entrant:
 
     @contextmanager
     def _peak(self, name):
-        """The driver's figure for the server and its children, read every 20 ms."""
-        done, readings = threading.Event(), [0]
-
-        def read():
-            while not done.wait(0.02):
-                readings.append(card.used_by(self.server))
-
-        reader = threading.Thread(target=read)
-        reader.start()
-        try:
+        with card.peak_of(self.server) as peak:
             yield
-        finally:
-            done.set()
-            reader.join()
-        self.figures[name] = max(readings) / MIB
+        self.figures[name] = peak[0] / MIB
 
 
 def together(function, items):

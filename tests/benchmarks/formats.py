@@ -64,7 +64,7 @@ class Contender:
         return figures
 
     def measure(self, strength):
-        with card.peak_of(self.server) as peak:
+        with card.peak_of(self.server, children=False) as peak:
             latent = self.sample(4, strength, seed=1)[0].latent
             figures = self.step(strength)
         figures["peak_mib"] = peak[0] // card.MIB

@@ -35,23 +35,22 @@ def describe():
     }
 
 
-def used_by(server):
-    """Bytes of VRAM that a server and its children have."""
+def used_by(server, *, children=True):
+    """Bytes of VRAM that a server has, with its `children` or without."""
     process = psutil.Process(server.process.pid)
-    ours = {process.pid, *(child.pid for child in process.children())}
+    ours = {it.pid for it in (process, *(process.children() if children else ()))}
     users = pynvml.nvmlDeviceGetComputeRunningProcesses(handle())
     return sum(user.usedGpuMemory or 0 for user in users if user.pid in ours)
 
 
 @contextmanager
-def peak_of(server):
-    """Yields a list with the most bytes of VRAM that the server's own process has had so far."""
-    peak, done, card = [0], threading.Event(), handle()
+def peak_of(server, *, children=True):
+    """Yields a list with the highest `used_by` so far, which is read every 20 ms."""
+    peak, done = [0], threading.Event()
 
     def look():
         while not done.wait(0.02):
-            users = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-            peak[0] = max(peak + [u.usedGpuMemory for u in users if u.pid == server.process.pid])
+            peak[0] = max(peak[0], used_by(server, children=children))
 
     (thread := threading.Thread(target=look)).start()
     try:
