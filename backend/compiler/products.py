@@ -28,8 +28,7 @@ def scaled_linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """Both matrices are fp8, and both have one scale or a column of them."""
-    aligned = not (weight.shape[0] % _ALIGNMENT or weight.shape[1] % _ALIGNMENT)
-    if not (x.is_cuda and aligned and weight.dtype == torch.float8_e4m3fn):
+    if not (x.is_cuda and _is_aligned(weight) and weight.dtype == torch.float8_e4m3fn):
         wide = dtype if x.is_cuda else torch.float32
         x, weight = x.to(wide).mul_(x_scales), weight.to(wide).mul_(scales)
         return F.linear(x, weight, None if bias is None else bias.to(wide)).to(dtype)
@@ -62,10 +61,13 @@ def _scaled(
 
 def whole_product(x: Tensor, weight: Tensor) -> Tensor:
     """A linear layer on two int8 matrices, in fp32."""
-    aligned = not (weight.shape[0] % _ALIGNMENT or weight.shape[1] % _ALIGNMENT)
-    if x.is_cuda and torch.version.cuda and aligned and len(x) > _FEW_ROWS:
+    if x.is_cuda and torch.version.cuda and _is_aligned(weight) and len(x) > _FEW_ROWS:
         return torch._int_mm(x, weight.T).float()
     return F.linear(x.float(), weight.float())
+
+
+def _is_aligned(weight: Tensor) -> bool:
+    return not (weight.shape[0] % _ALIGNMENT or weight.shape[1] % _ALIGNMENT)
 
 
 def joined(matrices: Sequence[Tensor]) -> Tensor | None:

@@ -28,7 +28,6 @@ _FOR_FEW = (Tiling(16, 64, 256, 4, 3),)
 # Each fits the 99 KiB of shared memory that consumer cards give a program.
 _FOR_ANY_CARD = (Tiling(128, 128, 64, 4, 4), Tiling(128, 256, 64, 8, 4))
 _WITH_COPY_ENGINE = (Tiling(128, 128, 128, 4, 3, True), Tiling(64, 128, 128, 4, 3, True))
-TILINGS = (*_FOR_FEW, *_FOR_ANY_CARD, *_WITH_COPY_ENGINE)
 # comfy-kitchen's keeps a workspace for each stream, which it allocates and frees by itself.
 NOT_CAPTURABLE = "no CUDA graph can hold the host's int8 operator"
 _HOST = "host"

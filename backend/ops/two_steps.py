@@ -1,31 +1,26 @@
 """Calls a library in two steps, between which compiled code can free the inputs of the first.
 
-What the first step returns travels to the second on a small tensor, the ticket.
+A step's function is named as "module:name". What the first returns travels to the second on a small
+tensor, the ticket.
 """
 
-import importlib
 import json
 from collections.abc import Sequence
-from typing import Any
+from pkgutil import resolve_name
 
 from torch import Tensor
 
 from ..custom_ops import define
 
 
-def _function(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(module), name)
-
-
 def _begin(function: str, tensors: Sequence[Tensor], settings: str) -> Tensor:
     ticket = tensors[0].new_empty(1)
-    vars(ticket)["result"] = _function(function)(*tensors, **json.loads(settings))
+    vars(ticket)["result"] = resolve_name(function)(*tensors, **json.loads(settings))
     return ticket
 
 
 def _finish(function: str, ticket: Tensor, shape: Sequence[int]) -> Tensor:
-    result: Tensor = _function(function)(vars(ticket).pop("result"))
+    result: Tensor = resolve_name(function)(vars(ticket).pop("result"))
     return result.contiguous()
 
 

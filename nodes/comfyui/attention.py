@@ -85,11 +85,11 @@ def _quantise_first(q: Tensor, k: Tensor, v: Tensor, **settings: Any) -> Any:
     """A `container_function` frees its inputs between these two steps. So does compiled code."""
     if any(isinstance(value, Tensor) for value in settings.values()):  # a mask
         return None, sys.modules[_KITCHEN].int8_attention(q, k, v, **settings)
-    name = f"{_KITCHEN}.prequantize_int8_attention"
+    name = f"{_KITCHEN}:prequantize_int8_attention"
     return two_steps.BEGIN(name, [q, k, v], json.dumps(settings)), q.shape
 
 
 def _attend_later(first: Any) -> Any:
     ticket, rest = first
-    name = f"{_KITCHEN}.int8_attention_from_prequantized"
+    name = f"{_KITCHEN}:int8_attention_from_prequantized"
     return rest if ticket is None else two_steps.FINISH(name, ticket, rest)

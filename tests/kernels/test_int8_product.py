@@ -3,12 +3,14 @@ import torch
 
 from support.workflows import error
 from warmstart.kernels import rounding
-from warmstart.ops.int8 import TILINGS
+from warmstart.ops.int8 import tilings
 
 pytest.importorskip("triton")
 from warmstart.kernels.int8_product import int8_product
 
 pytestmark = pytest.mark.usefixtures("loops")
+# This card is given every tiling.
+TILINGS = [it for few in (True, False) for it in tilings((10, 0), few_rows=few)]
 
 
 @pytest.mark.parametrize(

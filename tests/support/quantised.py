@@ -36,20 +36,16 @@ def _int8(weight, *, rotate=False, **settings):
     return parts, {"format": "int8_tensorwise", **settings}
 
 
-def _by_comfyui(name, layout, weight, options=None, **settings):
+def _by_comfyui(name, layout, weight):
     """In a layout that Warmstart does not know."""
     from comfy.quant_ops import QuantizedTensor
 
     if weight.is_meta:
-        parts, description = _by_comfyui(
-            name, layout, torch.ones(weight.shape), options, **settings
-        )
+        parts, description = _by_comfyui(name, layout, torch.ones(weight.shape))
         return {key: part.to("meta") for key, part in parts.items()}, description
-    parts = QuantizedTensor.from_float(weight.bfloat16(), layout, **options or {}).state_dict(
-        "weight"
-    )
+    parts = QuantizedTensor.from_float(weight.bfloat16(), layout).state_dict("weight")
     stored = {k: p.view(torch.uint8) if "e8m0" in str(p.dtype) else p for k, p in parts.items()}
-    return stored, {"format": name, **settings}
+    return stored, {"format": name}
 
 
 _SCALED = partial(_fp8, input_bound=32)
