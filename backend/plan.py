@@ -5,10 +5,11 @@ from itertools import chain
 
 from torch import nn
 
+from .classes import Classes
 from .compiler import modules
 from .families import Family, numbering, repeated_blocks
 from .host import Host
-from .structure import Classes, Structure
+from .structure import Structure
 from .units import Layer, Region, Rewritten, Unit
 from .values import LIBRARIES, describe
 from .watch import AttributeWatch, Watch

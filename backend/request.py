@@ -10,12 +10,13 @@ from torch import Tensor
 
 from . import fingerprint
 from .checksum import digest
+from .classes import Classes
 from .compiler.precision import Flags
 from .errors import Unsupported, recovering_from_memory
 from .host import Arguments, Host
 from .options import OnMiss
 from .signature import Call, Layout, densify
-from .structure import Classes, Structure
+from .structure import Structure
 from .tally import Tally
 from .values import describe
 from .variant import Variant

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from . import attention, checks
 from .callouts import Diverged, Exchange
 from .channels_last import ChannelsLast
+from .classes import Classes
 from .errors import (
     NoCode,
     OutOfRoom,
@@ -25,7 +26,7 @@ from .ops import int8
 from .request import Request, form_of
 from .signature import Call
 from .step import Step
-from .structure import Classes, Structure
+from .structure import Structure
 from .weights import narrowing
 from .weights.formats import Packed, Weight, rebuilt, tensors_of
 from .weights.inputs import Weights

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..classes import Classes
 from ..engine import Engine
 from ..errors import OutOfRoom, Unsupported, recovering_from_memory, summary
 from ..host import Host
 from ..kernels import Kernels
 from ..override import Override
 from ..runtime import rules_everything_out
-from ..structure import Classes, Structure
+from ..structure import Structure
 from .coder import Coder, Outcome
 from .first_use import Trial
 from .rounding import Forward

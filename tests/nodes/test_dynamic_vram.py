@@ -18,11 +18,12 @@ from plugin.nodes.refill import Refill
 from plugin.nodes.reuse import LastLoads, Loading
 from support import pages, quantised
 from support.workflows import error
+from warmstart.classes import Classes
 from warmstart.families import Family
 from warmstart.options import Options
 from warmstart.plan import Plan
 from warmstart.pristine import PristineWeights
-from warmstart.structure import Classes, Structure
+from warmstart.structure import Structure
 from warmstart.weights.formats import tensors_of
 
 WIDTH, Patcher = 256, comfy.model_patcher.ModelPatcherDynamic

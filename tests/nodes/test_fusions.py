@@ -20,6 +20,7 @@ from support import quantised
 from support.workflows import error
 from warmstart.blueprint import Blueprint
 from warmstart.callouts import Exchange
+from warmstart.classes import Classes
 from warmstart.compiler import graph_format
 from warmstart.fusion import operators
 from warmstart.fusion.marks import marking
@@ -27,7 +28,7 @@ from warmstart.options import FUSIONS
 from warmstart.request import Request
 from warmstart.signature import Call
 from warmstart.status import Status
-from warmstart.structure import Classes, Structure
+from warmstart.structure import Structure
 from warmstart.tracing import trace
 from warmstart.weights import narrowing
 from warmstart.weights.inputs import Weights

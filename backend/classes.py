@@ -1,0 +1,49 @@
+"""Reads the code of a model's classes, and notices when any of it is replaced."""
+
+import types
+
+from torch import nn
+
+from .checksum import digest
+from .host import Host
+from .values import LIBRARIES, describe, package_of
+from .watch import Watch
+
+
+class Classes:
+    """The methods and class attributes of the module classes met so far."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._known: dict[type, tuple[str, str | None]] = {}
+        self._bases: dict[type, None] = {}
+        self._watch = Watch([])
+
+    def read(self, cls: type) -> tuple[str, str | None]:
+        """A name that changes with the class's behaviour, and a problem if it was patched."""
+        if cls not in self._known:
+            texts, problem = [], None
+            for base in cls.__mro__:
+                if base in (nn.Module, object):
+                    continue
+                self._bases[base] = None
+                for name, member in vars(base).items():
+                    if name.startswith("__") and name not in ("__call__", "__getattr__"):
+                        continue
+                    member = getattr(member, "__func__", getattr(member, "fget", member))
+                    texts.append(f"{name}={describe(member)}")
+                    if self._is_foreign(base, member):
+                        problem = f"other code replaced {base.__name__}.{name}"
+            self._known[cls] = (f"{describe(cls)}#{digest(repr(texts))[:12]}", problem)
+            self._watch = Watch(map(vars, self._bases))
+        return self._known[cls]
+
+    def _is_foreign(self, cls: type, member: object) -> bool:
+        if not isinstance(member, types.FunctionType):
+            return False
+        package = package_of(member.__globals__.get("__name__"))
+        own = package == package_of(cls.__module__)
+        return not (own or package in LIBRARIES or package in self._host.packages)
+
+    def changed(self) -> bool:
+        return self._watch.changed()
