@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activations import gelu
 from .launch import Launcher
 from .rounding import LEAST_INT8_SCALE, Rows
 
@@ -92,8 +93,8 @@ def _int8_rows(
         rotated += (_rotated(value, x.dtype.element_ty, WARPS, GROUP),)
     for tile in tl.static_range(TILES):
         value, column = given[tile], tile * TILE + place
-        if STEP == "GELU":  # the form with tanh, written as a sigmoid
-            value *= tl.sigmoid(value * (1.5957691216 + 0.0713548163 * value * value))
+        if STEP == "GELU":
+            value = gelu(value)
         elif STEP == "SwiGLU":
             value *= tl.sigmoid(value) * _load(factor + row * factor_pitch, column, WIDTH)
         elif STEP != "nothing":

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activations import gelu
 from .launch import Launcher
 from .rounding import FP8, FP8_MOST, LEAST_BOUND
 
@@ -33,8 +34,8 @@ def _write(
     for start in range(0, width, TILE):
         column = start + tl.arange(0, TILE)
         value = tl.load(row + column, column < width).to(tl.float32)
-        if GELU:  # the form with tanh, written as a sigmoid
-            value *= tl.sigmoid(value * (1.5957691216 + 0.0713548163 * value * value))
+        if GELU:
+            value = gelu(value)
         value = tl.clamp(value * factor, -MOST, MOST, tl.PropagateNan.ALL)
         tl.store(out + column, value.to(out.dtype.element_ty), column < width)
 

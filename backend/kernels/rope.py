@@ -1,6 +1,6 @@
 """The RMS norm of queries or keys and their rotary embedding, in one pass.
 
-A program takes all heads of one token, so it reads that token's matrices once.
+A program takes several heads of one token, which share that token's matrices.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Launcher, power_of_two
+
+_HEADS_AT_ONCE, _WARPS = 8, 2  # the fastest on an H100
 
 
 @triton.jit(do_not_specialize=["first", "tokens", "matrix_samples", "matrix_tokens", "eps"])
@@ -33,8 +35,15 @@ def _rope(
     ALL_HEADS: tl.constexpr,
     ALL_WIDTH: tl.constexpr,
 ) -> None:
-    token, sample = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    head, channel = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, ALL_WIDTH)[None, :]
+    groups: tl.constexpr = (HEADS + ALL_HEADS - 1) // ALL_HEADS
+    token, sample = tl.program_id(0) // groups, tl.program_id(1)
+    # In 32 bits, since a remainder in 64 costs as much as the rest of the program.
+    place = sample % matrix_samples * matrix_tokens + (first + token) % matrix_tokens
+    entry = tl.arange(0, 2 * ALL_WIDTH)
+    matrix = tl.load(matrices + place.to(tl.int64) * 2 * WIDTH + entry, entry < 2 * WIDTH)
+    token, sample = token.to(tl.int64), sample.to(tl.int64)
+    head = tl.program_id(0) % groups * ALL_HEADS + tl.arange(0, ALL_HEADS)[:, None]
+    channel = tl.arange(0, ALL_WIDTH)[None, :]
     present = channel < WIDTH
     if HALVES:  # the two channels of a pair become neighbours in the tile
         channel = channel // 2 + channel % 2 * (WIDTH // 2)
@@ -47,14 +56,10 @@ def _rope(
     elif NORMED:
         value *= tl.rsqrt(tl.sum(value * value) / NORMED + eps)
         value *= tl.load(weight + head * WIDTH + channel, used).to(tl.float32)
-    token += first
-    place = sample % matrix_samples * matrix_tokens + token % matrix_tokens
-    entry = tl.arange(0, 2 * ALL_WIDTH)
-    matrix = tl.load(matrices + place * 2 * WIDTH + entry, entry < 2 * WIDTH).to(tl.float32)
-    of_even, of_odd = matrix.reshape(1, ALL_WIDTH // 2, 2, 2).split()
+    of_even, of_odd = matrix.to(tl.float32).reshape(1, ALL_WIDTH // 2, 2, 2).split()
     even, odd = value.reshape(ALL_HEADS, ALL_WIDTH // 2, 1, 2).split()
     rotated = (of_even * even + of_odd * odd).reshape(ALL_HEADS, ALL_WIDTH)
-    out += ((sample * tokens + token) * HEADS + head) * WIDTH + channel
+    out += ((sample * tokens + first + token) * HEADS + head) * WIDTH + channel
     tl.store(out, rotated.to(x.dtype.element_ty), used)
 
 
@@ -69,16 +74,19 @@ def rope(
     samples, _, heads, width = parts[0].shape
     tokens, first = sum(part.shape[1] for part in parts), 0
     out, matrices = parts[0].new_empty(samples, tokens, heads, width), matrices.contiguous()
-    tile = power_of_two(heads), power_of_two(width)
     for index, part in enumerate(parts):
         part = part if part.stride(3) == 1 else part.contiguous()
+        normed = weights[index].numel() if weights else 0
+        tile, warps = (min(power_of_two(heads), _HEADS_AT_ONCE), power_of_two(width)), _WARPS
+        if normed > width:  # all heads share a norm
+            tile = power_of_two(heads), tile[1]
+            warps = 8 if tile[0] * tile[1] > 4096 else 4
         launch(
-            _rope, (part.shape[1], samples, 1), part, out,
+            _rope, (part.shape[1] * -(-heads // tile[0]), samples, 1), part, out,
             weights[index].contiguous() if weights else part, matrices,
             *part.stride()[:3], first, tokens, *matrices.shape[:2], float(eps),
-            warps=8 if tile[0] * tile[1] > 4096 else 4,
-            NORMED=weights[index].numel() if weights else 0,
-            HALVES=halves, HEADS=heads, WIDTH=width, ALL_HEADS=tile[0], ALL_WIDTH=tile[1],
+            warps=warps, NORMED=normed, HALVES=halves, HEADS=heads, WIDTH=width,
+            ALL_HEADS=tile[0], ALL_WIDTH=tile[1],
         )  # fmt: skip
         first += part.shape[1]
     return out

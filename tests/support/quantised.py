@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import zlib
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -41,11 +41,17 @@ def _by_comfyui(name, layout, weight):
     from comfy.quant_ops import QuantizedTensor
 
     if weight.is_meta:
-        parts, description = _by_comfyui(name, layout, torch.ones(weight.shape))
-        return {key: part.to("meta") for key, part in parts.items()}, description
+        return _shapes_by_comfyui(name, layout, weight.shape)
     parts = QuantizedTensor.from_float(weight.bfloat16(), layout).state_dict("weight")
     stored = {k: p.view(torch.uint8) if "e8m0" in str(p.dtype) else p for k, p in parts.items()}
     return stored, {"format": name}
+
+
+@cache
+def _shapes_by_comfyui(name, layout, shape):
+    ones = torch.ones(shape, device="cuda" if torch.cuda.is_available() else "cpu")
+    parts, description = _by_comfyui(name, layout, ones)
+    return {key: part.to("meta") for key, part in parts.items()}, description
 
 
 _SCALED = partial(_fp8, input_bound=32)
