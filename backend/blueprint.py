@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .callouts import OpaqueLinear, linear_callout
 from .compiler import modules
 from .fusion.rehearsal import unpacked_forms
-from .provenance import Recorder
+from .guards.recorder import Recorder
 from .request import Request
 from .weights.formats import hollow, rebuilt
 

@@ -10,7 +10,7 @@ from .blueprint import Blueprint
 from .compile_queue import Cancelled, CompileFailed, CompileQueue, Job
 from .compiler import precision
 from .errors import NoCode, Unsupported, is_out_of_memory, summary
-from .provenance import Provenance
+from .guards.provenance import Provenance
 from .request import Request
 from .status import Status
 from .store import Entry, Store
@@ -40,7 +40,7 @@ class Builder:
         if max(self._compiled[kind], run.traces[kind]) >= MAX_VARIANTS:
             raise NoCode(f"it needed over {MAX_VARIANTS} variants, since a value keeps changing")
         if siblings:
-            changed = siblings[-1].provenance.changed_global()
+            changed = siblings[-1].provenance.changed_state()
             request.cause = changed or "the code so far is not valid for these sizes"
             if changed and not siblings[-1].checked:
                 self._only_in_step.add(kind)
@@ -100,6 +100,8 @@ class Builder:
         variant.manifest = manifest | {
             "sources": provenance.sources,
             "globals": provenance.reads,
+            "attributes": sorted(provenance.names),
+            "digests": True,
             "guards": {"trace": traced.guards, "compiler": "True"},
             "size_arguments": traced.size_arguments,
             "mutated": traced.mutated,

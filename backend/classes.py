@@ -5,8 +5,9 @@ import types
 from torch import nn
 
 from .checksum import digest
+from .guards.paths import path_of
 from .host import Host
-from .values import LIBRARIES, describe, package_of
+from .values import LIBRARIES, describe, is_plain, mutable_parts, package_of
 from .watch import Watch
 
 
@@ -17,6 +18,7 @@ class Classes:
         self._host = host
         self._known: dict[type, tuple[str, str | None]] = {}
         self._bases: dict[type, None] = {}
+        self._parts: list[object] = []
         self._watch = Watch([])
 
     def read(self, cls: type) -> tuple[str, str | None]:
@@ -32,10 +34,13 @@ class Classes:
                         continue
                     member = getattr(member, "__func__", getattr(member, "fget", member))
                     texts.append(f"{name}={describe(member)}")
+                    if path_of(base) is None:  # of other classes, a trace guards what it reads
+                        inside = member if is_plain(member) else getattr(member, "__dict__", None)
+                        self._parts += mutable_parts(inside)
                     if self._is_foreign(base, member):
                         problem = f"other code replaced {base.__name__}.{name}"
             self._known[cls] = (f"{describe(cls)}#{digest(repr(texts))[:12]}", problem)
-            self._watch = Watch(map(vars, self._bases))
+            self._watch = Watch([*map(vars, self._bases), *self._parts])
         return self._known[cls]
 
     def _is_foreign(self, cls: type, member: object) -> bool:

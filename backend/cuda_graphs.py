@@ -14,8 +14,9 @@ from torch import Tensor
 from . import checks, devices, memory
 from .compiler import capture
 from .errors import Unsupported, is_out_of_memory, summary
+from .guards.provenance import Provenance, Together
+from .guards.recorder import Recorder
 from .host import Host
-from .provenance import Provenance, Recorder
 from .request import RunScope
 from .signature import Call
 from .status import Status
@@ -81,7 +82,7 @@ class _Refusal:
     provenance: Provenance | None = None  # it holds until one of these globals changes
 
     def holds(self, step: Step) -> bool:
-        if self.provenance is not None and self.provenance.changed_global():
+        if self.provenance is not None and self.provenance.changed_state():
             return False
         return self.scope in (None, step.scope)
 
@@ -157,7 +158,7 @@ class StepGraphs:
         """The step's result from its graph, or None if it has none. The weights must be held."""
         key = _key(step, call)
         graph = self._entries.get(key)
-        if not isinstance(graph, _Graph) or graph.provenance.changed_global():
+        if not isinstance(graph, _Graph) or graph.provenance.changed_state():
             return None
         self._entries.move_to_end(key)
         step.host.check_cancelled()
@@ -215,7 +216,7 @@ class StepGraphs:
         if not memory.find_room(step.host, step.host.step_memory()):
             self._entries[key] = _Refusal("VRAM is short", step.scope)
             return result, "off: VRAM is short"
-        recorder = Recorder(step.host, ())
+        recorder = Recorder(step.host)
         try:
             self._entries[key] = self._capture(step, call, result, again, recorder)
         except Exception as error:
@@ -243,7 +244,7 @@ class StepGraphs:
 
         sibling = next((graph.graph for graph in self.graphs), None)
         captured = self._capturer.capture(work, sibling)
-        provenance = Provenance.union([recorder.provenance(), *silent.provenances])
+        provenance = Together([recorder.provenance(), *silent.provenances])
         graph = _Graph(captured, inputs, output, provenance, silent.outcomes)
         free = step.host.free_memory()
         checks.compare(graph.replay(call.tensors), expected)

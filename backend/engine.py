@@ -21,6 +21,7 @@ from .cuda_graphs import Capturer, StepGraphs
 from .derived import DerivedWeights
 from .errors import Unsupported
 from .fusion.operators import Fused
+from .guards.provenance import Verdict
 from .kernel_builds import KernelBuilds, Norms
 from .kernels import Kernels
 from .ops.int8 import Int8Tuner
@@ -74,7 +75,7 @@ class Engine:
         self.attention = AttentionTuner(self.store, self.kernels)
         self.int8 = Int8Tuner(self.store, self.kernels)
         self.fused = Fused(self.kernels, self.status)
-        self.verdicts: dict[object, str | None] = {}
+        self.verdicts: dict[object, Verdict] = {}
         self._lock = threading.Lock()
         self._kept: weakref.WeakKeyDictionary[nn.Module, Kept] = weakref.WeakKeyDictionary()
         self._convolutions: dict[torch.device, ChannelsLast | str] = {}

@@ -8,7 +8,7 @@ import torch
 from . import fingerprint, kernel_builds, upkeep
 from .checksum import digest
 from .errors import Damaged, Unsupported, is_out_of_memory, summary
-from .provenance import Provenance
+from .guards.provenance import Provenance
 from .request import Request
 from .status import Status
 from .store import Entry, Store
@@ -49,11 +49,12 @@ class Loader:
     ) -> Variant:
         """The environment must fit. Without `sizes` it is loaded ahead, and checked when found."""
         manifest = entry.manifest
-        provenance = Provenance(manifest["sources"], manifest["globals"])
+        names = map(str, manifest.get("attributes", ()))
+        provenance = Provenance(manifest["sources"], manifest["globals"], list(names))
         variant = Variant(provenance, manifest, entry=entry, from_store=True)
         if change := provenance.changed_source():
             raise Unsupported(change)
-        if sizes is not None and (change := provenance.changed_global()):
+        if sizes is not None and (change := provenance.changed_state()):
             raise Unsupported(change)
         if sizes is not None and not variant.covers(sizes):
             raise Unsupported("the stored code is not valid for these sizes")

@@ -11,7 +11,7 @@ from .families import Family, numbering, repeated_blocks
 from .host import Host
 from .structure import Structure
 from .units import Layer, Region, Rewritten, Unit
-from .values import LIBRARIES, describe
+from .values import LIBRARIES
 from .watch import AttributeWatch, Watch
 
 
@@ -78,4 +78,7 @@ class Plan:
         if self._rest.slots or None in addresses:
             return None
         keys = [unit.structure.key for unit in self.units]
-        return (self._rest.key, describe(self._rest.unguarded), *keys, *addresses)
+        # A graph has guards for what it read of these very objects.
+        outer = [self._rest, *(u.structure for u in self.units if not isinstance(u, Region))]
+        unguarded = [id(value) for structure in outer for value in structure.unguarded]
+        return (self._rest.key, *keys, *addresses, *unguarded)

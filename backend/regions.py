@@ -4,20 +4,22 @@ import threading
 import time
 from collections.abc import Hashable
 from concurrent.futures import wait
-from functools import partial
 from typing import Any
 
-from . import callouts, checks, memory, turns
+from . import callouts, checks, first_call, memory, turns
 from .builder import Builder
 from .compile_queue import CompileFailed, CompileQueue, Job
 from .errors import CacheMiss, NoCode, Unsupported, is_out_of_memory, summary
+from .guards.provenance import Provenance
 from .loader import Loader
-from .provenance import Provenance
 from .request import FIRST_USE, Replay, Request
-from .signature import Call
 from .status import IN_BACKGROUND, Status
 from .store import Store
 from .variant import Variant
+
+
+class Unchecked(Unsupported):
+    """The code is ready for its first call, for which the request needs the host's own block."""
 
 
 class Regions:
@@ -35,6 +37,9 @@ class Regions:
             raise callouts.Diverged(reason)
         with self._lock:
             variant = self._ready(request)
+        for tensor in (*request.original.tensors, *request.weights.tensors):
+            if vars(tensor) and (names := variant.provenance.names & vars(tensor).keys()):
+                raise Unsupported(f"the code may read {min(names)} of a tensor, which has no guard")
         request.run.tally.note_use(variant.from_store)
         try:
             return request.execute(variant, replay), variant.provenance
@@ -69,7 +74,7 @@ class Regions:
         variants = self._variants.get(request.signature, [])
         variants[:] = [v for v in variants if not v.is_worth_retrying or v in request.run.skipped]
         for variant in variants:
-            if variant.covers(request.sizes) and variant.provenance.changed_global() is None:
+            if variant.covers(request.sizes) and variant.provenance.changed_state() is None:
                 return variant
         return None
 
@@ -143,23 +148,23 @@ def _miss(request: Request, reason: str) -> Exception:
 
 
 def _check(variant: Variant, request: Request) -> None:
-    def fast(call: Call) -> Any:
-        return request.with_call(call).execute(variant)
-
+    if request.own_block is None:
+        raise Unchecked("its compiled code has not been checked yet")
     try:
         with callouts.rehearsing():
-            variant.checked = checks.check_on_copies(
-                request.call, fast, partial(_eager, request), rounded=request.weights.round_inputs
-            )
+            first_call.check(
+                request.call, lambda call: request.with_call(call).execute(variant),
+                request.own_block, request.weights.given,
+            )  # fmt: skip
+        variant.checked = True
+    except first_call.Overflow as error:
+        request.run.diverged[request.signature] = str(error)
+        raise callouts.Diverged(str(error)) from None
     except checks.Mismatch as error:
         if variant.entry is not None:
             variant.entry.remove()
         variant.fail(f"the compiled code was dropped: {error}")
+        variant.manifest = None  # its twin may be as wrong, so the host's own block runs
     except Exception as error:
         reason = f"the first call of its compiled code failed ({summary(error)})"
         variant.fail(reason, retry=is_out_of_memory(error))
-
-
-def _eager(request: Request, call: Call) -> Any:
-    args, kwargs = call.rebuild()
-    return request.structure.twin(request.weights.given).forward(*args, **kwargs)

@@ -15,10 +15,9 @@ from .compiler.precision import Flags
 from .errors import Unsupported, recovering_from_memory
 from .host import Arguments, Host
 from .options import OnMiss
-from .signature import Call, Layout, densify
+from .signature import Call, Layout, densify, in_words
 from .structure import Structure
 from .tally import Tally
-from .values import describe
 from .variant import Variant
 from .weights.inputs import Weights, layout_text
 
@@ -60,9 +59,10 @@ class Request:
         fusions: tuple[str, ...] = (),
         callouts: tuple[str, ...] = (),
         may_stop: bool = False,
+        own_block: Callable[[Call], object] | None = None,
     ) -> None:
         """With `may_stop`, a call that ends halfway leaves its inputs as they were."""
-        self._may_stop = may_stop
+        self._may_stop, self.own_block = may_stop, own_block
         self.structure, self.host, self.run = structure, host, run
         self.classes, self.flags, self.fusions = classes, flags, fusions
         self.weights = weights
@@ -138,7 +138,7 @@ class Request:
             "block": type(self.structure.root).__name__,
             "structure": self.structure.lines,
             "weights": self.weights.lines,
-            "arguments": describe(self.call.template, depth=-64),
+            "arguments": in_words(self.call.template),
             "inputs": [f"{layout_text(x)} {list(x.small_sizes)}" for x in self._input_layouts],
             "fusions": " ".join(self.fusions),
         }

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
 from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .errors import Unsupported
-from .values import LIBRARIES, SCALARS, Sealed, package_of
+from .values import LIBRARIES, SCALARS, Sealed, describe, package_of
 
 Template = tuple[Any, ...]
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
@@ -63,7 +64,7 @@ class Call:
             return ("int",)
         if kind in (tuple, list, torch.Size):
             return (kind.__name__, tuple(map(self._flatten, value)))
-        if kind in SCALARS:
+        if kind in SCALARS or issubclass(kind, Enum):
             return ("constant", value, repr(value))  # the text tells 1, 1.0 and True apart
         if kind is dict and set(map(type, value)) <= {str}:
             return ("dict", tuple(zip(value, map(self._flatten, value.values()), strict=True)))
@@ -100,6 +101,18 @@ class Call:
     def sizes(self) -> tuple[int, ...]:
         """The numbers that compiled code treats as symbols, in the order that guards use."""
         return (*self.ints, *(size for t in self.tensors for size in t.shape if size > 1))
+
+
+def in_words(node: Template) -> str:
+    """A template as text that is the same in every process."""
+    kind, *rest = node
+    if kind == "dict":
+        return "{" + ", ".join(f"{key}: {in_words(item)}" for key, item in rest[0]) + "}"
+    if kind in _SEQUENCES:
+        return f"{kind}({', '.join(map(in_words, rest[0]))})"
+    if kind in ("dataclass", "record"):
+        return " ".join([describe(rest[0]), in_words(rest[1]), *map(describe, rest[2:])])
+    return describe(rest[0]) if kind == "constant" else " ".join(map(str, node))
 
 
 def _slots(kind: type) -> Sequence[str]:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from .channels_last import ChannelsLast
 from .compiler.precision import Flags
+from .guards.provenance import Provenance, Verdict
 from .host import Host
 from .ops.int8 import Int8Step
 from .options import Options
 from .pacing import Pacer
-from .provenance import Provenance
 from .regions import Regions
 from .request import RunScope
 
@@ -31,8 +31,8 @@ class Step:
     pacer: Pacer
     #: The channels-last operations, or the reason why there are none.
     convolutions: ChannelsLast | str
-    #: By structure: None if its rewrite matched eager, or else what went wrong.
-    verdicts: dict[object, str | None]
+    #: By structure: whether its rewrite matched the host's own block.
+    verdicts: dict[object, Verdict]
     usual_layout: bool  # other code looks at feature maps, so they leave each unit contiguous
     economise: Callable[[], None]  # gives up all optional memory, for the rest of the run
     #: Set if the step cannot be replayed whole, but its blocks can.

@@ -12,7 +12,7 @@ from .classes import Classes
 from .compiler import modules
 from .host import Host, Slot
 from .override import StandIn
-from .values import SCALARS, Positive, Sealed, describe, is_plain, package_of
+from .values import SCALARS, Positive, Sealed, describe, is_plain, mutable_parts, package_of
 from .watch import AttributeWatch, Watch, containers_in
 from .weights.formats import Packed, PackedLinear, Weight
 
@@ -83,7 +83,7 @@ class Structure:
                 continue
             if type(value) in SCALARS and not sealed:
                 attributes[name] = value
-                texts.append(f"{name}={value!r}")
+                texts.append(f"{name}={describe(value)}")
             elif isinstance(value, Tensor):
                 attributes[name] = value
                 self.slots.append(Slot(module, name))
@@ -95,7 +95,7 @@ class Structure:
                     self.problem = self.problem or f"other code replaced {name} of a {owner}"
             elif is_plain(value) and not sealed:
                 attributes[name] = value
-                self.containers += containers_in(value)
+                self.containers += mutable_parts(value)
                 texts.append(f"{name}={describe(value)}")
             elif self._is_helper(value):
                 attributes[name] = _HELPER
@@ -140,7 +140,7 @@ class Structure:
     def _read_helper(self, helper: object, path: str, classes: Classes) -> str:
         class_name, problem = classes.read(type(helper))
         self.problem = self.problem or problem
-        self.containers += containers_in(vars(helper))
+        self.containers += mutable_parts(vars(helper))
         settings = {}
         for name, part in sorted(vars(helper).items()):
             if isinstance(part, nn.Module):

@@ -1,15 +1,22 @@
 """The parts of a model that run on borrowed weights, each with its own way back to eager."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import cached_property, partial
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from . import attention, checks
-from .callouts import Diverged, Exchange
+from . import attention, checks, first_call
+from .callouts import Diverged, Exchange, OpaqueLinear
 from .channels_last import ChannelsLast
 from .classes import Classes
 from .errors import (
@@ -21,8 +28,12 @@ from .errors import (
     summary,
 )
 from .families import Rewrite
+from .first_call import Block
+from .guards.provenance import Verdict
+from .guards.recorder import Recorder
 from .host import Arguments, Host
 from .ops import int8
+from .regions import Unchecked
 from .request import Request, form_of
 from .signature import Call
 from .step import Step
@@ -127,6 +138,16 @@ class Unit:
                 bound = bound.widened(step.host.compute_dtype)
             yield bound
 
+    def _own_block(self, step: Step, bound: Bound, inner: Sequence[nn.Module] = ()) -> Block:
+        """What a first call is compared with. Blocks in the `inner` lists are left out."""
+        replaced: dict[nn.Module, nn.Module] = {blocks: nn.ModuleList() for blocks in inner}
+        if step.options.precision == "fp8":  # the host has no block with such weights
+            return first_call.own_block(bound.twin, replaced)
+        for layer, callout in self.structure.callouts.items():
+            replaced[layer] = OpaqueLinear(callout, layer)
+            vars(replaced[layer]).update(step.host.stand_in_attributes())
+        return first_call.own_block(self.module, replaced)
+
     def _note_slow(self, step: Step, reason: str) -> None:
         if self.is_block:
             step.outcomes[id(self.module)] = reason
@@ -171,9 +192,16 @@ class Region(Unit):
         # Before the loan, which would fetch streamed weights that eager then fetches again.
         if (known := step.scope.eager_calls) and (reason := known.get(self._key(call))):
             raise NoCode(reason, for_now=True)
-        with self._borrowed(step, private=bool(split)) as bound:
+        with suppress(Unchecked):
+            return self._on_loan(step, call, split=bool(split), checking=False)
+        return self._on_loan(step, call, split=bool(split), checking=True)
+
+    def _on_loan(self, step: Step, call: _BlockCall, *, split: bool, checking: bool) -> Any:
+        known = step.scope.eager_calls
+        with self._borrowed(step, private=split or checking) as bound:
             try:
-                return self._compiled(step, call, bound)
+                own = self._own_block(step, bound) if checking else None
+                return self._compiled(step, call, bound, own)
             except (NoCode, Diverged) as error:
                 passing = isinstance(error, NoCode) and error.for_now
                 if passing:
@@ -188,14 +216,14 @@ class Region(Unit):
     def _key(self, call: _BlockCall) -> Hashable:
         return id(self), form_of(call.prepared)
 
-    def _compiled(self, step: Step, call: _BlockCall, bound: Bound) -> Any:
+    def _compiled(self, step: Step, call: _BlockCall, bound: Bound, own: Block | None) -> Any:
         if not step.options.uses("regions"):
             raise NoCode("WARMSTART_DISABLE turns regions off")
         split = tuple(call.exchange.callouts)
         request = Request(
             self.structure, call.prepared, bound.weights, host=step.host, classes=self._classes,
             flags=step.flags, run=step.scope, fusions=step.fusions, callouts=split,
-            may_stop=bool(split) or self.held is None,
+            may_stop=bool(split) or self.held is None, own_block=own,
         )  # fmt: skip
         replay = None
         if step.block_graphs and bound is self.held and not self.structure.callouts:
@@ -246,13 +274,21 @@ class Rewritten(Layer):
         if isinstance(ops, str):
             return self._without_kernels(step, arguments, ops)
         nested = self.rewrite.inner_list is not None
-        with self._borrowed(step, private=nested) as bound:
-            problem = self._verdict(step, ops, bound, arguments)
-            if problem is None:
-                # Inner blocks may run patches, so they cannot be started again.
-                with nullcontext() if nested else recovering_from_memory():
-                    return self._fast(step, ops, bound, arguments)
-        return self._without_kernels(step, arguments, problem)
+        key = self.structure.key, step.host.compute_dtype, step.host.device, _first_dtype(arguments)
+        verdict = step.verdicts.get(key)
+        if verdict is not None and verdict.provenance.changed_state():
+            verdict = None
+        if verdict is not None and verdict.problem is not None:
+            raise Unsupported(verdict.problem)
+        with self._borrowed(step, private=nested or verdict is None) as bound:
+            if verdict is None:
+                verdict = step.verdicts[key] = self._judge(step, ops, bound, arguments)
+                if verdict.problem is not None:
+                    raise Unsupported(verdict.problem)
+            step.provenances.add(verdict.provenance)
+            # Inner blocks may run patches, so they cannot be started again.
+            with nullcontext() if nested else recovering_from_memory():
+                return self._fast(step, ops, bound, arguments)
 
     def _without_kernels(self, step: Step, arguments: Arguments, reason: str) -> Any:
         if self.held is None:
@@ -272,34 +308,32 @@ class Rewritten(Layer):
             result = forward(*arguments[0], **arguments[1])
         return result.contiguous() if step.usual_layout else result
 
-    def _verdict(
-        self, step: Step, ops: ChannelsLast, bound: Bound, arguments: Arguments
-    ) -> str | None:
-        dtypes = bound.given[0].dtype, step.host.compute_dtype
-        key = (self.structure.key, dtypes, step.host.device)
-        if key not in step.verdicts:
-            hollow = self.structure.twin(bound.given, hollow=True)
+    def _judge(self, step: Step, ops: ChannelsLast, bound: Bound, arguments: Arguments) -> Verdict:
+        if step.capturing:
+            raise Unsupported("a function changed during the capture")
+        inner = [getattr(self.module, name) for name in [self.rewrite.inner_list] if name]
+        hollow = self.structure.twin(bound.given, hollow=True)
+        recorder, problem = Recorder(step.host, self.structure.packages, code_only=True), None
 
-            def fast(call: Call) -> Any:
-                args, kwargs = call.rebuild()
-                return self.rewrite.forward(ops, hollow, *args, **kwargs)
+        def fast(call: Call) -> Any:
+            args, kwargs = call.rebuild()
+            return recorder.call(self.rewrite.forward, ops, hollow, *args, **kwargs)
 
-            def eager(call: Call) -> Any:
-                args, kwargs = call.rebuild()
-                return hollow.forward(*args, **kwargs)
-
-            rounded = any(weight.rounds_input for weight in bound.packed)
-            try:
-                if not checks.check_on_copies(Call(arguments), fast, eager, rounded=rounded):
-                    raise Unsupported("its values overflow, so its kernels cannot be checked")
-                step.verdicts[key] = None
-            except checks.Mismatch as error:
-                step.verdicts[key] = f"its kernels were dropped: {error}"
-            except Unsupported:
+        try:
+            own = partial(recorder.call, self._own_block(step, bound, inner))
+            first_call.check(Call(arguments), fast, own, bound.given)
+        except checks.Mismatch as error:
+            problem = f"its kernels were dropped: {error}"
+        except Exception as error:
+            problem = f"the first call of its kernels failed ({summary(error)})"
+            if recorder.refusals:
+                problem = recorder.refusals[0]
+            elif isinstance(error, Unsupported):
                 raise
-            except Exception as error:
-                reason = f"the first call of its kernels failed ({summary(error)})"
-                if is_out_of_memory(error):
-                    raise Unsupported(reason) from None
-                step.verdicts[key] = reason
-        return step.verdicts[key]
+            elif is_out_of_memory(error):
+                raise Unsupported(problem) from None
+        return Verdict(recorder.provenance(), problem)
+
+
+def _first_dtype(arguments: Arguments) -> object:
+    return getattr(next(iter(arguments[0] or arguments[1].values()), None), "dtype", None)

@@ -4,6 +4,7 @@ import enum
 import functools
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -38,9 +39,16 @@ def is_plain(value: object, depth: int = 0) -> bool:
 
 
 def describe(value: object, depth: int = 0) -> str:
-    """Text that changes when `value` does. Of other objects it shows the plain attributes."""
-    if type(value) in SCALARS or isinstance(value, enum.Enum):
+    """Text that changes when `value` does. Of other objects it shows the plain attributes.
+
+    It is stored and shared, so strings, which may be secrets, appear only as digests.
+    """
+    if isinstance(value, str | bytes) and not isinstance(value, enum.Enum):
+        return f"text#{digest(repr(value))[:12]}"
+    if type(value) in SCALARS:
         return repr(value)
+    if isinstance(value, enum.Enum):
+        return f"{describe(type(value))}.{value.name}({describe(value.value, depth + 1)})"
     if isinstance(value, types.ModuleType):
         return f"module {value.__name__}"
     if isinstance(value, type | types.BuiltinFunctionType):
@@ -50,33 +58,66 @@ def describe(value: object, depth: int = 0) -> str:
         return name
     parts = _parts(value)
     if isinstance(value, types.FunctionType):
-        name = f"{value.__module__}.{value.__qualname__}#{_code_digest(value.__code__)}"
+        name = f"{value.__module__}.{value.__qualname__}#{code_digest(value.__code__)}"
         if package_of(value.__globals__.get("__name__")) in LIBRARIES:
             parts = [getattr(value, "__wrapped__", None)]
     elif isinstance(value, types.MethodType):
         parts = [value.__func__, value.__self__]
     elif parts is None:
-        if not shows_attributes(value):
+        if not _shows_attributes(value):
             return name
         parts = [item for item in getattr(value, "__dict__", {}).items() if is_plain(item[1])]
     texts = [describe(part, depth + 1) for part in parts or ()]
     return f"{name}({', '.join(sorted(texts) if isinstance(value, set | frozenset) else texts)})"
 
 
-def is_described_by_type(value: object) -> bool:
-    """Whether `describe` shows nothing of `value` that could change."""
-    simple = not isinstance(value, types.MethodType) and _parts(value) is None
-    return simple and not shows_attributes(value)
-
-
-def shows_attributes(value: object) -> bool:
+def _shows_attributes(value: object) -> bool:
     """Whether an object may hold settings. A library's locks and loggers do not."""
     kind = type(value)
     return package_of(kind.__module__) not in LIBRARIES or kind.__name__.endswith("Namespace")
 
 
+def mutable_parts(value: object, depth: int = 0) -> list[Any]:
+    """Collections through which a plain value can be changed in place, for a `Watch`."""
+    if type(value) in SCALARS or depth >= _MAX_DEPTH:
+        return []
+    own: list[Any] = [value] if isinstance(value, list | set) else []
+    if isinstance(value, dict):
+        own += [value, value.keys()]
+    if isinstance(value, types.FunctionType):
+        if package_of(value.__globals__.get("__name__")) in LIBRARIES:
+            return []
+        own.append(Insides(value))
+    return own + [inner for part in _parts(value) or () for inner in mutable_parts(part, depth + 1)]
+
+
+class Insides:
+    """What can be assigned in a function, as a collection."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self._owners, self._names = zip(*self.places(function), strict=True)
+
+    @staticmethod
+    def places(function: types.FunctionType) -> list[tuple[object, str]]:
+        own = [(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
+        cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
+        return [*own, *((cell, "cell_contents") for cell in cells)]
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Iterator[object]:
+        return map(getattr, self._owners, self._names)
+
+
 def _parts(value: Any) -> list[Any] | None:
-    """What a container or a function is made of; None for any other object."""
+    """What a container or a function is made of, with its attributes. None for any other object."""
+    parts = _contents(value)
+    own = getattr(value, "__dict__", None) if parts is not None else None
+    return [*parts, own] if parts is not None and own else parts
+
+
+def _contents(value: Any) -> list[Any] | None:
     if isinstance(value, tuple | list | set | frozenset):
         return list(value)
     if isinstance(value, dict):
@@ -99,9 +140,9 @@ def cell_value(cell: types.CellType) -> object:
 
 
 @functools.lru_cache(maxsize=4096)
-def _code_digest(code: types.CodeType) -> str:
+def code_digest(code: types.CodeType) -> str:
     constants = [
-        _code_digest(c) if isinstance(c, types.CodeType) else describe(c) for c in code.co_consts
+        code_digest(c) if isinstance(c, types.CodeType) else describe(c) for c in code.co_consts
     ]
     return digest(repr((code.co_code, constants, code.co_names)))[:12]
 
@@ -113,7 +154,7 @@ class Sealed:
         # Uses are also written down, because the traced code may swallow the exception.
         object.__setattr__(self, "state", (name, uses))
 
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
+    def refuse(self, *_: object, **__: object) -> NoReturn:
         name, uses = object.__getattribute__(self, "state")
         uses.append(f"the code reads {name}, which can change unnoticed")
         raise Unsupported(uses[-1])
@@ -125,8 +166,9 @@ for _name in (
     *(f"r{name}" for name in _OPERATORS),
     *("getattribute", "setattr", "call", "bool", "len", "iter", "contains", "getitem", "setitem"),
     *("eq", "ne", "lt", "le", "gt", "ge", "hash", "int", "float", "index", "neg", "str", "format"),
+    *("repr", "delattr", "abs", "round", "reversed", "next", "enter"),
 ):
-    setattr(Sealed, f"__{_name}__", Sealed._refuse)
+    setattr(Sealed, f"__{_name}__", Sealed.refuse)
 
 
 class Positive(Sealed):
@@ -135,7 +177,7 @@ class Positive(Sealed):
 
 def _against_zero(answer: bool) -> Any:
     def compare(number: Positive, other: object = 0) -> bool:
-        return answer if type(other) is int and other == 0 else Sealed._refuse(number)
+        return answer if type(other) is int and other == 0 else Sealed.refuse(number)
 
     return compare
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .compile_queue import CompileFailed, Job
-from .provenance import Provenance
+from .guards.provenance import Provenance
 from .signature import fill
 from .store import Entry
 

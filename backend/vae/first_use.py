@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import checks, fingerprint, turns
 from ..errors import Unsupported
+from ..guards.recorder import Recorder
 from ..store import Store
 from . import rounding
 from .coder import Coder
@@ -45,9 +46,9 @@ class Trial:
         sides = _TIMED_SIDES[self.like.device.type]
         return max((side for side in sides if side**2 <= area), default=sides[0])
 
-    def check(self) -> None:
+    def check(self, recorder: Recorder) -> None:
         probe = self._noise(_CHECKED_SIDE)
-        ours, eager = self.fast(probe), self.eager(probe)
+        eager, ours = (recorder.call(path, probe) for path in (self.eager, self.fast))
         try:
             known = checks.compare(ours, eager)
         except checks.Mismatch:

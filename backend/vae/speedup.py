@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from ..classes import Classes
 from ..engine import Engine
 from ..errors import OutOfRoom, Unsupported, recovering_from_memory, summary
+from ..guards.provenance import Provenance
+from ..guards.recorder import Recorder
 from ..host import Host
 from ..kernels import Kernels
 from ..override import Override
@@ -54,6 +56,7 @@ class Speedup:
         self._engine, self._read, self._decodes = engine, read, decodes
         self._reading: _Reading | None = None
         self._verdicts: dict[Hashable, str | None] = {}
+        self._checked: dict[Hashable, Provenance] = {}  # the functions that a verdict is about
 
     def coder(self, host: Host) -> Coder:
         return self._current(host).coder
@@ -108,7 +111,7 @@ class Speedup:
         run = partial(self._run, host, reading, convolutions.kernels, room)
         trial = Trial(coder, self._decodes, x, lambda given: run(given).result, eager)
         kind = (reading.structure.key, x.device, trial.kind)
-        self._once(kind, trial.check)
+        self._check(host, reading, kind, trial)
         # If eager has no room, the question of speed does not arise.
         if measure and _EAGERS_MEMORY * reading.bytes_needed(x.shape, x.dtype) < free:
             self._once((kind, trial.side), partial(trial.race, self._engine.store, kind[0]))
@@ -117,6 +120,16 @@ class Speedup:
         counts = {"vae_calls": 1, "vae_strips": strips, "kernel_calls": len(coder.stages)}
         self._engine.status.count(counts)
         return result
+
+    def _check(self, host: Host, reading: _Reading, kind: Hashable, trial: Trial) -> None:
+        if kind in self._checked and self._checked[kind].changed_state():
+            del self._checked[kind], self._verdicts[kind]
+        recorder = Recorder(host, reading.structure.packages, code_only=True)
+        try:
+            self._once(kind, partial(trial.check, recorder))
+        finally:
+            if kind in self._verdicts and kind not in self._checked:
+                self._checked[kind] = recorder.provenance()
 
     def _once(self, question: Hashable, ask: Callable[[], None]) -> None:
         if question not in self._verdicts:

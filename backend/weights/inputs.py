@@ -38,7 +38,6 @@ class Weights:
         self.signature = "\n".join(self.lines)
         found_later = [w for w, t in zip(weights, self.traced, strict=True) if w is not t]
         self.addresses = tuple(t.data_ptr() for t in (*self.tensors, *tensors_of(found_later)))
-        self.round_inputs = any(isinstance(w, Packed) and w.rounds_input for w in weights)
         self.host_calls = 0  # so far
         self._all_inputs = not found_later
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch._inductor.config  # noqa: F401  (it reads CXX once, and some tests spoil that)
 
-from support import toys
+from support import interpreted, toys
 from warmstart.compile_queue import CompileQueue
 from warmstart.engine import Engine
 
@@ -32,3 +32,8 @@ def engine(tmp_path, queue):
 @pytest.fixture
 def warm_engine(tmp_path, queue, warm_folder):
     return Engine(shutil.copytree(warm_folder, tmp_path / "warm"), queue)
+
+
+@pytest.fixture
+def quick_engine(tmp_path, monkeypatch):
+    return interpreted.engine(tmp_path / "quick", monkeypatch)

@@ -325,7 +325,7 @@ def test_foreign_function_is_never_traced(warm_engine, monkeypatch):
 @pytest.mark.parametrize(
     ("block", "reason"),
     [
-        (toys.Capturing, "tracing failed"),
+        (toys.Capturing, "reads support.toys:TABLE"),
         (toys.Literal, "neither an input nor one of its weights"),
         (toys.ValueBranch, "depends on the values in a tensor"),
         (toys.ReadsObject, "reads ReadsObject.knob"),

@@ -1,0 +1,192 @@
+"""Names a piece of state by the way that leads to it, which is the same in every process.
+
+A path is "module:step.step". A step is an attribute, the number of a part, `PARTS` or `PRESENT`.
+"""
+
+import builtins
+import enum
+import functools
+import inspect
+import re
+import sys
+import types
+from argparse import Namespace
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from ..values import LIBRARIES, cell_value, code_digest, package_of
+from .allowed import is_constant, is_special, origin
+
+MISSING = Ellipsis, "missing"
+#: All parts of a function at once, and which of the names in use an object has.
+PARTS, PRESENT = "*", "?"
+EVERY = "*"  # among the names in use: the code may read any attribute
+_COLLECTIONS = tuple, list, set, frozenset, dict
+_PLAIN_BASES = object, int, float, str, *_COLLECTIONS, OrderedDict, defaultdict, SimpleNamespace
+_PLAIN_MODULES = "abc", "argparse", "collections.abc", "enum", "typing"
+_BY_PYTHON = ("__class__", "__mro__", "__wrapped__")
+
+
+def is_library(value: object) -> bool:
+    return package_of(origin(value)[0]) in LIBRARIES
+
+
+def is_in_library(module: types.ModuleType) -> bool:
+    return package_of(module.__name__) in LIBRARIES
+
+
+def is_record(value: object) -> bool:
+    """Whether all its state is in its attributes and parts, and none in a library's base class."""
+    bases = (base for base in type(value).__mro__ if is_library(base))
+    plain = all(base in _PLAIN_BASES or base.__module__ in _PLAIN_MODULES for base in bases)
+    return plain and (is_library(type(value)) or _is_written_in_python(type(value)))
+
+
+def _is_written_in_python(kind: type) -> bool:
+    return "__slots__" in vars(kind) or kind.__dictoffset__ != 0
+
+
+def join(path: str, step: object) -> str:
+    return f"{path}{step}" if path.endswith(":") else f"{path}.{step}"
+
+
+def in_words(path: str) -> str:
+    """Up to the first step that is not a name, and without a root's number."""
+    return re.sub(r"#\d+:$|:?\.?[?*]$|\.\d.*", "", re.sub(r"#\d+:(?=\w)", ".", path))
+
+
+def parse(path: str, roots: Mapping[str, object]) -> tuple[object, list[str]]:
+    """`roots` are objects that only this process knows."""
+    module, _, steps = path.rpartition(":")
+    return roots.get(module, sys.modules.get(module, MISSING)), steps.split(".") if steps else []
+
+
+def path_of(value: type | types.ModuleType) -> str | None:
+    """Of a module, or of a class that can be imported."""
+    if isinstance(value, types.ModuleType):
+        return f"{value.__name__}:" if sys.modules.get(value.__name__) is value else None
+    path = f"{value.__module__}:{value.__qualname__}"
+    start, steps = parse(path, {})
+    return path if functools.reduce(take, steps, start) is value else None
+
+
+def take(owner: Any, step: str) -> Any:
+    """One step. No code of the model's runs for it, so a property gives itself."""
+    if step == PARTS:
+        return tuple(parts_of(owner))
+    if step.isdigit():
+        return next(iter(parts_of(owner)[int(step) :]), MISSING)
+    if is_asked_directly(owner, step):
+        return getattr(owner, step, MISSING)
+    value = inspect.getattr_static(owner, step, MISSING)
+    is_slot = isinstance(value, types.MemberDescriptorType) and not isinstance(owner, type)
+    return getattr(owner, step, MISSING) if is_slot else value
+
+
+def is_asked_directly(owner: object, step: str) -> bool:
+    if isinstance(owner, type):
+        return step in _BY_PYTHON or step in getattr(owner, "_member_map_", ())
+    return step in _BY_PYTHON or isinstance(owner, types.ModuleType) or is_library(type(owner))
+
+
+def is_computed(owner: object, step: str) -> bool:
+    """Whether a missing attribute could appear without the object's own table growing."""
+    return is_asked_directly(owner, step) and type(owner) is not types.ModuleType
+
+
+def holders(owner: object) -> list[object]:
+    """The objects whose tables an attribute is looked for in."""
+    bases = owner.__mro__ if isinstance(owner, type) else (owner, *type(owner).__mro__)
+    return [base for base in bases if base is not object and hasattr(base, "__dict__")]
+
+
+def home_of_global(module: types.ModuleType, name: str) -> object:
+    return module if name in vars(module) or name not in vars(builtins) else builtins
+
+
+def parts_of(value: Any) -> list[Any]:
+    """What a value is made of, apart from its attributes."""
+    if isinstance(value, dict):
+        return [part for pair in dict.items(value) for part in pair]
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=lambda part: outline(part, "", {}))
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, types.FunctionType):
+        cells = map(cell_value, value.__closure__ or ())
+        return [value.__defaults__, value.__kwdefaults__, *cells]
+    if is_bound_builtin(value):
+        return [value.__self__]
+    for kind, names in _FIELDS.items():
+        if isinstance(value, kind):
+            return [getattr(value, name) for name in names]
+    return []
+
+
+_FIELDS: dict[type, tuple[str, ...]] = {
+    functools.partial: ("func", "args", "keywords"),
+    types.MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    slice: ("start", "stop", "step"),
+    enum.Enum: ("_name_", "_value_"),
+}
+
+
+def is_made_of_parts(value: object) -> bool:
+    return isinstance(value, (*_COLLECTIONS, *_FIELDS)) or is_bound_builtin(value)
+
+
+def is_bound_builtin(value: Any) -> bool:
+    """Such as the `get` of one dictionary."""
+    if not isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
+        return False
+    unbound = isinstance(value.__self__, types.ModuleType | type | None)
+    return not unbound and not getattr(value, "__module__", None)  # pybind11 binds to a record
+
+
+def outline(value: Any, path: str, seen: dict[int, tuple[str, object]]) -> str:
+    """Text that changes with a value and its parts, but not with attributes or a function's parts.
+
+    An object that was `seen` is named by where that was, since code can tell two apart with `is`.
+    """
+    if is_constant(value):
+        return repr(value)
+    if isinstance(value, types.ModuleType):
+        return f"module {value.__name__}"
+    if id(value) in seen:
+        return f"as {seen[id(value)][0]}"
+    if not isinstance(value, tuple):
+        seen[id(value)] = f"{path} {len(seen)}", value
+    name = ".".join(origin(value))
+    if isinstance(value, types.FunctionType):
+        return f"{name} {code_digest(value.__code__)}"
+    if name.startswith("torch._ops."):
+        return str(value)
+    return f"{name}({', '.join(outline(part, path, seen) for part in parts_of(value))})"
+
+
+def attribute_names(owner: object) -> set[str]:
+    """Those that it has itself, and not from its class."""
+    names = set(getattr(owner, "__dict__", ()))
+    if not isinstance(owner, type):
+        slots = (item for base in type(owner).__mro__[:-1] for item in vars(base).items())
+        if not is_library(type(owner)):
+            names |= {n for n, member in slots if type(member) is types.MemberDescriptorType}
+    return {name for name in names if type(name) is str}
+
+
+def in_use(owner: object, names: Collection[str]) -> list[str]:
+    """The attributes that code with these `names` can get from it. Operators need no name."""
+    every = EVERY in names and not (isinstance(owner, type) and is_library(owner))
+    every |= type(owner) in (SimpleNamespace, Namespace)  # Python compares and prints them all
+
+    def counts(name: str) -> bool:
+        if is_special(name):
+            return name != "__class__" and callable(inspect.getattr_static(owner, name, None))
+        return name in names or (every and not name.startswith("_abc_"))
+
+    return sorted(filter(counts, attribute_names(owner)))

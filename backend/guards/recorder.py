@@ -1,0 +1,234 @@
+"""Follows the Python that runs on this thread, and stops it before it can do harm."""
+
+import importlib
+import sys
+import types
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from .. import garbage
+from ..errors import Unsupported
+from ..host import Host
+from ..values import LIBRARIES, Sealed, package_of
+from . import allowed, paths
+from .allowed import Use
+from .bytecode import Line, lines_of
+from .provenance import Provenance, file_digest
+from .reach import Reach
+
+# Code that runs below these is not the model's doing.
+_SIDE_PACKAGES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings"})
+_SIDE_FUNCTIONS = frozenset({"__torch_dispatch__", "__del__"})
+# Their settings are in every key, but the functions that they call can be replaced.
+_LAYERS = ("torch.nn.modules.", "torch.nn.functional", "torch.functional")
+_OWN_LAYERS = ("warmstart.channels_last", "warmstart.vae.")
+_MODULE_CALLS = "torch.nn.modules.module"
+
+
+class Recorder:
+    """Code from outside `packages`, and code that can reach state which has no guard, raise
+    `Unsupported` before they run.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        packages: Collection[str] = (),
+        *,
+        fake: bool = False,
+        code_only: bool = False,
+    ) -> None:
+        """With `fake`, it is a trace of a twin, whose tensors no kernel may be launched on.
+
+        `code_only` is for known code that a rewrite stands for: all that counts is that its
+        functions are not replaced.
+        """
+        self.refusals: list[str] = []
+        self._host, self._fake, self._code_only = host, fake, code_only
+        self._packages = {*packages, *host.packages}
+        self._reach = Reach(host, twin=fake, code_only=code_only)
+        self._sources: dict[str, str] = {}
+        self._named: set[str] = set()  # packages that the code asks for by name
+        self._assigned: set[str] = set()
+        self._followed: set[tuple[types.CodeType, int | None]] = set()
+        self._base: types.FrameType | None = None
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._base = sys._getframe()
+        try:
+            with self._noting_refusals():
+                self._reach.hold((args, kwargs))
+            with _tracing(self._on_call):
+                result = function(*args, **kwargs)
+        except Exception:
+            if not self.refusals:
+                raise
+        finally:
+            self._base = None
+            for path in self._reach.undo.roll_back(self._assigned):
+                self.refusals.append(_changes(path))
+        if self.refusals:
+            raise Unsupported(self.refusals[0])
+        return result
+
+    def provenance(self) -> Provenance:
+        reach, sources = self._reach, dict(sorted(self._sources.items()))
+        roots = {name: reach.roots[name] for name in reach.roots.keys() & self._roots_read()}
+        return Provenance.as_of_now(sources, reach.reads, reach.names, roots)
+
+    def _roots_read(self) -> set[str]:
+        return {path.rpartition(":")[0] for path in self._reach.reads}
+
+    @contextmanager
+    def _noting_refusals(self) -> Iterator[None]:
+        """The code may swallow the exception."""
+        try:
+            yield
+        except Exception as error:
+            reason = str(error) if isinstance(error, Unsupported) else None
+            self.refusals.append(reason or f"its state could not be read ({type(error).__name__})")
+            raise Unsupported(self.refusals[-1]) from error
+
+    def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Any:
+        module, code = frame.f_globals.get("__name__") or "builtins", frame.f_code
+        package = module.partition(".")[0]
+        is_layer = module.startswith((*_LAYERS, *_OWN_LAYERS)) and module != _MODULE_CALLS
+        if not is_layer and (package in LIBRARIES or package.startswith("namedtuple_")):
+            return None
+        if self._host.is_adapter(module) or self._is_aside(frame):
+            return None
+        with self._noting_refusals():
+            if not is_layer and not self._admit(frame, module):
+                return None
+            owner: Any = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            if issubclass(type(owner), nn.Module):
+                self._reach.hold_module(owner)
+            if not is_layer:
+                self._reach.run(code)
+            if is_layer or self._code_only:  # every branch, since other sizes may take another
+                for number in lines_of(code):
+                    self._follow(frame, number, trusted=is_layer)
+                return None
+        return self._on_line
+
+    def _admit(self, frame: types.FrameType, module: str) -> bool:
+        """Whether the function is one to follow."""
+        function = frame.f_code.co_name
+        if self._fake and self._host.cannot_be_traced(module):
+            raise Unsupported(f"it launches a kernel that no trace can see ({module}.{function})")
+        plumbing = self._host.is_plumbing(module, function)
+        if not plumbing and package_of(module) not in self._packages:
+            if package_of(module) in self._named:
+                return False
+            file = Path(frame.f_code.co_filename).name
+            raise Unsupported(f"other code was patched in ({function} in {file})")
+        if module not in self._sources:
+            self._sources[module] = file_digest(frame.f_globals.get("__file__"))
+        return not plumbing
+
+    def _is_aside(self, start: types.FrameType) -> bool:
+        frame: types.FrameType | None = start
+        while frame is not None and frame is not self._base:
+            module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
+            if package_of(module) in _SIDE_PACKAGES or function in _SIDE_FUNCTIONS:
+                return True
+            below = self._code_only and frame is not start
+            if below and (
+                package_of(module) in self._named or self._host.is_plumbing(module, function)
+            ):
+                return True
+            frame = frame.f_back
+        return False
+
+    def _on_line(self, frame: types.FrameType, event: str, arg: object) -> Any:
+        with self._noting_refusals():
+            if event == "line" and (line := lines_of(frame.f_code).get(frame.f_lineno)):
+                self._follow(frame, frame.f_lineno, trusted=False)
+                self._look_at_locals(frame, line)
+            elif event == "return" and issubclass(type(arg), Sealed) and (caller := frame.f_back):
+                line = lines_of(caller.f_code).get(caller.f_lineno)
+                if caller.f_trace is not None and line is not None and line.compared is not None:
+                    Sealed.refuse(arg)
+        return self._on_line
+
+    def _follow(self, frame: types.FrameType, number: int | None, *, trusted: bool) -> None:
+        if (frame.f_code, number) in self._followed:
+            return
+        self._followed.add((frame.f_code, number))
+        line, name = lines_of(frame.f_code)[number], frame.f_globals.get("__name__")
+        if getattr(module := sys.modules.get(name or ""), "__dict__", 0) is not frame.f_globals:
+            raise Unsupported(f"the globals of {name} cannot be watched")
+        reads: list[tuple[Any, tuple[str, ...]]] = [(module, chain) for chain in line.globals]
+        if trusted or self._code_only:
+            self._reach.use(line.attributes)
+            self._note_packages(frame, line)
+        else:
+            if line.assigned:
+                raise Unsupported(_changes(f"{name}:{'.'.join(line.assigned[0])}"))
+            self._assigned |= line.stored
+            self._use(line.attributes, reflects=line.reflects)
+            reads += [(_imported(source, frame), chain) for source, chain in line.imports]
+        for start, chain in reads:
+            self._reach.read(start, chain, trusted=trusted)
+
+    def _note_packages(self, frame: types.FrameType, line: Line) -> None:
+        """The host's own choice of a library, such as one for attention, is no patch."""
+        for chain in line.globals if self._code_only else ():
+            if isinstance(root := frame.f_globals.get(chain[0]), types.ModuleType):
+                self._named |= {package_of(root.__name__)} - self._packages - LIBRARIES
+
+    def _use(self, attributes: Collection[str], *, reflects: bool = False) -> None:
+        uses = {allowed.use_of_attribute(name): name for name in attributes}
+        if Use.REFUSED in uses:
+            raise Unsupported(f"the code reads {uses[Use.REFUSED]}, which leads to any state")
+        self._reach.use([*attributes, *[paths.EVERY] * (reflects or Use.REFLECTS in uses)])
+
+    def _look_at_locals(self, frame: types.FrameType, line: Line) -> None:
+        if line.name_holders:
+            names = [frame.f_locals.get(holder) for holder in line.name_holders]
+            known = [name for name in names if type(name) is str]
+            self._use(known, reflects=len(known) < len(names))
+        if line.compared is not None:  # no stand-in can answer that as the value would
+            for name in line.compared & frame.f_locals.keys():
+                for seal in _seals_in(frame.f_locals[name], line.compared):
+                    Sealed.refuse(seal)
+
+
+def _seals_in(value: Any, names: Collection[str], depth: int = 4) -> Iterator[Sealed]:
+    if issubclass(type(value), Sealed):
+        yield value
+    elif depth and not isinstance(value, type | types.ModuleType):
+        own = getattr(value, "__dict__", {})
+        named = [own[name] for name in names if name in own]
+        if isinstance(value, nn.Module):
+            named += [child for name, child in value.named_children() if name in names]
+        inside = value.values() if isinstance(value, dict) else ()
+        for part in (*named, *inside, *(value if isinstance(value, tuple | list) else ())):
+            yield from _seals_in(part, names, depth - 1)
+
+
+def _imported(name: str, frame: types.FrameType) -> types.ModuleType:
+    try:
+        return importlib.import_module(name, frame.f_globals.get("__package__"))
+    except ImportError:
+        raise Unsupported(f"the code looks for the module {name}, which may yet appear") from None
+
+
+def _changes(path: str) -> str:
+    return f"the code changes the global {paths.in_words(path)}"
+
+
+@contextmanager
+def _tracing(tracer: Callable[..., Any]) -> Iterator[None]:
+    # A collection could run any finaliser, which would look like part of the model.
+    with garbage.paused():
+        previous = sys.gettrace()
+        sys.settrace(tracer)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)
