@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.source import LocalSource
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 from ..signature import dense_strides
+from .recording import FakeMode, record
 
 
 class Symbols:
@@ -21,7 +20,7 @@ class Symbols:
         self._shapes = ShapeEnv(
             duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
-        self.mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=False)
+        self.mode = FakeMode(shape_env=self._shapes, allow_non_fake_inputs=False)
         self.sizes: list[Any] = []
 
     def size(self, example: int) -> Any:
@@ -46,8 +45,7 @@ class Symbols:
             with _FixingDivisors():
                 return function(*given)
 
-        graph: torch.fx.GraphModule = make_fx(traced, decompositions, "symbolic")(*inputs)
-        return graph
+        return record(traced, inputs, self.mode, decompositions or {})
 
     def guards(self) -> str:
         """A Python expression that is true for the sizes that the work so far is valid for."""
