@@ -1,8 +1,8 @@
 """Forms of ComfyUI's and comfy-kitchen's functions that trace for any size, and fuse."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -12,26 +12,18 @@ from torch import Tensor
 
 from warmstart.fusion.marks import RMS_NORM
 from warmstart.fusion.operators import ROPE
+from warmstart.swaps import swapped
 
 from .comfyui import attention
 
 _HEAD_SIZES = (64, 128, 256)  # of comfy-kitchen's int8 attention
 
 
-@contextmanager
-def tracing() -> Iterator[None]:
+def tracing() -> AbstractContextManager[None]:
     swaps = attention.swaps()
     if kitchen := sys.modules.get("comfy_kitchen"):
         swaps.append((vars(kitchen), "fp16_linear", _fp16_linear))
-    saved = [(table, name, new, table[name]) for table, name, new in swaps if name in table]
-    for table, name, new, _ in saved:
-        table[name] = new
-    try:
-        yield
-    finally:
-        for table, name, new, old in saved:
-            if table.get(name) is new:
-                table[name] = old
+    return swapped(swaps)
 
 
 def _fp16_linear(

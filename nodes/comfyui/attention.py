@@ -7,25 +7,24 @@ for each block.
 import json
 import sys
 from collections.abc import Callable
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 import comfy.ldm.modules.attention as attention
 import comfy.ops
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from warmstart.ops import two_steps
+from warmstart.swaps import Swap
 from warmstart.values import cell_value
+
+from . import compat
 
 OVERRIDE = "optimized_attention_override"
 # All compute the same function. Some pick their chunks from free memory, which no trace can keep.
 _EXACT = ("basic", "sub_quad", "split", "xformers", "flash")
 _TRACEABLE = ("attention_pytorch", "attention_comfy_kitchen_int8")  # each ends in an operator
 _KITCHEN = "comfy_kitchen"
-_CHOOSING = "scaled_dot_product_attention"  # ComfyUI's, which picks one of torch's backends
-#: A table of names, a name in it, and what takes its place during a trace.
-Swap = tuple[dict[str, Any], str, object]
 
 
 def is_approximate() -> bool:
@@ -58,11 +57,11 @@ def swaps() -> list[Swap]:
             (vars(module), name, torchs)
             for module_name, module in sys.modules.copy().items()
             if module_name.startswith("comfy.ldm.")
-            for name, value in vars(module).items()
-            if id(value) in exact
+            for name, value in vars(module).copy().items()
+            if id(value) in exact and value is not torchs
         ]
-    if (own := getattr(comfy.ops, _CHOOSING, None)) is not None:
-        found.append((vars(comfy.ops), _CHOOSING, partial(_as_if_large, own)))
+    found += compat.attention_for_any_size()
+    found.append((vars(comfy.ops), "sdpa_kernel", _any_kernel))
     if _KITCHEN in sys.modules:
         kitchen = vars(sys.modules[_KITCHEN])
         found.append((kitchen, "prequantize_int8_attention", _quantise_first))
@@ -70,15 +69,9 @@ def swaps() -> list[Swap]:
     return found
 
 
-class _Large(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return sys.maxsize if func is Tensor.numel else func(*args, **kwargs or {})
-
-
-def _as_if_large(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """From 0.33.0 it picks by size. The engine picks anyway, so that must not split a trace."""
-    with _Large():
-        return function(*args, **kwargs)
+def _any_kernel(*_: object, **__: object) -> nullcontext[None]:
+    """A trace runs no kernel, so it need not set the flags that pick one for all threads."""
+    return nullcontext()
 
 
 def _quantise_first(q: Tensor, k: Tensor, v: Tensor, **settings: Any) -> Any:

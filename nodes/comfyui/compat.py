@@ -8,6 +8,7 @@ import functools
 import importlib
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
@@ -15,9 +16,12 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from packaging.version import InvalidVersion, Version
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from warmstart import toolchain
 from warmstart.errors import Unsupported, is_out_of_memory, summary
+from warmstart.swaps import Swap
 
 OLDEST = "0.30.0"
 _Result = TypeVar("_Result")
@@ -189,6 +193,22 @@ def try_ending_a_prefetch() -> None:
 def _takes_a_block(clean_up: Callable[..., None]) -> bool:
     """As it does from 0.33.0."""
     return next(iter(inspect.signature(clean_up).parameters)) == "module"
+
+
+def attention_for_any_size() -> list[Swap]:
+    """From 0.33.0 ComfyUI picks a kernel by size. The engine picks anyway, so one trace will do."""
+    names, name = vars(importlib.import_module("comfy.ops")), "scaled_dot_product_attention"
+    return [(names, name, functools.partial(_as_if_large, names[name]))] if name in names else []
+
+
+class _Large(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return sys.maxsize if func is Tensor.numel else func(*args, **kwargs or {})
+
+
+def _as_if_large(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    with _Large():
+        return function(*args, **kwargs)
 
 
 def _module(name: str) -> object:

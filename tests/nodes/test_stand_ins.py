@@ -1,11 +1,23 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import comfy.ldm.flux.math
 import comfy.ldm.modules.attention as attention
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from plugin.nodes import patches, stand_ins
 from warmstart.callouts import Exchange
+from warmstart.provenance import Provenance
+from warmstart.values import describe
+
+
+class Calls(TorchFunctionMode, list):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.append(func)
+        return func(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(
@@ -26,10 +38,27 @@ def test_rotation_with_more_positions_than_tokens_is_left_to_comfyui():
 @pytest.mark.parametrize("name", ["basic", "sub_quad", "split"])
 def test_exact_attention_is_traced_as_torchs_and_computes_the_same(name):
     function, (q, k, v) = getattr(attention, f"attention_{name}"), torch.randn(3, 2, 9, 16)
-    with stand_ins.tracing():
-        assert getattr(attention, f"attention_{name}") is attention.attention_pytorch
+    with stand_ins.tracing(), Calls() as calls:
+        traced = getattr(attention, f"attention_{name}")(q, k, v, 2)
+    assert calls.count(F.scaled_dot_product_attention) == 1
     assert getattr(attention, f"attention_{name}") is function
-    assert_close(attention.attention_pytorch(q, k, v, 2), function(q, k, v, 2))
+    assert_close(traced, function(q, k, v, 2))
+
+
+def test_other_threads_keep_their_attention_during_a_trace_and_their_guards_hold():
+    q, k, v = torch.randn(3, 2, 9, 16)
+    reads = {f"{attention.__name__}:attention_basic": describe(attention.attention_basic)}
+    guards, expected = Provenance({}, reads), attention.attention_basic(q, k, v, 2)
+
+    def attend(function):
+        with Calls() as calls:
+            assert torch.equal(function(q, k, v, 2), expected)
+        assert F.scaled_dot_product_attention not in calls
+
+    with stand_ins.tracing(), ThreadPoolExecutor(1) as pool:
+        pool.submit(attend, kept := attention.attention_basic).result()
+        assert pool.submit(guards.changed_global).result() is None
+    attend(kept)
 
 
 def test_sage_attention_is_called_unless_the_file_has_a_choice_of_its_own(monkeypatch):
