@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from . import garbage
+from . import garbage, swaps
 from .checksum import digest
+from .compiler.modules import starts_compiling
 from .errors import Unsupported
 from .host import Host
 from .values import (
@@ -104,7 +105,7 @@ def _parse(name: str) -> tuple[str, Chain]:
 def _resolve(module: str, chain: Chain) -> object:
     value: object = sys.modules.get(module)
     for name in chain:
-        value = getattr(value, name, _MISSING)
+        value = swaps.original(getattr(value, name, _MISSING))
     return value
 
 
@@ -170,6 +171,8 @@ class Recorder:
     def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Any:
         module = frame.f_globals.get("__name__") or "builtins"
         package = module.partition(".")[0]
+        if self._fake and starts_compiling(frame):  # its kernels would run on no memory
+            self._refuse("it calls a function that went through torch.compile")
         if package in LIBRARIES or package.startswith("namedtuple_"):  # a generated constructor
             return None
         if self._host.is_adapter(module) or self._is_aside(frame):

@@ -1,6 +1,7 @@
 """The private parts of `nn.Module`: its hooks and its tables of weights and children."""
 
 from collections.abc import Iterable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ def has_global_hooks() -> bool:
 
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def starts_compiling(frame: FrameType) -> bool:
+    """Whether it is a call of something that `torch.compile` returned."""
+    module = frame.f_globals.get("__name__")
+    return module == "torch._dynamo.eval_frame" and frame.f_code.co_name == "compile_wrapper"
 
 
 def attributes(module: nn.Module) -> list[tuple[str, Any]]:
