@@ -64,4 +64,5 @@ def import_compiler() -> None:
 
             inductor.hash_libraries()
 
-    threading.Thread(target=work, name="warmstart-import").start()
+    with suppress(RuntimeError):  # without a thread to spare, that load does them itself
+        threading.Thread(target=work, name="warmstart-import").start()

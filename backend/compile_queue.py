@@ -16,6 +16,8 @@ from .worker_process import Worker, cores, machine_bears
 
 _POLL = 0.05
 _CORES_TO_START_EARLY = 4  # with fewer, a worker's imports would slow the sampler
+# Fake tensors share caches across the process, and a host's stand-ins serve one trace at a time.
+_tracing = threading.RLock()
 
 
 class CompileFailed(Unsupported):
@@ -81,20 +83,26 @@ class CompileQueue:
     def submit(self, job: Job) -> None:
         with self._lock:
             self._jobs.append(job)
-            if not self._serving:
+            try:
+                if not self._serving:
+                    threading.Thread(
+                        target=self._serve, name="warmstart-compile", daemon=True
+                    ).start()
                 self._serving = True
-                threading.Thread(target=self._serve, name="warmstart-compile", daemon=True).start()
+                return
+            except RuntimeError as error:  # the process may have no more threads
+                failure = CompileFailed(summary(error), passing=True)
+        self._end(job, failure)
 
     def prepare(self, job: Job) -> None:
-        """Tracing alters torch for all threads, so call this while no other one runs a model."""
-        with self._lock:
-            prepare = job.prepare
-        if prepare is not None and not job.cancelled:
-            try:
-                job.task = prepare()
-            except Exception as error:
-                self._end(job, error)
-            job.prepare = None
+        """Traces the job, unless another thread has or does. Either way it is over afterwards."""
+        with _tracing:
+            if (prepare := job.prepare) is not None and not job.cancelled:
+                try:
+                    job.task = prepare()
+                except Exception as error:
+                    self._end(job, error)
+                job.prepare = None
 
     def hurry(self, job: Job) -> None:
         """A sampler waits for it, and may bring more jobs until `rest`."""
@@ -127,20 +135,34 @@ class CompileQueue:
 
     def _serve(self) -> None:
         while True:
-            for worker, job in self._workers.copy().items():
-                if job is not None:
-                    self._attend(worker, job)
-                elif worker.process.poll() is not None and worker.used:
-                    self._dismiss(worker)
-            for job in sorted(self.jobs, key=lambda job: not job.urgent):
-                if job not in self._workers.values():
-                    self._place(job)
-            self._keep_idle_workers()
+            try:
+                self._look_after_all()
+            except BaseException as error:  # samplers wait for this thread, so nothing may end it
+                self._start_afresh(f"the compile queue stopped: {summary(error)}")
             with self._lock:
                 if not self._jobs and not self._workers:
                     self._serving = False
                     return
             time.sleep(_POLL)
+
+    def _look_after_all(self) -> None:
+        for worker, job in self._workers.copy().items():
+            if job is not None:
+                self._attend(worker, job)
+            elif worker.process.poll() is not None and worker.used:
+                self._dismiss(worker)
+        for job in sorted(self.jobs, key=lambda job: not job.urgent):
+            if job not in self._workers.values():
+                self._place(job)
+        self._keep_idle_workers()
+
+    def _start_afresh(self, cause: str) -> None:
+        while self._workers:
+            with suppress(BaseException):
+                self._workers.popitem()[0].stop()
+        for job in self.jobs:
+            with suppress(BaseException):  # from a callback of its result, which is set by then
+                self._end(job, CompileFailed(cause, passing=job.may_crash))
 
     def _room_for(self, job: Job, more: int) -> bool:
         device = job.host.device
@@ -217,8 +239,10 @@ class CompileQueue:
             if job not in self._jobs:
                 return
             job.prepare = job.task = None
-            if isinstance(outcome, Exception):
-                job.result.set_exception(outcome.with_traceback(None))
-            else:
-                job.result.set_result(outcome)
-            self._jobs.remove(job)
+            try:
+                if isinstance(outcome, Exception):
+                    job.result.set_exception(outcome.with_traceback(None))
+                else:
+                    job.result.set_result(outcome)
+            finally:
+                self._jobs.remove(job)

@@ -1,20 +1,36 @@
 """Keeps Python's collector of cycles out of work that a stray finaliser would spoil."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 
-@contextmanager
-def paused() -> Iterator[None]:
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
+class _Pauses:
+    """The collector has one switch for all threads, so it stays off until the last pause ends."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # a finaliser may run at any point, and begin a pause
+        self._count, self._was_on = 0, False
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            self._count += 1
+            if self._count == 1:
+                self._was_on = gc.isenabled()
+            gc.disable()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._count -= 1
+                if self._was_on and not self._count:
+                    gc.enable()
+
+
+paused = _Pauses()
 
 
 @contextmanager

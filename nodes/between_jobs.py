@@ -20,13 +20,17 @@ _LOOK_EVERY = 0.1  # seconds
 
 
 def attend(backlog: Backlog) -> bool:
-    """Call it on the thread that runs jobs. False if there is no server to have any."""
+    """Call it on the thread that runs jobs. False if the caller must trace for itself."""
     if (queue := job_queue()) is None:
         return False
     if not any(isinstance(p, _Attendant) for p in cache_provider._get_cache_providers()):
         attendant = _Attendant(backlog, queue)
         cache_provider.register_cache_provider(attendant)
-        threading.Thread(target=attendant.watch, name="warmstart-idle", daemon=True).start()
+        try:
+            threading.Thread(target=attendant.watch, name="warmstart-idle", daemon=True).start()
+        except RuntimeError:  # the process may have no more threads
+            cache_provider.unregister_cache_provider(attendant)
+            return False
     return True
 
 
@@ -36,6 +40,13 @@ class _Attendant(cache_provider.CacheProvider):
         self._turn = threading.Lock()  # no job gets past its start while the other thread has it
 
     def watch(self) -> None:
+        try:
+            self._watch()
+        except BaseException:
+            cache_provider.unregister_cache_provider(self)  # so the next run starts another
+            raise
+
+    def _watch(self) -> None:
         while threading.main_thread().is_alive():  # CUDA calls during an exit can abort it
             with self._turn:
                 if not self._queue.currently_running:

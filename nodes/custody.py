@@ -69,10 +69,10 @@ class Custody:
         with self._lock:
             self._free_unwanted()
             if job_queue() and device not in self._watched and self._engine.holders(device):
-                self._watched.add(device)
                 threading.Thread(
                     target=self._watch, args=(device,), name="warmstart-vram", daemon=True
                 ).start()
+                self._watched.add(device)
 
     def free(self, unwanted: Iterable[torch.device]) -> bool:
         """For any thread. False if a job runs, and so it is left until a model has finished."""
@@ -95,17 +95,27 @@ class Custody:
         devices.empty_cache(device)
 
     def _watch(self, device: torch.device) -> None:
-        while device in self._watched:
-            time.sleep(_LOOK_EVERY)
-            if not threading.main_thread().is_alive():  # CUDA calls during an exit can abort it
-                return
-            with between_jobs() as idle, self._lock:
-                if idle:
-                    self._free_unwanted()
-                    capabilities.attempt(Capability.KEEPING, partial(self._look, device), None)
-                    if not capabilities.is_on(Capability.KEEPING):
-                        self._watched.discard(device)
-                        self._release(device, everything=False)
+        try:
+            while self._wait_and_look(device):
+                pass
+        except BaseException:
+            with self._lock:
+                self._watched.discard(device)  # so the next run starts another
+            raise
+
+    def _wait_and_look(self, device: torch.device) -> bool:
+        """False once the watch is over."""
+        time.sleep(_LOOK_EVERY)
+        if not threading.main_thread().is_alive():  # CUDA calls during an exit can abort it
+            return False
+        with between_jobs() as idle, self._lock:
+            if idle:
+                self._free_unwanted()
+                capabilities.attempt(Capability.KEEPING, partial(self._look, device), None)
+                if not capabilities.is_on(Capability.KEEPING):
+                    self._watched.discard(device)
+                    self._release(device, everything=False)
+            return device in self._watched
 
     def _look(self, device: torch.device) -> None:
         holders = self._engine.holders(device)

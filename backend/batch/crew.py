@@ -76,7 +76,7 @@ class Crew:
         if isinstance(event, CannotStart) and self._left > 1:
             self._left -= 1
             self._say(f"{event}. The others go on.")
-        elif isinstance(event, Exception):
+        elif isinstance(event, BaseException):
             raise event
         elif isinstance(event, str):
             self._say(event)
@@ -90,7 +90,7 @@ class Crew:
         except CannotStart as error:
             who = f"{worker.name} cannot start: " if len(self._workers) > 1 else ""
             self._events.put(CannotStart(f"{who}{error}"))
-        except Exception as error:
+        except BaseException as error:  # the owner would wait for this thread for ever
             self._events.put(error)
 
     def _start(self, worker: Worker) -> bool:

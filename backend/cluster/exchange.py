@@ -35,10 +35,11 @@ class Exchange:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
-        while True:
-            with suppress(ConnectionError, EOFError, AuthenticationError):
-                self._asking.put(self._listener.accept())
-                self._asked.set()
+        with self._listener:  # if this thread fails, ComfyUI is refused and goes on without turns
+            while True:
+                with suppress(ConnectionError, EOFError, AuthenticationError):
+                    self._asking.put(self._listener.accept())
+                    self._asked.set()
 
     def receive(self, bundles: Sequence[bytes]) -> None:
         own = self._files() - self._shared

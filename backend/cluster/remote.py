@@ -1,5 +1,6 @@
 """A worker on Ray, as the command sees it."""
 
+import logging
 import threading
 import time
 from contextlib import suppress
@@ -70,6 +71,9 @@ class Remote:
                     if made := self._call("grant", self._pool.bundles[count:]):
                         self._pool.add(made)
             except Lost:
+                time.sleep(_PAUSE)
+            except Exception as error:  # its ComfyUI would wait for the next turn for ever
+                logging.warning("%s could not share its code: %s.", self.name, summary(error))
                 time.sleep(_PAUSE)
 
     def _call(self, method: str, *arguments: Any) -> Any:
