@@ -13,24 +13,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from . import fingerprint, tuning
+from .compiler import attention_kernels
 from .custom_ops import define, holding
 from .kernels import Kernels, reference
 from .store import Store
 
 # The first is ComfyUI's own choice. Each falls back to the others for inputs that it rejects.
-_BACKENDS = {
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
-_ORDERS = {
-    name: [first, *(b for b in _BACKENDS.values() if b != first), SDPBackend.MATH]
-    for name, first in _BACKENDS.items()
-}
+_BACKENDS = ("flash", "cudnn", "efficient")
+_ORDERS = {first: (first, *(name for name in _BACKENDS if name != first)) for first in _BACKENDS}
 _DEFAULT, _OWN = "flash", "warmstart"
 # cuDNN plans for 70 ms at each new size, and builds each kernel for 0.5 s on each machine. So it
 # must win by a margin, and is not tried where the first product has few multiplications.
@@ -100,30 +93,24 @@ def _build_both_kernels(q: Tensor, k: Tensor) -> None:
     choice in a bundle builds only what it uses, since it may serve one size for one job.
     """
     if k.shape[2] > _FEW_KEYS:
-        with suppress(RuntimeError), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with suppress(RuntimeError):
             sample = q.new_zeros(1, 1, 129 if k.shape[2] % 128 == 0 else 128, q.shape[3])
-            F.scaled_dot_product_attention(sample, sample, sample)
+            attention_kernels.attend(["cudnn"], sample, sample, sample, None, False, None)
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensor:
-    def plain() -> Tensor:
-        grouped = q.shape[1] != k.shape[1]
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped
-        )
-
     def run(name: str) -> Tensor:
         if name == _OWN:
             tokens = (x.transpose(1, 2) for x in (q, k, v))
             result: Tensor = kernels.attend(*tokens, q.shape[3] ** -0.5 if scale is None else scale)
             return result.transpose(1, 2)
-        with sdpa_kernel(_ORDERS[name], set_priority=True):
-            return _tokens_outermost(plain())
+        result = attention_kernels.attend(_ORDERS[name], q, k, v, mask, causal, scale)
+        return _tokens_outermost(result)
 
     if not q.is_cuda:
-        return _tokens_outermost(plain())
+        return _tokens_outermost(attention_kernels.by_default(q, k, v, mask, causal, scale))
     if (active := _tuner.get()) is None:
         return run(_DEFAULT)
     tuner, own = active

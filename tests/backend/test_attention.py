@@ -3,9 +3,11 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from support.workflows import error
 from warmstart import attention
+from warmstart.compiler import attention_kernels
 from warmstart.compiler.capture import stall
 from warmstart.store import Store
 
@@ -30,6 +32,79 @@ def test_operator_is_torchs_attention(key_heads, settings):
         result = F.scaled_dot_product_attention(q, k, v, **settings)
     torch.testing.assert_close(result, F.scaled_dot_product_attention(q, k, v, **settings))
     assert result.transpose(1, 2).is_contiguous()  # which is what compiled code was promised
+
+
+BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+
+def calls(dtype, device):
+    """Named arguments of the operator. Among them they need each kind of padding and fall-back."""
+
+    def call(mask=None, causal=False, scale=None, width=64, keys=77, key_heads=4, dtype=dtype):
+        q = heads(4, 40, dtype, device, width).transpose(1, 2).contiguous().transpose(1, 2)
+        k, v = (heads(key_heads, keys, dtype, device, width) for _ in range(2))
+        return q, k, v, mask, causal, scale
+
+    shown = torch.rand(2, 1, 40, 77, device=device) > 0.3
+    shown[0, 0, 3] = False
+    bias = torch.randn(1, 1, 40, 80, device=device).to(dtype)
+    return {
+        "plain": call(),
+        "scale": call(scale=0.3),
+        "causal": call(causal=True, keys=40),
+        "odd heads": call(width=36),
+        "wide heads": call(width=320),
+        "grouped": call(key_heads=2),
+        "boolean mask": call(shown),
+        "aligned mask": call(bias, keys=80),
+        "mask of keys": call(bias[:, :, :1, :77].contiguous()),
+        "grouped and masked": call(shown, key_heads=2),
+        "fp32": call(shown, dtype=torch.float32),
+        "fp64": call(dtype=torch.float64),
+        "no keys": call(keys=0),
+    }
+
+
+def assert_same_bits_as_torch(names, dtype, device):
+    for case, call in calls(dtype, device).items():
+        with sdpa_kernel([*map(BACKENDS.get, names), SDPBackend.MATH], set_priority=True):
+            attention_kernels.by_default(*call)  # a process's first call resets the priorities
+        with sdpa_kernel([*map(BACKENDS.get, names), SDPBackend.MATH], set_priority=True):
+            expected = attention_kernels.by_default(*call)
+        result = attention_kernels.attend(names, *call)
+        torch.testing.assert_close(
+            result, expected, rtol=0, atol=0, equal_nan=True, msg=f"{case}: {{}}".format
+        )
+
+
+def test_inputs_that_no_kernel_takes_get_torchs_plain_products():
+    assert_same_bits_as_torch([], torch.bfloat16, "cpu")
+
+
+def test_mask_of_a_wrong_type_gets_torchs_error():
+    q = heads(4, 5)
+    with pytest.raises(RuntimeError, match="attn_mask dtype"):
+        attention_kernels.attend(BACKENDS, q, q, q, torch.ones(5, 5).long(), False, None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first", BACKENDS)
+def test_kernel_called_by_name_gives_the_bits_of_torchs_function(first):
+    assert_same_bits_as_torch([first, *(n for n in BACKENDS if n != first)], torch.float16, "cuda")
+
+
+@pytest.mark.gpu
+def test_operator_sets_no_flag_of_the_process(monkeypatch):
+    q = heads(4, 40, torch.float16, "cuda", 64)
+    expected = F.scaled_dot_product_attention(q.float(), q.float(), q.float())
+    for name in dir(torch._C):
+        if name.startswith("_set_sdp_"):
+            monkeypatch.delattr(torch._C, name)
+    assert error(attention.OPERATOR(q, q, q, None, False, None), expected) < 1e-3
 
 
 @pytest.mark.gpu
