@@ -16,6 +16,7 @@ from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from .. import swaps
 from ..values import LIBRARIES, cell_value, code_digest, package_of
 from .allowed import is_constant, is_special, origin
 
@@ -79,7 +80,7 @@ def take(owner: Any, step: str) -> Any:
     if step.isdigit():
         return next(iter(parts_of(owner)[int(step) :]), MISSING)
     if is_asked_directly(owner, step):
-        return getattr(owner, step, MISSING)
+        return swaps.original(getattr(owner, step, MISSING))
     value = inspect.getattr_static(owner, step, MISSING)
     is_slot = isinstance(value, types.MemberDescriptorType) and not isinstance(owner, type)
     return getattr(owner, step, MISSING) if is_slot else value

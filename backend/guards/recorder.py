@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from .. import garbage
+from ..compiler.modules import starts_compiling
 from ..errors import Unsupported
 from ..host import Host
 from ..values import LIBRARIES, Sealed, package_of
@@ -96,6 +97,9 @@ class Recorder:
     def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Any:
         module, code = frame.f_globals.get("__name__") or "builtins", frame.f_code
         package = module.partition(".")[0]
+        if self._fake and starts_compiling(frame):  # its kernels would run on no memory
+            with self._noting_refusals():
+                raise Unsupported("it calls a function that went through torch.compile")
         is_layer = module.startswith((*_LAYERS, *_OWN_LAYERS)) and module != _MODULE_CALLS
         if not is_layer and (package in LIBRARIES or package.startswith("namedtuple_")):
             return None

@@ -1,0 +1,243 @@
+"""State outside a block's tensors: each test changes one kind, and expects eager's result."""
+
+import contextvars
+import enum
+import functools
+import itertools
+import json
+import os
+import random
+import sys
+import time
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from support import toys
+from support.toys import Session, Stack, tokens
+
+THIS = sys.modules[__name__]
+TOKEN = "hf_not_a_real_token"  # noqa: S105
+CONFIG = {"scale": 2.0, "token": TOKEN}
+STRENGTH, VARIABLE = 2.0, contextvars.ContextVar("strength", default=2.0)
+SOFT, HARD = object(), object()
+CURRENT, COUNTER, OPTIONS = SOFT, itertools.count(2), SimpleNamespace(calls=0)
+
+
+class Mode(enum.Enum):
+    SOFT, HARD = 1, 2
+
+
+@dataclass
+class Settings:
+    gain: float = 2.0
+
+
+def scaled_by(function):
+    """A model whose blocks multiply what they add by `function(block, *arguments)`."""
+
+    class Scaled(toys.Block):
+        def forward(self, x, *args):
+            return super().forward(x, function(self, *args))
+
+    return Stack(Scaled)
+
+
+def follows(step, *args):
+    """Runs a step, expects eager's result, and says how the blocks ran."""
+    assert_close(step(tokens(), *args), step.model.forward(tokens(), *args))
+    return "compiled" if step.counted["compiled_calls"] == 2 else " ".join(step.report.uncompiled)
+
+
+class ByMode(toys.Block):
+    def forward(self, x, mode):
+        scale = getattr(THIS, "STRENGTH") * CONFIG["scale"]  # noqa: B009
+        return super().forward(x, scale if mode is Mode.HARD else 1.0)
+
+
+def test_enum_and_global_found_by_name_select_compiled_code(engine, monkeypatch):
+    with Session(engine, Stack(ByMode)) as step:
+        assert follows(step, Mode.SOFT) == follows(step, Mode.HARD) == "compiled"
+        monkeypatch.setattr(THIS, "STRENGTH", 5.0)
+        assert follows(step, Mode.HARD) == "compiled"
+    assert engine.snapshot()["counters"]["compiles"] == 3
+
+
+def test_no_value_of_a_global_and_no_text_is_stored_or_shown(quick_engine, monkeypatch):
+    model = scaled_by(lambda block, key: CONFIG["scale"] * len(block.key + key))
+    for block in model.blocks:
+        block.key, block.keys = TOKEN, {"a": [TOKEN]}
+    with Session(quick_engine, model) as step:
+        assert follows(step, TOKEN) == "compiled"
+        monkeypatch.setitem(CONFIG, "scale", 1.234567)
+        assert follows(step, TOKEN) == "compiled"
+    manifests = [path.read_text() for path in quick_engine.store.root.rglob("regions/*.json")]
+    shown = json.dumps([*manifests, quick_engine.snapshot()])
+    assert len(manifests) == 2
+    assert "CONFIG changed" in shown
+    assert TOKEN not in shown
+    assert "1.234567" not in shown
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda block, given: given is SOFT,
+        lambda block, given: [given][0] is SOFT,
+        lambda block, given: block.mode is SOFT,
+        lambda block, given: (lambda: block.mode)() is SOFT,
+        lambda block, given: given is block.mode,
+        lambda block, given: type(given) is object,
+        lambda block, given: not callable(given),
+    ],
+)
+def test_identity_or_type_of_an_unguarded_value_is_not_baked_in(quick_engine, test):
+    model = scaled_by(lambda block, given: 1.0 + test(block, given))
+    with Session(quick_engine, model) as step:
+        for mode, given in ((HARD, Settings), (HARD, functools.cache(len)), (SOFT, SOFT)):
+            for block in model.blocks:
+                block.mode = mode
+            assert "can change unnoticed" in follows(step, given)
+
+
+def test_global_objects_that_look_alike_are_told_apart(quick_engine, monkeypatch):
+    with Session(quick_engine, scaled_by(lambda _: 1.0 + (CURRENT is SOFT))) as step:
+        assert follows(step) == "compiled"
+        monkeypatch.setattr(THIS, "CURRENT", HARD)
+        assert follows(step) == "compiled"
+
+
+@pytest.mark.parametrize(
+    ("read", "name"),
+    [
+        (lambda _: VARIABLE.get(), "VARIABLE"),
+        (lambda _: float(os.environ.get("A_STRENGTH", "2")), "os.environ"),
+        (lambda _: 1.0 + (time.time() > 0), "time.time"),
+        (lambda _: float(os.path.exists(__file__)), "os.path.exists"),  # noqa: PTH110
+        (lambda _: float(torch.get_num_threads()), "torch.get_num_threads"),
+        (lambda _: 1.0 + (id(_) > 0), ":id"),
+    ],
+)
+def test_state_that_no_guard_can_see_is_refused_by_name(quick_engine, read, name):
+    with Session(quick_engine, scaled_by(read)) as step:
+        assert f"{name}, which can change unnoticed" in follows(step)
+
+
+def count_in_options(_):
+    options = OPTIONS
+    options.calls += 1
+    return options.calls
+
+
+def counter_in_a_closure():
+    calls = 0
+
+    def count(_):
+        nonlocal calls
+        calls += 1
+        return calls
+
+    return count
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda _: next(COUNTER), lambda _: random.random(), count_in_options, lambda _: DRAW(_)],
+)
+def test_refused_trace_has_moved_no_state_on(quick_engine, monkeypatch, draw):
+    results = []
+    for run in (scaled_by(draw), Session(quick_engine, scaled_by(draw))):
+        random.seed(0)
+        fresh = {"COUNTER": itertools.count(2), "OPTIONS": SimpleNamespace(calls=0)}
+        for name, value in (fresh | {"DRAW": counter_in_a_closure()}).items():
+            monkeypatch.setattr(THIS, name, value)
+        results.append([run(tokens()), run(tokens())])
+    assert_close(results[1], results[0], rtol=0, atol=0)
+
+
+DRAW = counter_in_a_closure()
+
+
+def test_attribute_that_appears_later_is_noticed(quick_engine, monkeypatch):
+    with Session(quick_engine, scaled_by(lambda _: getattr([OPTIONS][0], "gain", 1.0))) as step:
+        assert follows(step) == "compiled"
+        monkeypatch.setattr(OPTIONS, "gain", 3.0, raising=False)
+        assert follows(step) == "compiled"
+
+
+def test_change_that_the_code_cannot_see_compiles_nothing(quick_engine, monkeypatch):
+    monkeypatch.setattr(THIS, "CURRENT", Settings())
+    with Session(quick_engine, scaled_by(lambda _: [CURRENT][0].gain)) as step:
+        assert follows(step) == "compiled"
+        CURRENT.unrelated = time.time
+        monkeypatch.setattr(torch, "load", lambda *_: None)
+        assert follows(step) == "compiled"
+    assert step.counted["traces"] == 0
+
+
+def test_class_of_an_argument_is_guarded(quick_engine, monkeypatch):
+    monkeypatch.setattr(Settings, "boost", 1.0, raising=False)
+    with Session(quick_engine, scaled_by(lambda _, given: given.gain * given.boost)) as step:
+        assert follows(step, Settings()) == "compiled"
+        monkeypatch.setattr(Settings, "boost", 3.0)
+        assert follows(step, Settings()) == "compiled"
+
+
+def test_key_that_is_renamed_in_an_attribute_is_noticed(quick_engine):
+    model = scaled_by(lambda block: block.gains.get("first", 1.0))
+    model.blocks[0].gains = model.blocks[1].gains = gains = {"first": 2.0}
+    with Session(quick_engine, model) as step:
+        assert follows(step) == "compiled"
+        gains["second"] = gains.pop("first")
+        assert follows(step) == "compiled"
+
+
+def test_note_on_a_tensor_is_not_lost(quick_engine):
+    with Session(quick_engine, scaled_by(lambda _, other: getattr(other, "gain", 1.0))) as step:
+        assert follows(step, other := tokens(seed=1)) == "compiled"
+        other.gain = 3.0
+        assert "gain of a tensor" in follows(step, other)
+
+
+class Usual(toys.Block):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.groups, self.act = nn.LayerNorm(toys.WIDTH), nn.GroupNorm(2, 6), nn.GELU()
+
+    def forward(self, x):
+        return x + self.down(self.act(self.up(self.groups(self.norm(x))))).sin()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        *((F, name) for name in ("linear", "layer_norm", "group_norm", "gelu")),
+        *((torch, name) for name in ("layer_norm", "group_norm")),
+        *((torch.Tensor, name) for name in ("sin", "__add__")),
+        *((nn.Module, name) for name in ("__call__", "_call_impl")),
+    ],
+)
+def test_replaced_function_of_torch_runs(quick_engine, monkeypatch, owner, name):
+    original, inherited = getattr(owner, name), name not in vars(owner)
+    patch = {"__name__": "a_pack", "original": original}
+    exec("def patched(*args, **kwargs): return original(*args, **kwargs) * 0.5", patch)  # noqa: S102
+    with Session(quick_engine, Stack(Usual)) as step:
+        assert follows(step) == "compiled"
+        with monkeypatch.context() as change:
+            change.setattr(owner, name, patch["patched"])
+            assert "other code was patched in" in follows(step)
+        assert (name not in vars(owner)) == inherited
+        assert follows(step) == "compiled"
+    assert step.counted["traces"] == 0
+
+
+def test_function_of_torch_that_is_replaced_by_another_is_compiled(quick_engine, monkeypatch):
+    with Session(quick_engine, Stack(Usual)) as step:
+        assert follows(step) == "compiled"
+        monkeypatch.setattr(torch.Tensor, "sin", torch.Tensor.cos)
+        assert follows(step) == "compiled"
