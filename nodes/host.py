@@ -28,6 +28,7 @@ from .refill import Refill
 _PLUMBING_MODULES = (
     "comfy.model_management",
     "comfy.memory_management",
+    "comfy.model_prefetch",
     "comfy_kitchen",
     "comfy_aimdo",
 )

@@ -1,6 +1,7 @@
 """Says which parts of Python, torch and numpy a block may use. All others may hide state."""
 
 import builtins
+import logging
 import numbers
 import re
 import types
@@ -22,13 +23,14 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+_LOGGING = _names("debug error info warning warning_once")
 _PURE_MODULES = _names("""
     abc cmath collections collections.abc contextlib enum fractions _functools functools itertools
     math numbers _operator operator typing typing_extensions warnings _warnings
     torch._C._fft torch._C._linalg torch._C._nn torch._C._special
     torch._tensor torch.amp.autocast_mode torch.autograd.function
     torch.autograd.grad_mode torch.autograd.profiler torch.cuda.amp.autocast_mode torch.functional
-    torch.nn.attention torch.nn.functional torch.nn.parameter torch.utils.checkpoint
+    torch.nn.attention torch.nn.functional torch.nn.parameter torch.nn.utils.rnn torch.utils.checkpoint
 """)
 _PURE_NAMES = {
     "builtins": _names("""
@@ -37,26 +39,27 @@ _PURE_NAMES = {
         reversed round set slice sorted str sum super tuple type zip
     """),
     "inspect": _names("isclass isfunction signature"),
-    "logging": _names("debug error info warning"),
-    "numpy": _names("arange array float32 float64 linspace ndarray prod"),
+    "logging": _LOGGING,
+    "numpy": _names("arange array float32 float64 ndarray"),
     "types": _names("SimpleNamespace"),
     # These answer from the precision flags, the machine, or the conditions for any compiled code.
     "torch": _names("""
         _assert _check are_deterministic_algorithms_enabled get_default_dtype is_autocast_enabled
         is_grad_enabled is_tensor sym_float sym_int sym_max sym_min
     """),
-    "torch._C": _names("_SDPAParams _SDPBackend"),
-    "torch._jit_internal": _names("is_scripting"),
+    "torch._C": _names("_SDPBackend"),
+    "torch._jit_internal": _names("boolean_dispatch.<locals>.fn is_scripting"),
     "torch.backends.cuda": _names("""
-        can_use_cudnn_attention can_use_efficient_attention can_use_flash_attention
+        _SDPAParams can_use_cudnn_attention can_use_efficient_attention can_use_flash_attention
     """),
     "torch.compiler": _names("is_compiling is_dynamo_compiling is_exporting"),
-    "torch.cuda": _names("get_device_capability is_available is_bf16_supported"),
+    "torch.cuda": _names("get_device_capability get_device_properties is_available is_bf16_supported"),
+    "torch.onnx": _names("is_in_onnx_export"),
     "torch.jit._trace": _names("is_tracing"),
 }
 _STATELESS = _names("""
     builtins.NotImplementedType builtins.classmethod_descriptor builtins.wrapper_descriptor
-    numpy.ufunc operator.itemgetter torch._library.custom_ops torch._ops types.GenericAlias
+    numpy._ArrayFunctionDispatcher numpy.ufunc operator.itemgetter torch._library.custom_ops torch._ops types.GenericAlias
     types.UnionType typing collections._tuplegetter _collections._tuplegetter
 """)
 _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType
@@ -76,6 +79,11 @@ def is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
+def is_log_call(owner: object, name: str) -> bool:
+    """Compiled code leaves it out, which changes no result."""
+    return isinstance(owner, logging.Logger) and name in _LOGGING
+
+
 def use_of_attribute(name: str) -> Use:
     """Python's own attributes lead from any object to every other."""
     if name in _REFLECTING_ATTRIBUTES:
@@ -93,8 +101,8 @@ def use_of(value: Any) -> Use:
         module in _PURE_MODULES
         or name in _PURE_NAMES.get(module, ())
         or name.startswith(("_VariableFunctionsClass.", "TensorBase."))  # torch's operators
-        or (is_class and (module == "torch" or module.startswith("torch.nn.modules.")))
-        or (is_class and issubclass(value, BaseException))
+        or module.startswith("torch.nn.modules.")
+        or (is_class and (module == "torch" or issubclass(value, BaseException)))
         or (module == "builtins" and not is_class and _is_method_of_pure_type(name))
     )
     if not (is_class or isinstance(value, _FUNCTIONS)):  # an object, such as a cache or an iterator

@@ -68,6 +68,8 @@ class Reach:
         path, owner, value = f"{module.__name__}:", None, module
         for name in chain:
             holder = paths.home_of_global(module, name) if owner is None else value
+            if allowed.is_log_call(holder, name):
+                return
             if not _leads_on(holder, name):
                 break
             path, owner, value = join(path, name), holder, paths.take(holder, name)
