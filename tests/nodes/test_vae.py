@@ -157,9 +157,18 @@ def _attention(model, patch):
     model.decoder.mid.attn_1.optimized_attention = lambda q, k, v: v
 
 
+def _torchs(name):
+    def change(model, patch):
+        original = getattr(torch.nn.functional, name)
+        patch.setattr(torch.nn.functional, name, lambda *a, **k: original(*a, **k).sin())
+
+    return change
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
+        *((_torchs(name), "patched in") for name in ("group_norm", "interpolate", "conv2d")),
         (_hook, "forward hook"),
         (_method, "replaced _conv_forward"),
         (_function, "nonlinearity"),
