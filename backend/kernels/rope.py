@@ -1,6 +1,6 @@
 """The RMS norm of queries or keys and their rotary embedding, in one pass.
 
-A program takes several heads of one token, which share that token's matrices.
+A program takes all heads of one token, so it reads that token's matrices once.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Launcher, power_of_two
-
-_HEADS_AT_ONCE, _WARPS = 8, 2  # the fastest on an H100
 
 
 @triton.jit(do_not_specialize=["first", "tokens", "matrix_samples", "matrix_tokens", "eps"])
@@ -35,15 +33,13 @@ def _rope(
     ALL_HEADS: tl.constexpr,
     ALL_WIDTH: tl.constexpr,
 ) -> None:
-    groups: tl.constexpr = (HEADS + ALL_HEADS - 1) // ALL_HEADS
-    token, sample = tl.program_id(0) // groups, tl.program_id(1)
-    # In 32 bits, since a remainder in 64 costs as much as the rest of the program.
+    token, sample = tl.program_id(0), tl.program_id(1)
+    # Asked for first, so that it arrives during the norm. A remainder in 64 bits would be slow.
     place = sample % matrix_samples * matrix_tokens + (first + token) % matrix_tokens
     entry = tl.arange(0, 2 * ALL_WIDTH)
     matrix = tl.load(matrices + place.to(tl.int64) * 2 * WIDTH + entry, entry < 2 * WIDTH)
     token, sample = token.to(tl.int64), sample.to(tl.int64)
-    head = tl.program_id(0) % groups * ALL_HEADS + tl.arange(0, ALL_HEADS)[:, None]
-    channel = tl.arange(0, ALL_WIDTH)[None, :]
+    head, channel = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, ALL_WIDTH)[None, :]
     present = channel < WIDTH
     if HALVES:  # the two channels of a pair become neighbours in the tile
         channel = channel // 2 + channel % 2 * (WIDTH // 2)
@@ -74,19 +70,16 @@ def rope(
     samples, _, heads, width = parts[0].shape
     tokens, first = sum(part.shape[1] for part in parts), 0
     out, matrices = parts[0].new_empty(samples, tokens, heads, width), matrices.contiguous()
+    tile = power_of_two(heads), power_of_two(width)
     for index, part in enumerate(parts):
         part = part if part.stride(3) == 1 else part.contiguous()
-        normed = weights[index].numel() if weights else 0
-        tile, warps = (min(power_of_two(heads), _HEADS_AT_ONCE), power_of_two(width)), _WARPS
-        if normed > width:  # all heads share a norm
-            tile = power_of_two(heads), tile[1]
-            warps = 8 if tile[0] * tile[1] > 4096 else 4
         launch(
-            _rope, (part.shape[1] * -(-heads // tile[0]), samples, 1), part, out,
+            _rope, (part.shape[1], samples, 1), part, out,
             weights[index].contiguous() if weights else part, matrices,
             *part.stride()[:3], first, tokens, *matrices.shape[:2], float(eps),
-            warps=warps, NORMED=normed, HALVES=halves, HEADS=heads, WIDTH=width,
-            ALL_HEADS=tile[0], ALL_WIDTH=tile[1],
+            warps=8 if tile[0] * tile[1] > 4096 else 4,
+            NORMED=weights[index].numel() if weights else 0,
+            HALVES=halves, HEADS=heads, WIDTH=width, ALL_HEADS=tile[0], ALL_WIDTH=tile[1],
         )  # fmt: skip
         first += part.shape[1]
     return out

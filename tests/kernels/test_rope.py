@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 from warmstart.kernels.rope import rope
 
 
-@pytest.mark.parametrize("normed", [0, 1, 11], ids=["no norm", "each head", "all heads"])
+@pytest.mark.parametrize("normed", [0, 1, 3], ids=["no norm", "each head", "all heads"])
 @pytest.mark.parametrize(("width", "shared"), [(16, (1, 7)), (24, (2, 7)), (128, (2, 1))])
 @pytest.mark.parametrize("halves", [False, True])
 def test_kernel_matches_reference(device, launcher, dtype, normed, width, shared, halves):
@@ -17,7 +17,7 @@ def test_kernel_matches_reference(device, launcher, dtype, normed, width, shared
     def noise(*shape):
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    parts = [noise(2, 11, 2, width).transpose(1, 2), noise(2, 5, 3, 11, width)[:, :, 1]]
+    parts = [noise(2, 3, 2, width).transpose(1, 2), noise(2, 5, 3, 3, width)[:, :, 1]]
     weights = [noise(normed * width) for _ in parts] if normed else []
     matrices = noise(*shared, width // 2, 2, 2).float()
     exact = [[tensor.double() for tensor in tensors] for tensors in (parts, weights)]
