@@ -52,6 +52,12 @@ def Uncached(latent, number):
     return latent
 
 
+@node("*", text="STRING")
+def AnyText(text):
+    """As the nodes that pick a file's name for a loader."""
+    return text
+
+
 @node("CONDITIONING", text="STRING", width="INT", pooled="INT")
 def SeededConditioning(text, width, pooled):
     """One token a word and two more, in place of a text encoder too large for a test."""
