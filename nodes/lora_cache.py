@@ -14,17 +14,12 @@ from torch import nn
 
 from . import lora_file, lora_fit
 from .comfyui.compat import CHANGES
+from .file_changes import stamp
 
 MAX_LORAS = 16
 _MAX_BYTES, _MAX_SHARE_OF_RAM = 8 * 2**30, 0.1
 
 KeyMapper = Callable[[nn.Module, dict[str, Any]], dict[str, Any]]
-
-
-def stamp(path: Path) -> tuple[int, ...]:
-    """Changes when the file does."""
-    facts = path.stat()
-    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 
 
 class Lora:

@@ -12,7 +12,10 @@ from comfy_api.latest import io
 from . import schemas
 from .compile_controlnet import CompileControlNet
 from .compile_model import CompileModel
+from .file_changes import FileChanges
 from .vae_speedup import VaeSpeedup
+
+_checkpoints = FileChanges("checkpoints")
 
 
 class OldModelSpeedup(io.ComfyNode):
@@ -72,7 +75,12 @@ class OldCheckpointLoader(io.ComfyNode):
         return _schema(*names, "Load Checkpoint and Compile Model", inputs, outputs)
 
     @classmethod
+    def fingerprint_inputs(cls, ckpt_name: object = None, **_: object) -> object:
+        return _checkpoints.fingerprint(ckpt_name)
+
+    @classmethod
     def execute(cls, ckpt_name: str, vae_speedup: str, **_: object) -> io.NodeOutput:
+        _checkpoints.note(ckpt_name)
         model, clip, vae = _registered()["CheckpointLoaderSimple"]().load_checkpoint(ckpt_name)[:3]
         if vae_speedup == "enable":
             vae = _run(VaeSpeedup, cls, vae)

@@ -13,10 +13,12 @@ from warmstart.options import Options
 from . import schemas
 from .comfyui import compat
 from .comfyui.compat import Capability
+from .file_changes import FileChanges
 from .process import engine, enlist, loras
 from .progress import Progress
 
 NONE = "None"
+_files = FileChanges("loras")
 
 
 class SwitchLora(io.ComfyNode):
@@ -61,12 +63,9 @@ class SwitchLora(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, lora_name: object = None, **_: object) -> object:
         """The node runs again when its file is overwritten."""
-        from .lora_cache import stamp
-
-        try:
-            return str((path := _find(lora_name)) and stamp(path))
-        except OSError:
-            return "missing"
+        if lora_name == NONE:
+            return NONE
+        return _files.fingerprint(None if lora_name is None else _listed(lora_name) or "")
 
     @classmethod
     def execute(
@@ -82,6 +81,7 @@ class SwitchLora(io.ComfyNode):
         options, path = Options.resolve(), _find(lora_name)
         patched, warning, line = model, None, "No LoRA"
         if path is not None and (strength_model != 0 or (clip is not None and strength_clip != 0)):
+            _files.note(str(_listed(lora_name)))
             strengths = strength_model, strength_clip
             patched, clip, warning = _apply(path, str(lora_name), model, clip, *strengths)
             line = f"Applied {path.name}"
@@ -140,5 +140,5 @@ def _find(name: object) -> Path | None:
         return None
     listed = _listed(name)
     if (path := listed and folder_paths.get_full_path("loras", listed)) is None:
-        raise FileNotFoundError(f"Warmstart: there is no LoRA {name!r} in the loras folder.")
+        raise FileNotFoundError(f"Warmstart: there is no LoRA {name!r:.300} in the loras folder.")
     return Path(str(path))

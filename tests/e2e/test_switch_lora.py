@@ -88,6 +88,24 @@ def test_overwritten_file_takes_effect_under_a_windows_name(cpu_server, model_fo
         assert torch.equal(ours.latent, cpu_server.run(text_to_image(nodes=[switch(name)])).latent)
 
 
+def test_overwritten_file_takes_effect_when_its_name_comes_over_a_link(
+    cpu_server, model_folder, folder
+):
+    def edit(graph, _):
+        name = graph.add("AnyText", text="trained.safetensors")
+        graph[graph.find("WarmstartSwitchLora")]["inputs"]["lora_name"] = name
+
+    linked = text_to_image(nodes=[switch()], edit=edit)
+    names, latents = ("small_lora", "small_lora_other"), []
+    for name in names:
+        shutil.copyfile(model_folder / f"loras/{name}.safetensors", folder / "trained.safetensors")
+        latents.append(cpu_server.run(linked).latent)
+        cached = cpu_server.history(cpu_server.queue(linked))[1]["execution_cached"]["nodes"]
+        assert linked.find("KSampler") in cached
+    for name, latent in zip(names, latents, strict=True):
+        assert torch.equal(latent, cpu_server.run(text_to_image(nodes=[switch(name)])).latent)
+
+
 def test_freeing_memory_empties_the_cache(cpu_server):
     cpu_server.run(text_to_image(nodes=[switch(strength=0.123)]))
     assert "small_lora.safetensors" in cpu_server.status()["loras"]["ready"]
