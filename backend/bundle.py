@@ -7,17 +7,19 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from . import manifest, upkeep
 from .checksum import digest
 from .errors import Damaged
+from .redaction import Redactor
 from .store import (
     CHOICE_NAME,
     ENTRY_NAME,
     KERNEL_NAME,
+    MAX_CHOICE_BYTES,
     Store,
     draft_for,
     is_whole_kernel_file,
@@ -40,13 +42,15 @@ class BadBundle(ValueError):
 
 
 def export(store: Store, target: Path, ids: Collection[str]) -> None:
-    """The entries, which must be whole, all tuning choices, and our own kernels' binaries."""
+    """The entries, which must be whole, all tuning choices, and our kernels' binaries, redacted."""
     draft, total = draft_for(target), 0
     checksums: dict[str, str] = {}
     try:
         with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
             for path, data in _contents(store, ids):
-                name, total = path.relative_to(store.root).as_posix(), total + len(data)
+                if (name := path.relative_to(store.root).as_posix()) in checksums:
+                    continue  # the store has both an original and its redacted copy
+                total += len(data)
                 if total > MAX_BYTES or len(checksums) + 2 > MAX_FILES:
                     raise ValueError("that is too much for one bundle. Name fewer entries")
                 archive.writestr(name, data)
@@ -61,16 +65,19 @@ def export(store: Store, target: Path, ids: Collection[str]) -> None:
 
 
 def _contents(store: Store, ids: Collection[str]) -> Iterator[tuple[Path, bytes]]:
-    for name in ids:
-        entry = store.entry(name)
-        yield entry.path, entry.path.read_bytes()
-        yield entry.path.with_suffix(".bin"), entry.read_code()
-    for path in sorted(store.choices.glob("*.json")):
-        if CHOICE_NAME.fullmatch(path.stem):
-            yield path, path.read_bytes()
+    redactor = Redactor()
+    for stored in ids:
+        entry = store.entry(stored)
+        name, raw, code = redactor.entry(stored, entry.path.read_bytes(), entry.read_code())
+        yield store.regions / f"{name}.json", raw
+        yield store.regions / f"{name}.bin", code
+    for path, _ in store.choice_records():
+        yield path, path.read_bytes()
     for path in sorted(store.kernel_folder.glob("*-*")):
-        if path.is_file() and is_whole_kernel_file(path.name, data := path.read_bytes()):
-            yield path, data
+        with suppress(FileNotFoundError):  # another process may be pruning
+            whole = path.is_file() and is_whole_kernel_file(path.name, data := path.read_bytes())
+            if whole and (copy := redactor.kernel_file(path.name, data)):
+                yield store.kernel_folder / copy[0], copy[1]
 
 
 def import_trusted(store: Store, source: Path, limit: int) -> list[str]:
@@ -93,7 +100,7 @@ def import_trusted(store: Store, source: Path, limit: int) -> list[str]:
             # This machine's own choice fixes its pictures' bits.
             if "/kernels/" in name or not (store.root / name).exists():
                 write(store.root / name, data)
-    upkeep.evict(store, limit, spare=reader.entries)
+    upkeep.evict(store, limit, spare=[*reader.entries, *(Path(name).name for name in extras)])
     return reader.entries
 
 
@@ -163,7 +170,7 @@ class _Reader:
         most = (
             MAX_CODE_BYTES if name.endswith(".bin") or "/kernels/" in name else manifest.MAX_BYTES
         )
-        most = 2**16 if "/choices/" in name else most
+        most = MAX_CHOICE_BYTES if "/choices/" in name else most
         if member.file_size > most:
             raise BadBundle(f"{name} has {member.file_size:,} bytes, and the limit is {most:,}")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -1,5 +1,6 @@
 """Offers the store's entries by name, and loads those of one name ahead of sampling."""
 
+import math
 from contextlib import suppress
 
 import torch
@@ -10,6 +11,7 @@ from .loader import Loader
 from .store import Entry, Store
 
 _MOST_LOADED = 12  # entries; any other is loaded when a block needs it
+_MOST_READ = 16 * 2**20  # bytes of manifests, for one call of `names`
 
 
 class Caches:
@@ -20,15 +22,20 @@ class Caches:
         self._names: dict[str, str] = {}  # by id, which fixes an entry's content
 
     def names(self) -> list[str]:
-        return sorted(set(self._by_id().values()))
+        """ComfyUI asks on its server's thread. What is too much for one call waits for the next."""
+        return sorted(set(self._by_id(_MOST_READ).values()))
 
-    def _by_id(self) -> dict[str, str]:
+    def _by_id(self, budget: float = math.inf) -> dict[str, str]:
         found = {}
         with suppress(OSError):
             for item in upkeep.entries(self._store):
-                with suppress(OSError, Unsupported):
-                    name = self._names.get(item.id)
-                    found[item.id] = name or manifest.title(self._store.entry(item.id).manifest)
+                if name := self._names.get(item.id):
+                    found[item.id] = name
+                elif budget > 0:
+                    with suppress(OSError, Unsupported):
+                        size = (self._store.regions / f"{item.id}.json").stat().st_size
+                        budget -= min(size, manifest.MAX_BYTES)
+                        found[item.id] = manifest.title(self._store.entry(item.id).manifest)
         self._names = found
         return found
 
@@ -38,13 +45,13 @@ class Caches:
         ids = [entry_id for entry_id, title in by_id.items() if title == name]
         if not ids:
             others = "; ".join(sorted(set(by_id.values()))[:8]) or "none"
-            return f'the store has no cache "{name[:200]}" (it has: {others})'
+            return f'the store has no cache "{manifest.shown(name)}" (it has: {others})'
         environment, reasons, loaded = fingerprint.environment(device, host_version), [], 0
         for entry_id in ids:
             try:
                 self._load_entry(self._store.entry(entry_id), device, environment)
             except (OSError, Unsupported) as error:
-                reasons.append(str(error))
+                reasons.append(manifest.shown(str(error)))
             else:
                 if (loaded := loaded + 1) == _MOST_LOADED:
                     break

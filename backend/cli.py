@@ -157,7 +157,7 @@ def _verify(args: argparse.Namespace) -> Outcome:
 
 
 def _prune(args: argparse.Namespace) -> Outcome:
-    """Removes damaged entries, and the least recently used beyond a size."""
+    """Removes damaged entries, and the least recently used entries and kernels beyond a size."""
     store, size = _store(args), upkeep.limit() if args.to is None else upkeep.parse_size(args.to)
     items = upkeep.listing(store, verify=True)
     misfits = upkeep.listing(store, _misfit) if args.unusable else []
@@ -165,15 +165,19 @@ def _prune(args: argparse.Namespace) -> Outcome:
     for item in items:
         item.unusable = foreign.get(item.id)
     doomed = [item for item in items if item.problem]
-    doomed += upkeep.over_limit([i for i in items if not i.problem], size)
+    kept = [item for item in items if not item.problem]
+    doomed += upkeep.over_limit([*kept, *upkeep.kernel_files(store)], size)
     if not args.dry_run:
-        if stuck := [item.id for item in doomed if not upkeep.remove(store, item)]:
-            raise ValueError(f"{len(stuck)} of {len(doomed)} entries could not be removed")
+        if stuck := len(doomed) - len(upkeep.remove(store, doomed)):
+            raise ValueError(f"{stuck} of {len(doomed)} entries and files could not be removed")
         upkeep.remove_leftovers(store)
+        upkeep.trim_scratch(size)
     verb, freed = "would go" if args.dry_run else "removed", sum(item.bytes for item in doomed)
-    summary = f"{len(doomed)} entries {verb}, {_size(freed)}"
-    data = {"removed": _plain(doomed), "dry_run": args.dry_run}
-    return Outcome(data, [*map(_row, doomed), summary])
+    entries = [item for item in doomed if not item.is_kernel_file]
+    kernels = len(doomed) - len(entries)
+    what = f"{len(entries)} entries" + (f" and {kernels} kernel files" if kernels else "")
+    data = {"removed": _plain(entries), "kernel_files": kernels, "dry_run": args.dry_run}
+    return Outcome(data, [*map(_row, entries), f"{what} {verb}, {_size(freed)}"])
 
 
 def _export(args: argparse.Namespace) -> Outcome:
@@ -182,10 +186,10 @@ def _export(args: argparse.Namespace) -> Outcome:
     if args.file.exists() and not args.force:
         raise ValueError(f"{args.file} exists. Pass --force to replace it")
     items = upkeep.listing(store, verify=True)
-    whole = [item.id for item in items if not item.problem]
+    whole = dict.fromkeys(item.id for item in items if not item.problem)
     if missing := [name for name in args.ids if name not in whole]:
         raise ValueError(f"the store has no whole entry {missing[0]!r}. See `cache list`")
-    if not (ids := list(dict.fromkeys(args.ids)) or whole):
+    if not (ids := list(dict.fromkeys(args.ids) or whole)):
         raise ValueError(f"{store.root} has no whole entry to export")
     if not args.file.parent.is_dir():
         raise ValueError(f"there is no folder {args.file.parent}")

@@ -14,7 +14,7 @@ from .compile_queue import Cancelled, CompileQueue, Job
 from .host import Host
 from .request import RunScope
 from .status import IN_BACKGROUND
-from .store import Store
+from .store import KERNELS_BUILT, Store
 
 #: The channels and groups of a model's GroupNorms. With the dtype, they pick the kernels' forms.
 Norms = Sequence[Sequence[int]]
@@ -63,7 +63,7 @@ class KernelBuilds:
 
     def _note(self, question: dict[str, str]) -> None:
         with suppress(OSError):
-            self._store.save_choice(question, "built", {})
+            self._store.save_choice(question, KERNELS_BUILT, {})
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from .errors import Damaged
 FORMAT = 1
 NAME_DIGITS = 16
 MAX_BYTES = 4 * 2**20
+MAX_SHOWN = 200  # characters of any text of a manifest
 
 _FIELDS = {
     "key": str, "code_sha256": str, "block": str, "weights": list, "environment": dict,
@@ -21,6 +22,10 @@ _FIELDS = {
 def entry_name(key: str, raw: bytes) -> str:
     """The name holds the manifest's own checksum, so an altered guard cannot go unnoticed."""
     return f"{key[:NAME_DIGITS]}-{digest(raw)[:NAME_DIGITS]}"
+
+
+def serialise(manifest: dict[str, Any]) -> bytes:
+    return json.dumps(manifest, indent=1).encode()
 
 
 def parse(name: str, raw: bytes) -> dict[str, Any]:
@@ -55,4 +60,8 @@ def title(manifest: dict[str, Any]) -> str:
 def cache_name(family: str, dtype: str, environment: Mapping[str, str]) -> str:
     precision = dtype.partition(" ")[0].removeprefix("torch.")
     device = environment.get("GPU", "CPU").partition(" (")[0]
-    return ", ".join(filter(None, (family, precision, device)))
+    return shown(", ".join(filter(None, (family, precision, device))))
+
+
+def shown(text: str) -> str:
+    return text if len(text) <= MAX_SHOWN else f"{text[: MAX_SHOWN - 3]}..."

@@ -1,45 +1,62 @@
-"""Gives Inductor a plain folder to work in, where the usual ones would trip it.
+"""Gives Inductor and Triton a folder for our code alone, which `upkeep` can therefore trim.
 
-It puts their paths on command lines unquoted, and passes them on in whatever encoding is at hand.
+They put its path on command lines unquoted, and pass it on in whatever encoding is at hand.
 """
 
 import atexit
 import functools
 import getpass
 import os
-import shutil
+import re
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
-_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+from .batch.keeper import Keeper
+
+_OURS = "ws"  # short, for Windows
+_one_at_a_time = threading.Lock()
+
+
+@functools.cache
+def inductor_folder() -> str:
+    """Where Inductor works by itself. It is asked once, since `overridden` changes the answer."""
+    user = "unknown_user"
+    with suppress(OSError, KeyError, ImportError):
+        user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    default = os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
+    return os.path.abspath(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default)
+
+
+def folder() -> Path:
+    """A user's processes share it if they can, so that a restart finds the C++ that was built."""
+    return Path(_private_folder() or inductor_folder(), _OURS)
 
 
 def overrides() -> dict[str, str]:
-    """Environment variables. Usually there are none."""
-    usual = [tempfile.gettempdir(), *(os.environ.get(name, "") for name in _CACHES)]
-    with suppress(OSError, KeyError, ImportError):
-        usual.append(getpass.getuser())  # Inductor's default folder is named after the user
-    if all(map(_is_plain, usual)) or (folder := _private_folder()) is None:
-        return {}
-    caches = (os.path.join(folder, name) for name in ("inductor", "triton"))
-    return dict(zip(_CACHES, caches, strict=True)) | {"TMPDIR": folder}
+    """The environment variables of a compile or a load."""
+    ours, private = folder(), _private_folder()
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(ours), "TRITON_CACHE_DIR": str(ours / "triton")}
+    return caches | ({"TMPDIR": private} if private else {})
 
 
 @contextmanager
 def overridden() -> Iterator[bool]:
-    """For this process. True if there are any overrides."""
-    wanted = overrides()
-    before = {name: os.environ.get(name) for name in wanted}
-    os.environ.update(wanted)
-    try:
-        yield bool(wanted)
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+    """For this process. True if the usual folders would trip Inductor."""
+    with _one_at_a_time:
+        wanted = overrides()
+        before = {name: os.environ.get(name) for name in wanted}
+        os.environ.update(wanted)
+        try:
+            yield "TMPDIR" in wanted
+        finally:
+            for name, value in before.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
 
 
 def _is_plain(path: str) -> bool:
@@ -48,11 +65,17 @@ def _is_plain(path: str) -> bool:
 
 @functools.cache
 def _private_folder() -> str | None:
+    """Only if the usual ones are not plain. It goes with this process, however that ends."""
+    usual = [tempfile.gettempdir(), inductor_folder()]
+    with suppress(OSError, KeyError, ImportError):
+        usual.append(getpass.getuser())  # precompiled headers go to a folder named after the user
+    if all(map(_is_plain, usual)):
+        return None
     windows = (os.environ.get(name) for name in ("PUBLIC", "PROGRAMDATA"))
     for parent in filter(None, (tempfile.gettempdir(), *windows, "/tmp", "/var/tmp")):
         if _is_plain(parent):
             with suppress(OSError):
-                folder = tempfile.mkdtemp(prefix="ws", dir=parent)
-                atexit.register(shutil.rmtree, folder, ignore_errors=True)
-                return folder
+                keeper = Keeper(parent)
+                atexit.register(keeper.close)
+                return str(keeper.folder)
     return None

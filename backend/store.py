@@ -23,6 +23,9 @@ ENTRY_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 CHOICE_NAME = re.compile(r"[0-9a-f]{16}")
 KERNEL_NAME = re.compile(rf"{ENTRY_NAME.pattern}\.[a-z0-9]{{1,12}}")
 DRAFT_NAME = re.compile(r"[0-9a-f]{12}\.tmp")
+MAX_CHOICE_BYTES = 2**16
+#: The choice that notes that a model's kernels are in the store.
+KERNELS_BUILT = "built"
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,15 @@ class Entry:
         return code
 
     def note_use(self) -> None:
-        with suppress(OSError):
-            os.utime(self.path.with_suffix(".bin"))
+        note_use(self.path.with_suffix(".bin"))
 
     def remove(self) -> None:
         remove_entry(self.path)
+
+
+def note_use(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
 
 
 def remove_entry(path: Path) -> None:
@@ -79,13 +86,11 @@ class Store:
 
     def entry(self, name: str) -> Entry:
         path = self.regions / f"{name}.json"
-        with path.open("rb") as file:
-            size = min(os.fstat(file.fileno()).st_size, manifests.MAX_BYTES + 1)
-            return Entry(path, manifests.parse(name, file.read(size)))
+        return Entry(path, manifests.parse(name, read_within(path, manifests.MAX_BYTES)))
 
     def save(self, key: str, manifest: dict[str, Any], code: bytes) -> Entry:
         manifest = {"format": FORMAT, "key": key, **manifest, "code_sha256": digest(code)}
-        raw = json.dumps(manifest, indent=1).encode()
+        raw = manifests.serialise(manifest)
         return Entry(self.put(manifests.entry_name(key, raw), raw, code), manifest)
 
     def put(self, name: str, manifest: bytes, code: bytes) -> Path:
@@ -96,11 +101,14 @@ class Store:
         return path
 
     def choice(self, question: dict[str, str]) -> str | None:
-        try:
-            record = json.loads(self._choice_path(question).read_bytes())
-            return str(record["choice"]) if record["question"] == question else None
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            return None
+        record = _read_choice(self._choice_path(question))
+        return str(record["choice"]) if record and record["question"] == question else None
+
+    def choice_records(self) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """All that are whole."""
+        for path in sorted(self.choices.glob("*.json")):
+            if CHOICE_NAME.fullmatch(path.stem) and (record := _read_choice(path)):
+                yield path, record
 
     def save_choice(self, question: dict[str, str], choice: str, times: dict[str, float]) -> None:
         record = {"format": FORMAT, "question": question, "choice": choice, "microseconds": times}
@@ -111,12 +119,28 @@ class Store:
         return self.choices / f"{name}.json"
 
 
+def _read_choice(path: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, RecursionError):
+        raw = read_within(path, MAX_CHOICE_BYTES)
+        record = json.loads(raw) if len(raw) <= MAX_CHOICE_BYTES else None
+        if isinstance(record, dict) and {"question", "choice"} <= record.keys():
+            return record
+    return None
+
+
+def read_within(path: Path, limit: int) -> bytes:
+    """Of a longer file it gives one byte more than `limit`."""
+    with path.open("rb") as file:
+        return file.read(min(os.fstat(file.fileno()).st_size, limit + 1))
+
+
 def find_kernel_file(folder: Path, name: str) -> Path | None:
     """`name` is Triton's, of any length. A damaged file is passed over, and built again."""
     with suppress(OSError):
         for path in sorted(folder.glob(f"{digest(name)[:NAME_DIGITS]}-*")):
             with suppress(OSError):
                 if is_whole_kernel_file(path.name, path.read_bytes()):
+                    note_use(path)
                     return path
     return None
 

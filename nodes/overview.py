@@ -84,14 +84,15 @@ class Overview:
         self._checks = checks
 
     def store(self) -> dict[str, Any] | None:
-        """Read again only if its folder has changed. None until the machine is known."""
+        """Read again only if its folders have changed. None until the machine is known."""
         if self._checks is None:
             return None
         if problem := toolchain.torch_problem():
             return {"error": problem}
-        stamp = None
-        with suppress(OSError):
-            stamp = engine().store.regions.stat().st_mtime_ns
+        stamp = []
+        for folder in (engine().store.regions, engine().store.kernel_folder):
+            with suppress(OSError):
+                stamp.append(folder.stat().st_mtime_ns)
         if (listing := self._listing) is None or listing[0] != stamp:
             try:
                 listing = self._listing = stamp, engine().listing()

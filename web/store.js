@@ -34,7 +34,12 @@ export function storeSection({ store }) {
           h("ul.ws-entries", {}, store.entries.map(entry)),
           h("div.ws-buttons", {}, button("Export", exportAll), button("Clear", clear)),
         ]
-      : h("p.ws-muted", {}, "It is empty. Compiled code is kept here for the next start."),
+      : store.kernel_bytes
+        ? [
+            h("p.ws-muted", {}, "It holds only Warmstart's own kernels."),
+            h("div.ws-buttons", {}, button("Clear", clear)),
+          ]
+        : h("p.ws-muted", {}, "It is empty. Compiled code is kept here for the next start."),
     h(
       "details",
       {},

@@ -78,6 +78,7 @@ export interface Entry {
 export interface Store {
   store: string;
   bytes: number;
+  kernel_bytes: number;
   limit: number;
   entries: Entry[];
 }

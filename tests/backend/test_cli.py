@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from support import CHECKOUT, stores
-from warmstart import cli, doctor, fingerprint, upkeep
+from warmstart import cli, doctor, fingerprint, scratch, upkeep
 from warmstart.store import Store
 
 HERE = fingerprint.local_machines()[0]
 
 
 @pytest.fixture
-def store(tmp_path):
+def store(tmp_path, monkeypatch):
+    monkeypatch.setattr(scratch, "folder", lambda: tmp_path / "ws")  # pruning reaches it
     return Store(tmp_path / "störe 店")
 
 
@@ -68,7 +69,10 @@ def test_verify_finds_damage_and_prune_removes_only_that(run, store):
     assert stores.files(store.root) == before
     run("cache", "prune")
     assert [item.id for item in upkeep.listing(store)] == [whole]
-    assert len(run("cache", "prune", "--to", "0MB")["removed"]) == 1
+    stores.add_kernel(store, 0)
+    assert run("cache", "list")["kernel_bytes"] == 1000
+    pruned = run("cache", "prune", "--to", "0MB")
+    assert (len(pruned["removed"]), pruned["kernel_files"], stores.files(store.root)) == (1, 1, {})
 
 
 def test_export_and_import_need_consent(run, store, tmp_path):

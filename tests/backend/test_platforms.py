@@ -6,12 +6,14 @@ import shutil
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 from torch.testing import assert_close
 
-from support import stores
-from support.processes import mounted, python
+from support import CHECKOUT, stores
+from support.processes import mounted, python, wait_until
 from support.toys import Session, Stack, tokens
 from warmstart import bundle, upkeep
 from warmstart.engine import Engine
@@ -151,6 +153,7 @@ def test_entry_serves_another_user_from_a_read_only_copy_with_no_other_cache(war
     user = python(SAMPLE, folder, "cpu", env=env, through=as_nobody(tmp_path / "temp", folder))
     assert user.communicate()[0] == "0 1 2 []\n"
     assert stores.files(folder) == stores.files(warm_folder)
+    assert [path.name for path in env["TORCHINDUCTOR_CACHE_DIR"].iterdir()] == ["ws"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -165,12 +168,22 @@ def test_awkward_paths_in_an_ascii_locale_compile_then_load_and_stay_short(tmp_p
     for expected in ("1 0 2 []\n", "0 1 2 []\n"):
         assert python(code, store, device, env=env).communicate()[0] == expected
     paths = os.fsdecode((tmp_path / "log").read_bytes()).splitlines()
-    # Inductor was moved to a plain folder. Its usual one has a longer name, and holds Triton's.
-    moved = next(path for path in paths if re.search(r"ws\w{8}.inductor$", path))
-    usual = TEMP_LENGTH + len(f"/{INDUCTOR}/0")
+    # Inductor was moved to a plain folder, which went with the process. Its usual name is longer.
+    moved = next(path for path in paths if re.search(r"ws\w{8}.ws$", path))
+    usual = TEMP_LENGTH + len(f"/{INDUCTOR}")
+    assert not os.path.exists(os.path.dirname(moved))
     for root, length in ((os.path.dirname(moved), usual), (str(store), STORE_LENGTH)):
         longest = max((path for path in paths if path.startswith(root)), key=len)
         assert len(longest) - len(root) + length < 260, longest
+
+
+def test_private_folder_goes_with_a_process_that_is_killed(tmp_path):
+    code = "from warmstart import scratch\nprint(scratch.folder().parent, flush=True)\n"
+    with python(code + "import time\ntime.sleep(60)", env=caches_in(tmp_path / "a b")) as process:
+        folder = Path(process.stdout.readline().strip())
+        assert folder.is_dir() and " " not in str(folder)
+        process.kill()
+    wait_until(lambda: not folder.exists(), seconds=60)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Triton's compiler")
@@ -186,6 +199,9 @@ def test_own_kernels_travel_in_a_bundle_and_survive_damage_and_a_store_that_is_s
     bundle.export(source, tmp_path / "b.zip", [stores.add(source, 0)])
     for store in (target, damaged):
         bundle.import_trusted(store, tmp_path / "b.zip", 2**30)
+    for place in (os.fsencode(CHECKOUT), os.fsencode(Path(torch.__file__).parents[1])):
+        assert any(place in data for data in stores.files(source.root).values())
+        assert not any(place in data for data in stores.files(target.root).values())
     shutil.rmtree(source.root)
     (binary,) = damaged.kernel_folder.glob("*.cubin")
     binary.write_bytes(binary.read_bytes()[:100])

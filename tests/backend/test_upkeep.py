@@ -11,9 +11,9 @@ import pytest
 from support import stores, toys
 from support.processes import python
 from support.toys import Session, Stack, tokens
-from warmstart import manifest, upkeep
+from warmstart import manifest, scratch, upkeep
 from warmstart.errors import Damaged
-from warmstart.store import Store
+from warmstart.store import KERNELS_BUILT, Store, find_kernel_file
 
 
 def ids(store):
@@ -42,6 +42,51 @@ def test_least_recently_used_go_first(tmp_path):
     size = upkeep.listing(store)[0].bytes
     assert [item.id for item in upkeep.evict(store, 3 * size, spare=[spared])] == [middle]
     assert ids(store) == [oldest, newest, spared]
+
+
+def test_kernels_count_and_go_by_last_use_with_the_note_that_they_are_built(tmp_path):
+    store = Store(tmp_path)
+    entry = stores.add(store, 0, used=200)
+    used, unused = (stores.add_kernel(store, n, 50_000, used=100 + n) for n in range(2))
+    store.save_choice({"kernels": "a"}, KERNELS_BUILT, {})
+    store.save_choice({"attention": "a"}, "cudnn", {})
+    total = upkeep.overview(store, upkeep.listing(store))["bytes"]
+    assert total == 100_000 + upkeep.entries(store)[0].bytes
+    assert (upkeep.evict(store, total), store.choice({"kernels": "a"})) == ([], KERNELS_BUILT)
+    assert find_kernel_file(store.kernel_folder, "0.cubin").name == used
+    assert [item.id for item in upkeep.evict(store, total - 1)] == [unused]
+    assert (ids(store), [path.name for path in store.kernel_folder.iterdir()]) == ([entry], [used])
+    assert (store.choice({"kernels": "a"}), store.choice({"attention": "a"})) == (None, "cudnn")
+
+
+def test_inductors_files_are_held_to_a_share_of_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(scratch, "folder", lambda: tmp_path / "ws")
+    names = ["ws/triton/A/k.cubin", "ws/triton/A/k.json", "ws/ab/c.py", "ws/fxgraph/ab/key/graph"]
+    for number, name in enumerate(["theirs/ab/c.py", *names], 1):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(bytes(100_000))
+        if name != names[-1]:  # which a compile may be using
+            for path in (tmp_path / name, (tmp_path / name).parent):
+                os.utime(path, (number, number))
+    for share, left in ((500_000, names), (350_000, names[2:]), (0, names[3:])):
+        upkeep.evict(Store(tmp_path / "store"), 8 * share)
+        assert set(stores.files(tmp_path)) == {"theirs/ab/c.py", *left}
+
+
+def test_huge_texts_and_choices_are_cut_short_or_passed_over(engine):
+    store, huge = engine.store, "x" * 2**20
+    stores.save(store, 0, block=huge, family=huge, environment={"GPU": huge})
+    (item,) = upkeep.listing(store, lambda built: f"built for {built['GPU']}", verify=True)
+    assert [len(text) for text in (item.name, item.block, item.unusable)] == [200] * 3
+    assert (item.damage, engine.caches.names()) == (None, [item.name])
+    store.save_choice({"GPU": "A"}, huge, {})
+    assert (store.choice({"GPU": "A"}), list(store.choice_records())) == (None, [])
+
+
+def test_names_for_the_server_are_read_a_part_at_a_time(engine):
+    for number in range(8):
+        stores.save(engine.store, number, family=f"F{number}", arguments="x" * 3 * 2**20)
+    assert [len(engine.caches.names()) for _ in range(2)] == [6, 8]
 
 
 def sample(engine, block=toys.Block):

@@ -1,0 +1,128 @@
+"""Takes what is private out of the copies that go into a bundle."""
+
+import json
+import os
+import re
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from . import manifest as manifests
+from . import scratch
+from .checksum import digest
+
+_HARMLESS_FIELDS = (
+    "format", "key", "block", "family", "weights", "inputs", "fusions", "environment", "guards",
+    "size_arguments", "mutated", "code_sha256",
+)  # fmt: skip
+# Paths are in JSON, in Python and in Triton's IR, each of which escapes in its own way.
+_SEPARATOR, _ESCAPED_LETTER = rb"[\\/]{1,4}", rb"(?:\\{1,2}[ux]?[0-9A-Fa-f]{2,4}){1,4}"
+_ANY_USER = rb"(?:[\\/](?:home|Users)[\\/]{1,4}|torchinductor_)[\w .~-]{1,64}(?=[\\/])"
+# Torch adds a script that reproduces the compile, with the environment variables that it had.
+_VARIABLE = rb"os\.environ\['\w{1,200}'\] = '[^'\n\0]{0,4000}'"
+_LIBRARY_PATH = re.compile(rb"[^\0\n]{0,300}?\.(?:so|dll)\b")
+# A search keeps other threads waiting, so it takes a window at a time. No match is as long.
+_WINDOW, _OVERLAP = 2**20, 2**14
+_CRC_BYTES, _LENGTH_BYTES = 4, 8
+
+
+class Redactor:
+    """Compilers note where their sources were. Masks are as long, so every offset stays valid."""
+
+    def __init__(self) -> None:
+        folders = [os.path.expanduser("~"), tempfile.gettempdir(), scratch.inductor_folder()]
+        folders += [sys.prefix, sys.base_prefix, str(Path(__file__).parents[1])]
+        # One such as /usr or /tmp tells nothing, and is short enough to turn up by chance.
+        telling = {f for f in (*folders, *map(os.path.realpath, folders)) if Path(f).parts[2:]}
+        longest_first = map(_folder_pattern, sorted(telling, key=len, reverse=True))
+        self._private = re.compile(b"|".join([_VARIABLE, *longest_first, _ANY_USER]))
+
+    def entry(self, name: str, raw: bytes, code: bytes) -> tuple[str, bytes, bytes]:
+        """An entry's name, manifest and code. The name has a checksum, so it follows the rest."""
+        stored = manifests.parse(name, raw)
+        code = _with_checksums(self._masked(code), code)
+        fields = stored if stored.get("digests") is True else _without_values(stored)
+        if (fields := fields | {"code_sha256": digest(code)}) != stored:
+            raw = manifests.serialise(fields)
+        return manifests.entry_name(name, raw), raw, code
+
+    def kernel_file(self, name: str, data: bytes) -> tuple[str, bytes] | None:
+        """None for a module that loads a library by its path here, and so serves only here."""
+        stem, suffix = os.path.splitext(name)
+        ends = (end for _, end in self._spans(data))
+        if suffix in (".so", ".pyd") and any(_LIBRARY_PATH.match(data, end) for end in ends):
+            return None
+        data = self._masked(data)
+        return manifests.entry_name(stem, data) + suffix, data
+
+    def _masked(self, data: bytes) -> bytes:
+        masked = bytearray(data)
+        for start, end in self._spans(data):
+            masked[start:end] = b"_" * (end - start)
+        return bytes(masked)
+
+    def _spans(self, data: bytes) -> list[tuple[int, int]]:
+        return [
+            found.span()
+            for start in range(0, len(data), _WINDOW)
+            for found in self._private.finditer(data, start, start + _WINDOW + _OVERLAP)
+        ]
+
+
+def _folder_pattern(folder: str) -> bytes:
+    def letter(char: str) -> bytes:
+        if char in "\\/":
+            return _SEPARATOR
+        plain = re.escape(os.fsencode(char))
+        return plain if char.isascii() else b"(?:%b|%b)" % (plain, _ESCAPED_LETTER)
+
+    return b"".join(map(letter, folder)) + rb"(?!\w)"
+
+
+def _with_checksums(masked: bytes, original: bytes) -> bytes:
+    """Torch's artifact is a CRC, then fields behind their lengths. The last has a CRC of its own.
+
+    Torch may be absent or of another version here, so a CRC is renewed only where one was found.
+    """
+    if masked == original:
+        return masked
+    outer = original.find(b"\n") + 1
+    inner, following = outer, outer + _CRC_BYTES
+    while following < len(original):
+        inner = following + _LENGTH_BYTES
+        if not (length := int.from_bytes(original[following:inner], "big")):
+            break
+        following = inner + length
+    result = bytearray(masked)
+    for start in (inner, outer):
+        end = start + _CRC_BYTES
+        if int.from_bytes(original[start:end], "big") == zlib.crc32(original[end:]):
+            result[start:end] = zlib.crc32(result[end:]).to_bytes(_CRC_BYTES, "big")
+    return bytes(result)
+
+
+def _without_values(stored: dict[str, Any]) -> dict[str, Any]:
+    """A manifest without `digests` spells values out, in texts that cannot be taken apart."""
+    lines = stored.get("structure")
+    return {name: stored[name] for name in _HARMLESS_FIELDS if name in stored} | {
+        "digests": True,
+        "structure": [digest(str(line)) for line in lines] if isinstance(lines, list) else [],
+        "arguments": digest(str(stored.get("arguments"))),
+        "sources": {_pathless(name): value for name, value in stored["sources"].items()},
+        "globals": {_pathless(name): digest(value) for name, value in stored["globals"].items()},
+        **_output(stored),
+    }
+
+
+def _pathless(name: str) -> str:
+    """ComfyUI names a node pack's modules after its folder."""
+    return digest(name) if "/" in name or "\\" in name else name
+
+
+def _output(stored: dict[str, Any]) -> dict[str, Any]:
+    """A block may return a value that it read. Without that, its code must never be used."""
+    if '"constant"' not in json.dumps(stored["output"]):
+        return {"output": stored["output"]}
+    return {"output": [], "environment": stored["environment"] | {"its result": "left out"}}
