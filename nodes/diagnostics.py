@@ -1,8 +1,10 @@
 """The report for a bug tracker. It is built from chosen fields, so no prompt can be in it."""
 
+import os
 import platform
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -18,12 +20,16 @@ from .process import cards, overview, store_folder
 _PATH = re.compile(
     r"""(?:<path>|\b[A-Za-z]:[\\/]|\\\\|(?<![\w.:/])~?/(?=\S))(?:[^\n"]*[\\/](?=\S))?[^\s"',)]*"""
 )
-_MODEL_FILE = re.compile(r"""[^\s"']+\.(?:safetensors|sft|ckpt|pt|pth|gguf|bin)\b""")
+_MODEL_FILE = re.compile(r"""(?<![^\s"'])[^\s"']+\.(?:safetensors|sft|ckpt|pt|pth|gguf|bin)\b""")
+# `_PATH` can take quadratic time, and a search holds up the server even from another thread.
+_LONGEST_TEXT, _MOST_ENTRIES = 2000, 200
 
 
 def report() -> dict[str, Any]:
     now = {} if toolchain.torch_problem() else status()
     checks, store = overview().checks(), overview().store() or {}
+    if entries := store.get("entries"):
+        store = store | {"entries": entries[:_MOST_ENTRIES], "all entries": len(entries)}
     facts = {
         "Warmstart": __version__,
         "ComfyUI": getattr(sys.modules.get("comfyui_version"), "__version__", None),
@@ -44,8 +50,9 @@ def report() -> dict[str, Any]:
 def scrub(data: Any, folders: Iterable[str], names: Iterable[str]) -> Any:
     """`data` with no path and no model's file name in any of its texts."""
     known = {folder: "<path>" for folder in folders if Path(folder).name}
-    known |= dict.fromkeys(names, "<file>")
-    longest_first = sorted(known, key=len, reverse=True)
+    by_suffix = defaultdict(list)  # there may be thousands, and few texts have any
+    for name in names:
+        by_suffix[os.path.splitext(name)[1]].append(name)
 
     def clean(value: Any) -> Any:
         if isinstance(value, dict):
@@ -54,8 +61,11 @@ def scrub(data: Any, folders: Iterable[str], names: Iterable[str]) -> Any:
             return [clean(item) for item in value]
         if not isinstance(value, str):
             return value
-        for text in longest_first:
-            value = value.replace(text, known[text])
+        if len(value) > _LONGEST_TEXT:  # cut off, a file's name would not be recognised
+            return f"<{len(value):,} characters>"
+        files = (name for suffix, group in by_suffix.items() if suffix in value for name in group)
+        for text in sorted([*known, *filter(value.__contains__, files)], key=len, reverse=True):
+            value = value.replace(text, known.get(text, "<file>"))
         return _MODEL_FILE.sub("<file>", _PATH.sub("<path>", value))
 
     return clean(data)

@@ -1,10 +1,8 @@
-"""The HTTP routes. None takes a path or loads code, and only POSTs change anything.
-
-They are on ComfyUI's own table, so its checks of a request's origin cover them.
-"""
+"""The HTTP routes. None takes a path or loads code, and only POSTs change anything."""
 
 import asyncio
 import functools
+import json
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -12,13 +10,17 @@ from typing import Any
 
 import torch
 from aiohttp import web
+from comfy.cli_args import args
 
 from warmstart import toolchain
 
 from .jobs import server
+from .origins import is_foreign
 from .process import cards, custody, engine, feed, overview
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+_MAX_BODY = 2**16  # bytes; it is parsed on the server's thread
+_FORMS = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
 
 
 class Refused(Exception):
@@ -43,13 +45,18 @@ def register() -> None:
         ("POST", "store/clear", _in_thread(_clear)),
     ):
         add = server().routes.get if method == "GET" else server().routes.post
-        add(f"/warmstart/{path}")(_explaining(handler))
+        add(f"/warmstart/{path}")(_guarded(handler))
 
 
-def _explaining(handler: Handler) -> Handler:
+def _guarded(handler: Handler) -> Handler:
+    """ComfyUI's own check passes the origin `null`, and is off on a LAN and with CORS."""
+
     @functools.wraps(handler)
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
+            changes = request.method not in ("GET", "HEAD")
+            if changes and is_foreign(request.headers, args.enable_cors_header):
+                raise Refused(403, "a page of another origin may not change anything here")
             return await handler(request)
         except Refused as refusal:
             return web.json_response({"error": str(refusal)}, status=refusal.status)
@@ -63,7 +70,8 @@ def _in_thread(work: Callable[[dict[str, Any]], Any], needs_engine: bool = True)
     async def handle(request: web.Request) -> web.Response:
         if needs_engine:
             _require_engine()
-        return web.json_response(await asyncio.to_thread(work, await _body(request)))
+        body = await _body(request)
+        return web.json_response(text=await asyncio.to_thread(lambda: json.dumps(work(body))))
 
     return handle
 
@@ -74,9 +82,14 @@ def _require_engine() -> None:
 
 
 async def _body(request: web.Request) -> dict[str, Any]:
+    """It may be absent, but an empty form is not that."""
+    raw, is_form = b"", request.method == "POST" and request.content_type in _FORMS
+    while chunk := await request.content.read(_MAX_BODY):
+        if len(raw := raw + chunk) > _MAX_BODY:
+            raise Refused(413, f"the body is larger than the limit of {_MAX_BODY:,} bytes")
     try:
-        body = await request.json() if request.can_read_body else {}
-    except (ValueError, LookupError, RecursionError):
+        body = json.loads(raw) if raw or is_form else {}
+    except (ValueError, RecursionError):
         body = None
     if not isinstance(body, dict):
         raise Refused(400, "the body must be a JSON object")
@@ -145,10 +158,13 @@ def _remove(only: str | None) -> dict[str, Any]:
     from warmstart import upkeep
 
     store = engine().store
-    items = [item for item in upkeep.listing(store) if only in (None, item.id)]
+    items = [item for item in upkeep.entries(store) if only in (None, item.id)]
     if only is not None and not items:
         raise Refused(404, "the store has no such entry")
-    removed = [item.id for item in items if upkeep.remove(store, item)]
+    removed = [item.id for item in upkeep.remove(store, items)]
+    if only is None:
+        upkeep.remove(store, upkeep.kernel_files(store))  # Windows keeps those that are loaded
+        upkeep.trim_scratch(0)
     overview().forget_store()
     if stuck := len(items) - len(removed):
         raise Refused(409, f"{stuck} of {len(items)} entries could not be removed")
@@ -165,7 +181,7 @@ async def _export(request: web.Request) -> web.StreamResponse:
         response.headers["Content-Disposition"] = 'attachment; filename="warmstart-bundle.zip"'
         await response.prepare(request)
         with target.open("rb") as file:
-            while chunk := file.read(2**20):
+            while chunk := await asyncio.to_thread(file.read, 2**20):
                 await response.write(chunk)
     return response
 

@@ -80,7 +80,8 @@ export async function request(route, options) {
  * @param {object} [body]
  */
 export async function post(route, body = {}) {
-  const headers = { "Content-Type": "application/json" };
+  // The second tells the server that this is its own page, even behind a proxy.
+  const headers = { "Content-Type": "application/json", "Warmstart-Panel": "1" };
   return (await request(route, { method: "POST", headers, body: JSON.stringify(body) })).json();
 }
 

@@ -1,8 +1,11 @@
 """The panel's routes over HTTP, and what the status says of a run."""
 
+import http.client
+import io
 import json
 import urllib.error
 import urllib.request
+import zipfile
 
 import pytest
 import torch
@@ -13,15 +16,17 @@ from warmstart.store import Store
 from warmstart.timing import size_text
 
 CHANGING = ("watch", "cancel", "free", "measure", "store/delete", "store/clear")
+JSON = {"Content-Type": "application/json"}
+LAN = {"Host": "192.0.2.7:8188"}  # only the header; ComfyUI then checks no origin
 
 
-def send(server, route, data=None, **headers):
+def send(server, route, data=None, prefix="", **headers):
     """The status and the text of the answer."""
-    address = f"http://127.0.0.1:{server.port}/warmstart/{route}"
+    address = f"http://127.0.0.1:{server.port}{prefix}/warmstart/{route}"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with opener.open(urllib.request.Request(address, data, headers)) as response:
-            return response.status, response.read().decode(errors="replace")
+            return response.status, response.read().decode("latin-1")
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
 
@@ -34,11 +39,67 @@ def test_changes_need_a_post_from_comfyuis_own_page(cpu_server, route):
 
 
 @pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "null"},
+        {"Origin": "null", "Sec-Fetch-Site": "same-site"},
+        {"Origin": "http://127.0.0.1"},
+        LAN | {"Origin": "http://other.example"},
+        LAN | {"Origin": "http://192.0.2.7:8000"} | JSON,
+        LAN | {"Origin": "null"},
+    ],
+)
+def test_other_origins_change_nothing(cpu_server, headers):
+    for route in CHANGING:
+        for prefix, body in (("", b""), ("/api", b"{}")):
+            status, text = send(cpu_server, route, body, prefix, **headers)
+            assert (status, "another origin" in json.loads(text)["error"]) == (403, True)
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {},
+        JSON,
+        LAN | {"Origin": "http://192.0.2.7:8188"},
+        LAN | {"Origin": "https://proxy.example", "Sec-Fetch-Site": "same-origin"},
+        LAN | {"Origin": "http://proxy.example", "Warmstart-Panel": "1"},
+    ],
+)
+def test_programs_and_the_own_page_are_served(cpu_server, headers):
+    assert send(cpu_server, "cancel", b"{}", **headers) == (200, '{"cancelled": 0}')
+
+
+def test_post_needs_no_body(cpu_server):
+    connection = http.client.HTTPConnection("127.0.0.1", cpu_server.port)
+    connection.request("POST", "/warmstart/cancel")
+    assert json.load(connection.getresponse()) == {"cancelled": 0}
+    connection.close()
+
+
+def test_no_route_gives_out_the_values_of_an_old_entry_or_a_huge_name(cpu_server, store):
+    fields = {"globals": {"pack:CONFIG": "hf_token"}, "arguments": "hf_token", "block": "B"}
+    entry = stores.save(Store(store), 7002, family="x" * 3_000_000, **fields)
+    try:
+        cpu_server.wait_until(lambda: cpu_server.request("/warmstart/report")["store"], "checks")
+        report = send(cpu_server, "report")[1]
+        assert entry.path.stem in report and "hf_token" not in report and "x" * 200 not in report
+        packed = send(cpu_server, f"store/export?id={entry.path.stem}")[1].encode("latin-1")
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+            texts = b"".join(map(archive.read, archive.namelist()))
+        assert b"pack:CONFIG" in texts and b"hf_token" not in texts
+    finally:
+        entry.remove()
+
+
+@pytest.mark.parametrize(
     ("route", "body", "status", "cause"),
     [
         ("store/delete", b"{", 400, "must be a JSON object"),
         ("store/delete", b"[]", 400, "must be a JSON object"),
         ("store/delete", b"\xff", 400, "must be a JSON object"),
+        ("store/clear", b"", 400, "must be a JSON object"),  # urllib calls it a form
+        pytest.param("cancel", b" " * 2**16 + b"{}", 413, "limit of 65,536", id="too large"),
         ("store/delete", b"{}", 400, "id must be a string"),
         ("store/delete", b'{"id": null}', 400, "id must be a string"),
         ("store/delete", b'{"id": "*"}', 404, "no such entry"),

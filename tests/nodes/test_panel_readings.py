@@ -44,3 +44,8 @@ def test_parts_add_up_even_if_the_counts_disagree():
 def test_report_keeps_no_path_or_file_name(text, expected):
     cleaned = scrub({text: [text, 1]}, ["/", "/srv/Jane Doe"], ["Jane at home.safetensors"])
     assert cleaned == {expected: [expected, 1]}
+
+
+@pytest.mark.parametrize("piece", ["x", "C:/ ", "<path> "])
+def test_report_does_not_search_a_huge_text(piece):
+    assert scrub(piece * (2_800_000 // len(piece)), [], []) == "<2,800,000 characters>"

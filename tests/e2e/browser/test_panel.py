@@ -3,6 +3,9 @@
 import json
 import re
 import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import pytest
 import torch
@@ -211,6 +214,23 @@ def test_report_has_no_prompt_path_or_file_name(ui):
     assert not re.search(f"{PROMPT}|Jane|Doe|onerror", text)
 
 
+def test_page_on_another_port_cannot_clear_the_store(ui, session, tmp_path):
+    before, route = stores.files(session.store.regions), "/warmstart/store/clear"
+    (tmp_path / "index.html").write_text(
+        '<meta name="referrer" content="no-referrer">'
+        f'<form method="post" action="http://127.0.0.1:{ui.server.port}{route}"><button>Go'
+    )
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
+        Thread(target=site.serve_forever, daemon=True).start()
+        with ui.page.context.browser.new_page() as page:
+            page.goto(f"http://127.0.0.1:{site.server_port}")
+            page.get_by_role("button").click()
+            expect(page.locator("body")).to_contain_text("another origin")
+        site.shutdown()
+    assert stores.files(session.store.regions) == before != {}
+
+
 def test_export_gives_a_bundle_and_clear_asks_first(ui, session, tmp_path):
     before = stores.files(session.store.regions)
     with ui.page.expect_download() as download:
@@ -219,9 +239,11 @@ def test_export_gives_a_bundle_and_clear_asks_first(ui, session, tmp_path):
     bundle.import_trusted(Store(tmp_path), download.value.path(), 2**30)
     assert stores.files(Store(tmp_path).regions) == before
 
+    stores.add_kernel(session.store, 0)
     for answer, left in (("Cancel", before), ("Delete", {})):
         ui.button("Clear").click()
         ui.page.get_by_role("dialog").get_by_role("button", name=answer).click()
         expect(ui.page.get_by_role("dialog")).to_have_count(0)
         expect(ui.button("Delete")).to_have_count(len(left) // 2)
         assert stores.files(session.store.regions) == left
+    assert not stores.files(session.store.kernel_folder)
