@@ -11,10 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from . import manifest, upkeep
+from . import manifest, redaction, upkeep
 from .checksum import digest
 from .errors import Damaged
-from .redaction import Redactor
 from .store import (
     CHOICE_NAME,
     ENTRY_NAME,
@@ -65,10 +64,9 @@ def export(store: Store, target: Path, ids: Collection[str]) -> None:
 
 
 def _contents(store: Store, ids: Collection[str]) -> Iterator[tuple[Path, bytes]]:
-    redactor = Redactor()
     for stored in ids:
         entry = store.entry(stored)
-        name, raw, code = redactor.entry(stored, entry.path.read_bytes(), entry.read_code())
+        name, raw, code = redaction.entry(stored, entry.path.read_bytes(), entry.read_code())
         yield store.regions / f"{name}.json", raw
         yield store.regions / f"{name}.bin", code
     for path, _ in store.choice_records():
@@ -76,7 +74,7 @@ def _contents(store: Store, ids: Collection[str]) -> Iterator[tuple[Path, bytes]
     for path in sorted(store.kernel_folder.glob("*-*")):
         with suppress(FileNotFoundError):  # another process may be pruning
             whole = path.is_file() and is_whole_kernel_file(path.name, data := path.read_bytes())
-            if whole and (copy := redactor.kernel_file(path.name, data)):
+            if whole and (copy := redaction.kernel_file(path.name, data)):
                 yield store.kernel_folder / copy[0], copy[1]
 
 

@@ -22,63 +22,67 @@ _SEPARATOR, _ESCAPED_LETTER = rb"[\\/]{1,4}", rb"(?:\\{1,2}[ux]?[0-9A-Fa-f]{2,4}
 _ANY_USER = rb"(?:[\\/](?:home|Users)[\\/]{1,4}|torchinductor_)[\w .~-]{1,64}(?=[\\/])"
 # Torch adds a script that reproduces the compile, with the environment variables that it had.
 _VARIABLE = rb"os\.environ\['\w{1,200}'\] = '[^'\n\0]{0,4000}'"
+_KERNEL_FOLDER = re.compile(rb"# kernel path: ([^\n\0]{1,500}?)[\\/]\w\w[\\/]\w{1,99}\.py")
 _LIBRARY_PATH = re.compile(rb"[^\0\n]{0,300}?\.(?:so|dll)\b")
 # A search keeps other threads waiting, so it takes a window at a time. No match is as long.
-_WINDOW, _OVERLAP = 2**20, 2**14
+_WINDOW, _OVERLAP = 2**18, 2**14
 _CRC_BYTES, _LENGTH_BYTES = 4, 8
 
 
-class Redactor:
-    """Compilers note where their sources were. Masks are as long, so every offset stays valid."""
+def entry(name: str, raw: bytes, code: bytes) -> tuple[str, bytes, bytes]:
+    """An entry's name, manifest and code. The name has a checksum, so it follows the rest."""
+    stored = manifests.parse(name, raw)
+    code = _with_checksums(_masked(code, _private_spans(code)), code)
+    fields = stored if stored.get("digests") is True else _without_values(stored)
+    if (fields := fields | {"code_sha256": digest(code)}) != stored:
+        raw = manifests.serialise(fields)
+    return manifests.entry_name(name, raw), raw, code
 
-    def __init__(self) -> None:
-        folders = [os.path.expanduser("~"), tempfile.gettempdir(), scratch.inductor_folder()]
-        folders += [sys.prefix, sys.base_prefix, str(Path(__file__).parents[1])]
-        # One such as /usr or /tmp tells nothing, and is short enough to turn up by chance.
-        telling = {f for f in (*folders, *map(os.path.realpath, folders)) if Path(f).parts[2:]}
-        longest_first = map(_folder_pattern, sorted(telling, key=len, reverse=True))
-        self._private = re.compile(b"|".join([_VARIABLE, *longest_first, _ANY_USER]))
 
-    def entry(self, name: str, raw: bytes, code: bytes) -> tuple[str, bytes, bytes]:
-        """An entry's name, manifest and code. The name has a checksum, so it follows the rest."""
-        stored = manifests.parse(name, raw)
-        code = _with_checksums(self._masked(code), code)
-        fields = stored if stored.get("digests") is True else _without_values(stored)
-        if (fields := fields | {"code_sha256": digest(code)}) != stored:
-            raw = manifests.serialise(fields)
-        return manifests.entry_name(name, raw), raw, code
+def kernel_file(name: str, data: bytes) -> tuple[str, bytes] | None:
+    """None for a module that loads a library by its path here, and so serves only here."""
+    (stem, suffix), spans = os.path.splitext(name), _private_spans(data)
+    if suffix in (".so", ".pyd") and any(_LIBRARY_PATH.match(data, end) for _, end in spans):
+        return None
+    data = _masked(data, spans)
+    return manifests.entry_name(stem, data) + suffix, data
 
-    def kernel_file(self, name: str, data: bytes) -> tuple[str, bytes] | None:
-        """None for a module that loads a library by its path here, and so serves only here."""
-        stem, suffix = os.path.splitext(name)
-        ends = (end for _, end in self._spans(data))
-        if suffix in (".so", ".pyd") and any(_LIBRARY_PATH.match(data, end) for end in ends):
-            return None
-        data = self._masked(data)
-        return manifests.entry_name(stem, data) + suffix, data
 
-    def _masked(self, data: bytes) -> bytes:
-        masked = bytearray(data)
-        for start, end in self._spans(data):
-            masked[start:end] = b"_" * (end - start)
-        return bytes(masked)
+def _masked(data: bytes, spans: list[tuple[int, int]]) -> bytes:
+    """The length stays, and with it every offset in a binary or a pickle."""
+    masked = bytearray(data)
+    for start, end in spans:
+        masked[start:end] = b"_" * (end - start)
+    return bytes(masked)
 
-    def _spans(self, data: bytes) -> list[tuple[int, int]]:
-        return [
-            found.span()
-            for start in range(0, len(data), _WINDOW)
-            for found in self._private.finditer(data, start, start + _WINDOW + _OVERLAP)
-        ]
+
+def _private_spans(data: bytes) -> list[tuple[int, int]]:
+    """Compilers note where their sources were."""
+    folders = [os.path.expanduser("~"), tempfile.gettempdir(), scratch.inductor_folder()]
+    folders += [sys.prefix, sys.base_prefix, str(Path(__file__).parents[1])]
+    folders += [str(folder) for folder in sys.path if os.path.isabs(folder)]
+    folders += [*map(os.path.realpath, folders)]
+    # The process that compiled may have had other settings than this one.
+    if (at := data.find(b"# kernel path: ")) >= 0 and (noted := _KERNEL_FOLDER.match(data, at)):
+        folders.append(noted[1].decode(errors="replace"))
+    # One such as /usr or /tmp tells nothing, and is short enough to turn up by chance.
+    telling = {folder for folder in folders if len(re.findall(r"[^\\/]+", folder)) > 1}
+    longest_first = map(_folder_pattern, sorted(telling, key=len, reverse=True))
+    private = re.compile(b"|".join([_VARIABLE, *longest_first, _ANY_USER]))
+    return [
+        found.span()
+        for start in range(0, len(data), _WINDOW)
+        for found in private.finditer(data, start, start + _WINDOW + _OVERLAP)
+    ]
 
 
 def _folder_pattern(folder: str) -> bytes:
     def letter(char: str) -> bytes:
-        if char in "\\/":
-            return _SEPARATOR
-        plain = re.escape(os.fsencode(char))
+        plain = re.escape(char.encode(errors="replace"))
         return plain if char.isascii() else b"(?:%b|%b)" % (plain, _ESCAPED_LETTER)
 
-    return b"".join(map(letter, folder)) + rb"(?!\w)"
+    names = (b"".join(map(letter, name)) for name in re.split(r"[\\/]+", folder))
+    return _SEPARATOR.join(names) + rb"(?!\w)"
 
 
 def _with_checksums(masked: bytes, original: bytes) -> bytes:

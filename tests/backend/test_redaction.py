@@ -71,7 +71,8 @@ def test_old_entry_is_exported_whole_but_without_its_values(source, tmp_path, fi
         ("/srv/Jane ü", r'loc("/srv/Jane \C3\BC/x.py")'),
         ("/srv/Jane ü", "\0/srv/Jane ü\0"),
         ("/srv/me", json.dumps(r"C:\Users\Jane\AppData\Local\Temp\x.py")),
-        ("/srv/me", "# kernel path: /tmp/torchinductor_Jane/ab/c.py"),
+        ("/srv/me", "/tmp/torchinductor_Jane/ab/c.py"),
+        ("/srv/me", "/data/Jane/ws/triton\n# kernel path: /data/Jane/ws/ab/c.py"),
         ("/srv/me", "os.environ['TRITON_TOKEN'] = 'Jane'"),
     ],
 )

@@ -1,9 +1,13 @@
 """From an empty store to a bundle on a fresh machine, with ComfyUI's default flags."""
 
+import os
+from pathlib import Path
+
 import psutil
 import pytest
+import torch
 
-from support import card
+from support import card, stores
 from support.server import Server
 from support.workflows import COMPILE, error, text_to_image
 from warmstart import bundle, upkeep
@@ -45,6 +49,8 @@ def test_background_waits_for_vram_and_its_bundle_needs_no_build(model_folder, t
     target = Store(tmp_path / "b" / "store")
     bundle.export(source, tmp_path / "b.zip", [item.id for item in upkeep.listing(source)])
     bundle.import_trusted(target, tmp_path / "b.zip", 2**30)
+    for place in map(os.fsencode, (tmp_path / "a", Path(torch.__file__).parents[1])):
+        assert not [name for name, data in stores.files(target.root).items() if place in data]
     with start(tmp_path / "b", model_folder, CC="false") as server:  # any build would fail
         result = sample(
             server, ("WarmstartLoadCompiledCache", {"cache": "auto", "on_miss": "stop"})
