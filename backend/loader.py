@@ -100,6 +100,8 @@ class Loader:
 
 
 def _differences(built: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    if not built.get("digests"):  # it spells values out, which no message may repeat
+        return ["an earlier Warmstart built what there is"]
     texts = []
     for part, name in _KEY_PARTS.items():
         old, new = (_lines(manifest.get(part)) for manifest in (built, wanted))

@@ -14,7 +14,7 @@ from .compiler.symbols import Symbols, meaning, version
 from .errors import Unsupported
 from .fusion.marks import marking
 from .fusion.patterns import fuse
-from .signature import Call
+from .signature import Call, in_words
 from .structure import watch_state
 from .watch import Watch, containers_in
 
@@ -101,8 +101,9 @@ def trace(blueprint: Blueprint) -> Trace:
 
 
 def _storable(result: Call) -> Any:
+    """Text is not, since it may be a secret."""
     try:
-        if result.tensors and not result.hidden:
+        if result.tensors and not result.hidden and "text#" not in in_words(result.template):
             return json.loads(json.dumps(result.template))
     except TypeError:
         pass

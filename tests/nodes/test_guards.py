@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comfy.ldm.flux.model import Flux
+from comfy.ldm.modules.attention import attention_pytorch
 from comfy.ldm.modules.diffusionmodules import openaimodel
 from comfy.model_patcher import ModelPatcher
 
@@ -79,13 +80,14 @@ def test_function_that_is_replaced_after_a_step_runs(unet, monkeypatch, owner, n
 def test_function_that_is_replaced_by_another_of_torchs_runs(unet, monkeypatch):
     step, both = unet
     both()
-    monkeypatch.setattr(F, "silu", F.relu)
+    monkeypatch.setattr(F, "dropout", F.hardtanh)  # which the faster form never calls
     both()
     assert step.report.uncompiled
 
 
 @pytest.fixture
-def flux():
+def flux(monkeypatch):
+    monkeypatch.setattr("comfy.ldm.flux.math.optimized_attention", attention_pytorch)  # as on a GPU
     return seeded(Flux(
         in_channels=4, out_channels=4, vec_in_dim=8, context_in_dim=8, hidden_size=32, mlp_ratio=2,
         num_heads=2, depth=1, depth_single_blocks=1, axes_dim=[4, 6, 6], theta=100, patch_size=2,

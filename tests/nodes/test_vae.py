@@ -185,8 +185,14 @@ def test_patch_after_a_fast_call_keeps_its_effect(vae, engine, monkeypatch, chan
     assert words in reason(engine) and counters(engine)["vae_calls"] == 1
 
 
+def as_our_own(function):
+    """So that it passes for a fault of Warmstart's, and not for a patch."""
+    scope = globals() | {"__name__": "warmstart.faulty"}
+    return type(function)(function.__code__, scope, closure=function.__closure__)
+
+
 def test_wrong_result_is_noticed_before_it_is_used(vae, engine, monkeypatch):
-    monkeypatch.setattr(Operations, "add", lambda self, x, skip: skip)
+    monkeypatch.setattr(Operations, "add", as_our_own(lambda self, x, skip: skip))
     latent = noise(1, 4, 4, 4)
     assert torch.equal(fast(vae).decode(latent), vae.decode(latent))
     assert "differed from eager's" in reason(engine)
@@ -212,7 +218,7 @@ def test_magnified_rounding_does_not_hide_a_wrong_result(touchy, engine, monkeyp
     monkeypatch.setattr(
         Operations,
         "upsample",
-        lambda ops, layer, x: upsample(ops, layer, Features(x.settled().flip(2))),
+        as_our_own(lambda ops, layer, x: upsample(ops, layer, Features(x.settled().flip(2)))),
     )
     latent = noise(1, 4, 4, 4)
     assert torch.equal(fast(touchy).decode(latent), touchy.decode(latent))
