@@ -1,6 +1,7 @@
 """Reads the code of a model's classes, and notices when any of it is replaced."""
 
 import types
+from collections.abc import Iterable
 
 from torch import nn
 
@@ -49,6 +50,11 @@ class Classes:
         package = package_of(member.__globals__.get("__name__"))
         own = package == package_of(cls.__module__)
         return not (own or package in LIBRARIES or package in self._host.packages)
+
+    def watch(self, kinds: Iterable[type]) -> Watch:
+        """Over some of those that were read, which is quicker than over all."""
+        bases = {base for kind in kinds for base in kind.__mro__ if base in self._bases}
+        return Watch([*map(vars, bases), *self._parts])
 
     def changed(self) -> bool:
         return self._watch.changed()

@@ -79,6 +79,7 @@ class Unit:
 
     def __init__(self, structure: Structure, classes: Classes) -> None:
         self.structure, self.module, self._classes = structure, structure.root, classes
+        self._own_classes = classes.watch(map(type, structure.watched))
         self.held: Bound | None = None  # set while the host keeps the weights in place
 
     def identity(self) -> tuple[object, ...] | None:
@@ -104,7 +105,7 @@ class Unit:
         try:
             if self.structure.problem is not None:
                 raise Unsupported(self.structure.problem)
-            if self.structure.changed() or self._classes.changed():
+            if self.structure.changed() or self._own_classes.changed():
                 raise Unsupported("other code changed it in the middle of a step")
             return fast()
         except Unsupported as error:

@@ -26,11 +26,11 @@ def _names(text: str) -> frozenset[str]:
 _LOGGING = _names("debug error info warning warning_once")
 _PURE_MODULES = _names("""
     abc cmath collections collections.abc contextlib enum fractions _functools functools itertools
-    math numbers _operator operator typing typing_extensions warnings _warnings
-    torch._C._fft torch._C._linalg torch._C._nn torch._C._special
-    torch._tensor torch.amp.autocast_mode torch.autograd.function
-    torch.autograd.grad_mode torch.autograd.profiler torch.cuda.amp.autocast_mode torch.functional
-    torch.nn.attention torch.nn.functional torch.nn.parameter torch.nn.utils.rnn torch.utils.checkpoint
+    math numbers _operator operator typing typing_extensions warnings _warnings torch._C._fft
+    torch._C._linalg torch._C._nn torch._C._special torch._tensor torch.amp.autocast_mode
+    torch.autograd.function torch.autograd.grad_mode torch.autograd.profiler
+    torch.cuda.amp.autocast_mode torch.functional torch.nn.attention torch.nn.functional
+    torch.nn.parameter torch.nn.utils.rnn torch.utils.checkpoint
 """)
 _PURE_NAMES = {
     "builtins": _names("""
@@ -53,14 +53,17 @@ _PURE_NAMES = {
         _SDPAParams can_use_cudnn_attention can_use_efficient_attention can_use_flash_attention
     """),
     "torch.compiler": _names("is_compiling is_dynamo_compiling is_exporting"),
-    "torch.cuda": _names("get_device_capability get_device_properties is_available is_bf16_supported"),
+    "torch.cuda": _names(
+        "get_device_capability get_device_properties is_available is_bf16_supported"
+    ),
     "torch.onnx": _names("is_in_onnx_export"),
     "torch.jit._trace": _names("is_tracing"),
 }
 _STATELESS = _names("""
     builtins.NotImplementedType builtins.classmethod_descriptor builtins.wrapper_descriptor
-    numpy._ArrayFunctionDispatcher numpy.ufunc operator.itemgetter torch._library.custom_ops torch._ops types.GenericAlias
-    types.UnionType typing collections._tuplegetter _collections._tuplegetter
+    collections._tuplegetter _collections._tuplegetter numpy._ArrayFunctionDispatcher numpy.ufunc
+    operator.itemgetter types.GenericAlias types.UnionType typing torch._library.custom_ops
+    torch._ops
 """)
 _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType
 _REFLECTING = _names("""

@@ -27,6 +27,11 @@ EVERY = "*"  # among the names in use: the code may read any attribute
 _COLLECTIONS = tuple, list, set, frozenset, dict
 _PLAIN_BASES = object, int, float, str, *_COLLECTIONS, OrderedDict, defaultdict, SimpleNamespace
 _PLAIN_MODULES = "abc", "argparse", "collections.abc", "enum", "typing"
+_NO_ARITHMETIC = frozenset(
+    f"__{name}__"
+    for name in ("array", "array_wrap", "class", "deepcopy", "delattr", "dir", "dlpack", "init")
+    + ("dlpack_device", "getstate", "reduce_ex", "repr", "setstate", "torch_dispatch")
+)
 _BY_PYTHON = ("__class__", "__mro__", "__wrapped__")
 
 
@@ -181,13 +186,15 @@ def attribute_names(owner: object) -> set[str]:
 
 
 def in_use(owner: object, names: Collection[str]) -> list[str]:
-    """The attributes that code with these `names` can get from it. Operators need no name."""
-    every = EVERY in names and not (isinstance(owner, type) and is_library(owner))
-    every |= type(owner) in (SimpleNamespace, Namespace)  # Python compares and prints them all
+    return sorted(name for name in attribute_names(owner) if is_in_use(owner, name, names))
 
-    def counts(name: str) -> bool:
-        if is_special(name):
-            return name != "__class__" and callable(inspect.getattr_static(owner, name, None))
-        return name in names or (every and not name.startswith("_abc_"))
 
-    return sorted(filter(counts, attribute_names(owner)))
+def is_in_use(owner: object, name: str, names: Collection[str]) -> bool:
+    """Whether code with these `names` can get that attribute from it. Operators need no name."""
+    if is_special(name):
+        acts = name not in _NO_ARITHMETIC or (name in names and name != "__class__")
+        return acts and callable(inspect.getattr_static(owner, name, None))
+    if name in names or type(owner) in (SimpleNamespace, Namespace):  # Python compares them all
+        return True
+    is_torchs = isinstance(owner, type) and is_library(owner)
+    return EVERY in names and not is_torchs and not name.startswith("_abc_")

@@ -17,6 +17,10 @@ from . import paths
 from .paths import MISSING, PARTS, PRESENT
 
 _DIGITS = 32
+_SAME_ON_A_CLASS = (
+    *(types.FunctionType, property, staticmethod),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType),
+)
 
 
 class Provenance:
@@ -107,13 +111,18 @@ class Verdict(NamedTuple):
 
 
 class _Probes:
-    """The places that a comparison went through. A look at all takes a few microseconds."""
+    """The places that a comparison went through, and what it found there."""
 
     def __init__(self) -> None:
         self.unsure = False
-        self._attributes: dict[tuple[int, str], tuple[object, str]] = {}
-        self._tables: dict[int, Mapping[str, object]] = {}  # that must not grow
-        self._collections: dict[int, list[Any]] = {}
+        self._known: set[tuple[int, str]] = set()
+        self._owners: list[object] = []
+        self._names: list[str] = []
+        self._values: list[object] = []
+        self._tables: list[Mapping[str, object]] = []  # that must not grow
+        self._sizes: list[int] = []
+        self._collections: list[object] = []
+        self._watch = Watch([])
 
     def add_step(self, owner: Any, step: str) -> Any:
         """Returns where the step leads."""
@@ -127,22 +136,22 @@ class _Probes:
         elif value is MISSING and not paths.is_computed(owner, step):
             for holder in paths.holders(owner):
                 self.add_size(holder)
-        elif paths.is_asked_directly(owner, step) or _is_looked_up_plainly(owner, value):
-            self._attributes[id(owner), step] = owner, step
-        else:
-            for holder in paths.holders(owner):
-                self._collections[id(holder)] = [vars(holder)]
+        elif paths.is_asked_directly(owner, step) or _is_looked_up_plainly(owner, step, value):
+            self._add_attribute(owner, step)
+        elif self._is_new(owner, step):
+            self._add_attribute(_Uncomputed(owner, step), "value")
         return value
 
     def add_size(self, owner: object) -> None:
-        if hasattr(owner, "__dict__"):
-            self._tables[id(owner)] = vars(owner)
+        if hasattr(owner, "__dict__") and self._is_new(owner, PRESENT):
+            self._tables.append(vars(owner))
+            self._sizes.append(len(vars(owner)))
 
     def add_parts(self, value: object, seen: frozenset[int] = frozenset()) -> None:
         """As far as `outline` goes."""
         if isinstance(value, types.FunctionType):
             if not paths.is_library(value):
-                self._attributes[id(value), "__code__"] = value, "__code__"
+                self._add_attribute(value, "__code__")
         elif id(value) not in seen:
             self._add_own_parts(value)
             for part in paths.parts_of(value):
@@ -150,18 +159,24 @@ class _Probes:
 
     def _add_own_parts(self, value: object) -> None:
         if isinstance(value, types.FunctionType):
-            self._attributes |= {(id(o), name): (o, name) for o, name in Insides.places(value)}
-        elif isinstance(value, dict):
-            self._collections[id(value)] = [value, value.keys()]
-        elif isinstance(value, list | set):
-            self._collections[id(value)] = [value]
+            for owner, name in Insides.places(value):
+                self._add_attribute(owner, name)
+        elif isinstance(value, dict | list | set) and self._is_new(value, PARTS):
+            self._collections += [value, value.keys()] if isinstance(value, dict) else [value]
+
+    def _add_attribute(self, owner: object, name: str) -> None:
+        if self._is_new(owner, name):
+            self._owners.append(owner)
+            self._names.append(name)
+            self._values.append(getattr(owner, name, MISSING))
+
+    def _is_new(self, owner: object, name: str) -> bool:
+        new = (id(owner), name) not in self._known
+        self._known.add((id(owner), name))
+        return new
 
     def armed(self) -> "_Probes":
-        self._owners = [owner for owner, _ in self._attributes.values()]
-        self._names = [name for _, name in self._attributes.values()]
-        self._values = list(map(getattr, self._owners, self._names, repeat(MISSING)))
-        self._sizes = list(map(len, self._tables.values()))
-        self._watch = Watch(part for parts in self._collections.values() for part in parts)
+        self._watch, self._known = Watch(self._collections), set()
         return self
 
     def changed(self) -> bool:
@@ -170,13 +185,30 @@ class _Probes:
             same = all(map(operator.is_, now, self._values))
         except ValueError:  # a closure's variable was deleted
             return True
-        grown = self._sizes != list(map(len, self._tables.values()))
+        grown = self._sizes != list(map(len, self._tables))
         return not same or grown or self._watch.changed() or self.unsure
 
 
-def _is_looked_up_plainly(owner: object, value: object) -> bool:
+class _Uncomputed:
+    """An attribute as it is stored, where `getattr` would make something of it."""
+
+    def __init__(self, owner: object, name: str) -> None:
+        self._name, self._tables = name, [vars(holder) for holder in paths.holders(owner)]
+        self._owner = owner  # so that its id stays its own
+
+    @property
+    def value(self) -> object:
+        for table in self._tables:
+            if self._name in table:
+                return table[self._name]
+        return MISSING
+
+
+def _is_looked_up_plainly(owner: object, name: str, value: object) -> bool:
     """Whether `getattr` gives the same object each time, without running anybody's code."""
-    if isinstance(owner, type) and isinstance(value, types.FunctionType | property | staticmethod):
+    if isinstance(owner, type) and isinstance(value, _SAME_ON_A_CLASS):
+        return True
+    if isinstance(inspect.getattr_static(owner, name, None), types.MemberDescriptorType):
         return True
     computed = inspect.isfunction(type(owner).__getattribute__)
     return not computed and not hasattr(type(value), "__get__")

@@ -70,7 +70,8 @@ class Reach:
             holder = paths.home_of_global(module, name) if owner is None else value
             if allowed.is_log_call(holder, name):
                 return
-            if not _leads_on(holder, name):
+            is_lazy = trusted and name not in getattr(holder, "__dict__", ())  # and slow to ask
+            if is_lazy or not _leads_on(holder, name):
                 break
             path, owner, value = join(path, name), holder, paths.take(holder, name)
         if not (trusted or self._code_only):
@@ -88,7 +89,8 @@ class Reach:
                 for opened in self._open.copy():
                     self._ask_all(opened)
             for opened in self._having.pop(name, ()):
-                self._ask(opened, name)
+                if paths.is_in_use(opened.owner, name, self.names):
+                    self._ask(opened, name)
 
     def run(self, code: types.CodeType) -> None:
         self.use([code.co_name])
@@ -102,14 +104,15 @@ class Reach:
             self._visit(value, None)
 
     def hold_module(self, root: nn.Module) -> None:
-        if id(root) in self._keyed or "_modules" not in vars(root):
+        """For `code_only` there is nothing to add to the watch over a model's classes."""
+        if self._code_only or id(root) in self._keyed or "_modules" not in vars(root):
             return
         for module in root.modules():
             if id(module) not in self._keyed:
                 self._keyed |= {id(module), *map(id, type(module).__mro__)}
                 self._seen[id(module), True] = module
                 self._visit(type(module), None)
-                if not self._code_only and not self._is_trusted(type(module)):
+                if not self._is_trusted(type(module)):
                     self._open_module(module)
 
     def _open_module(self, module: nn.Module) -> None:
@@ -168,12 +171,14 @@ class Reach:
             if own_path := paths.path_of(base) or (path and join(path, step)):
                 self._open_path(base, own_path)
             elif not self._code_only:
+                self.undo.keep_attributes(base, base.__name__)
                 self._add(base, functools.partial(self._reach_local_member, base))
 
     def _reach_local_member(self, kind: type, name: str) -> None:
         """Of a class that was made in a function, and that no guarded path leads to."""
         member = paths.take(kind, name)
         if id(kind) in self._keyed and _is_shown_whole(member):
+            self.undo.keep_all(member, f"{kind.__name__}:{name}")
             self._visit(member, None)
         elif not (isinstance(member, kind) or allowed.is_special(name)):
             raise _unguarded(f"{kind.__name__}:{name}")
@@ -209,9 +214,11 @@ class Reach:
             self._open_attributes(function, path)
 
     def _look_into(self, function: types.FunctionType, path: str | None) -> None:
-        if path is not None:
+        self.undo.keep_cells(function, path or function.__name__)
+        if path is None:
+            self.undo.keep_all(paths.parts_of(function), function.__name__)
+        else:
             self.reads.add(join(path, PARTS))
-            self.undo.keep_cells(function, path)
         for number, part in enumerate(paths.parts_of(function)):
             self._visit(part, path and join(path, number))
 
@@ -253,8 +260,7 @@ class Reach:
         opened = _Open(owner, reached, set())
         self._open.append(opened)
         for name in paths.attribute_names(owner) - self.names:
-            if not allowed.is_special(name):
-                self._having[name].append(opened)
+            self._having[name].append(opened)
         self._ask_all(opened)
 
     def _ask_all(self, opened: _Open) -> None:

@@ -55,7 +55,7 @@ class Recorder:
         self._sources: dict[str, str] = {}
         self._named: set[str] = set()  # packages that the code asks for by name
         self._assigned: set[str] = set()
-        self._followed: set[tuple[types.CodeType, int | None]] = set()
+        self._followed: set[tuple[int, types.CodeType, int | None]] = set()
         self._base: types.FrameType | None = None
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -148,7 +148,7 @@ class Recorder:
             frame = frame.f_back
         return False
 
-    def _on_line(self, frame: types.FrameType, event: str, arg: object) -> Any:
+    def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         with self._noting_refusals():
             if event == "line" and (line := lines_of(frame.f_code).get(frame.f_lineno)):
                 self._follow(frame, frame.f_lineno, trusted=False)
@@ -160,9 +160,9 @@ class Recorder:
         return self._on_line
 
     def _follow(self, frame: types.FrameType, number: int | None, *, trusted: bool) -> None:
-        if (frame.f_code, number) in self._followed:
+        if (place := (id(frame.f_globals), frame.f_code, number)) in self._followed:
             return
-        self._followed.add((frame.f_code, number))
+        self._followed.add(place)
         line, name = lines_of(frame.f_code)[number], frame.f_globals.get("__name__")
         if getattr(module := sys.modules.get(name or ""), "__dict__", 0) is not frame.f_globals:
             raise Unsupported(f"the globals of {name} cannot be watched")

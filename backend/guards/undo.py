@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ..values import cell_value
-from ..watch import Watch
+from ..watch import Watch, containers_in
 from . import paths
 from .paths import MISSING
 
@@ -29,6 +29,10 @@ class Undo:
             return changed
 
         self._restores.append((path, restore))
+
+    def keep_all(self, value: object, path: str) -> None:
+        for collection in containers_in(value):
+            self.keep_contents(collection, path)
 
     def keep_cells(self, function: types.FunctionType, path: str) -> None:
         saved = [(cell, cell_value(cell)) for cell in function.__closure__ or ()]
@@ -59,7 +63,7 @@ class Undo:
                     kind.__setattr__(owner, name, saved[name])
             return bool(changed)
 
-        saved = dict.fromkeys(paths.attribute_names(owner), MISSING)
+        saved: dict[str, object] = dict.fromkeys(paths.attribute_names(owner), MISSING)
         saved = {name: own(name) for name in saved}
         self._restores.append((path, restore))
 

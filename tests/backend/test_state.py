@@ -22,7 +22,7 @@ from support import toys
 from support.toys import Session, Stack, tokens
 
 THIS = sys.modules[__name__]
-TOKEN = "hf_not_a_real_token"  # noqa: S105
+TOKEN = "hf_not_a_real_token"
 CONFIG = {"scale": 2.0, "token": TOKEN}
 STRENGTH, VARIABLE = 2.0, contextvars.ContextVar("strength", default=2.0)
 SOFT, HARD = object(), object()
@@ -118,7 +118,7 @@ def test_global_objects_that_look_alike_are_told_apart(quick_engine, monkeypatch
         (lambda _: VARIABLE.get(), "VARIABLE"),
         (lambda _: float(os.environ.get("A_STRENGTH", "2")), "os.environ"),
         (lambda _: 1.0 + (time.time() > 0), "time.time"),
-        (lambda _: float(os.path.exists(__file__)), "os.path.exists"),  # noqa: PTH110
+        (lambda _: float(os.path.exists(__file__)), "os.path.exists"),
         (lambda _: float(torch.get_num_threads()), "torch.get_num_threads"),
         (lambda _: 1.0 + (id(_) > 0), ":id"),
     ],
@@ -163,6 +163,13 @@ def test_refused_trace_has_moved_no_state_on(quick_engine, monkeypatch, draw):
 DRAW = counter_in_a_closure()
 
 
+def test_refused_trace_has_not_moved_on_a_closure_of_the_block_itself(quick_engine):
+    plain, ours = (scaled_by(counter_in_a_closure()) for _ in range(2))
+    with Session(quick_engine, ours) as step:
+        for _ in range(2):
+            assert torch.equal(step(tokens()), plain(tokens()))
+
+
 def test_attribute_that_appears_later_is_noticed(quick_engine, monkeypatch):
     with Session(quick_engine, scaled_by(lambda _: getattr([OPTIONS][0], "gain", 1.0))) as step:
         assert follows(step) == "compiled"
@@ -199,7 +206,8 @@ def test_key_that_is_renamed_in_an_attribute_is_noticed(quick_engine):
 
 def test_note_on_a_tensor_is_not_lost(quick_engine):
     with Session(quick_engine, scaled_by(lambda _, other: getattr(other, "gain", 1.0))) as step:
-        assert follows(step, other := tokens(seed=1)) == "compiled"
+        other = tokens(seed=1)
+        assert follows(step, other) == "compiled"
         other.gain = 3.0
         assert "gain of a tensor" in follows(step, other)
 
