@@ -21,9 +21,11 @@ class VoidCapture(RuntimeError):
     """
 
 
-def capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """A stream whose cuBLAS workspaces exist, so that no capture ends up owning them."""
-    stream = torch.cuda.Stream(device)
+def capture_stream(
+    device: torch.device, stream: torch.cuda.Stream | None = None
+) -> torch.cuda.Stream:
+    """A stream on which this thread has its cuBLAS workspaces, so that no capture owns them."""
+    stream = torch.cuda.Stream(device) if stream is None else stream
     with torch.cuda.stream(stream):
         square = torch.zeros(64, 64, dtype=torch.float16, device=device)
         torch.addmm(square[0], square, square @ square)
@@ -39,6 +41,7 @@ def capture(
     """Record `work`, which may call its argument to end one graph and begin the next.
 
     It must keep no tensor that it allocates beyond the end of a graph. Shares `sibling`'s memory.
+    No other thread may run meanwhile: the switches that it sets are the whole process's.
     """
     graphs: list[torch.cuda.CUDAGraph] = []
     pool = sibling.pool() if sibling is not None else torch.cuda.graph_pool_handle()

@@ -88,7 +88,7 @@ def build(job: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
     torch.use_deterministic_algorithms(job["deterministic"])
     device = torch.device(job["device"])
     graph_format.import_operators(job["nodes"])
-    symbols = Symbols()
+    symbols = Symbols(in_worker=True)
     by_name = {name: symbols.size(example) for name, example in job["symbols"]}
     tensors = [
         symbols.tensor(

@@ -61,7 +61,7 @@ class _Tracer(proxy_tensor.PythonKeyTracer):
 def record(
     function: Callable[..., Any],
     inputs: Sequence[Any],
-    mode: FakeMode,
+    mode: FakeTensorMode,
     decompositions: Decompositions,
 ) -> fx.GraphModule:
     """`inputs` are symbols and tensors of `mode`. A decomposition may return `NotImplemented`."""

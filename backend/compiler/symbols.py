@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.source import LocalSource
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
@@ -15,12 +16,14 @@ from .recording import FakeMode, record
 
 
 class Symbols:
-    def __init__(self) -> None:
+    def __init__(self, *, in_worker: bool = False) -> None:
+        """A worker has no other threads to spare, and Inductor knows only torch's own mode."""
         # Duck sizing would make one symbol of a height and a width that happen to be equal.
         self._shapes = ShapeEnv(
             duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
-        self.mode = FakeMode(shape_env=self._shapes, allow_non_fake_inputs=False)
+        kind = FakeTensorMode if in_worker else FakeMode
+        self.mode = kind(shape_env=self._shapes, allow_non_fake_inputs=False)
         self.sizes: list[Any] = []
 
     def size(self, example: int) -> Any:
