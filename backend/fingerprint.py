@@ -27,6 +27,7 @@ _ENGINE_FILES = (
     "compiler/inductor.py",
     "compiler/nodes.py",
     "compiler/products.py",
+    "compiler/recording.py",
     "compiler/symbols.py",
     "fusion/*.py",
     "kernels/reference.py",

@@ -32,7 +32,9 @@ class _ThreadsOwnMode(_python_dispatch.TorchDispatchMode):
 
 
 class FakeMode(FakeTensorMode, _ThreadsOwnMode):
-    pass
+    # Our devices are real. Without a GPU, torch would register a pretended one for the process,
+    # which in 2.11 is freed with this thread and crashes the next to trace.
+    avoid_device_init = False
 
 
 class _RecordingMode(proxy_tensor.ProxyTorchDispatchMode, _ThreadsOwnMode):
