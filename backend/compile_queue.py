@@ -96,6 +96,8 @@ class CompileQueue:
 
     def prepare(self, job: Job) -> None:
         """Traces the job, unless another thread has or does. Either way it is over afterwards."""
+        if job.prepare is None:  # it need not wait for the trace of another job
+            return
         with _tracing:
             if (prepare := job.prepare) is not None and not job.cancelled:
                 try:
