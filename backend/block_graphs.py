@@ -4,6 +4,7 @@ A block is a row of CUDA graphs with its callouts between them. All that passes 
 the next lives in buffers of ours, which blocks of one shape share.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -52,7 +53,7 @@ class _Shape:
     buffers: Buffers
     inputs: list[Tensor] = field(default_factory=list)
     rows: dict[tuple[int, ...], _Row] = field(default_factory=dict)
-    calls: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    calls: Counter[Hashable] = field(default_factory=Counter)
     failed_in: RunScope | None = None
 
 
@@ -94,8 +95,9 @@ class BlockGraphs:
             shape = self._shapes[key] = _Shape(Buffers(step.host.device))
         row = shape.rows.get(weights.addresses)
         if row is None and shape.failed_in is not step.scope:
-            shape.calls[weights.addresses] += 1
-            if shape.calls[weights.addresses] > calls_to_wait(step.host):
+            caller = weights.addresses, threading.get_ident()  # cuDNN's plans are a thread's own
+            shape.calls[caller] += 1
+            if shape.calls[caller] > calls_to_wait(step.host):
                 row = self._try_capture(step, shape, variant, sizes, inputs, weights)
         if row is None:
             return variant.execute(sizes, [*inputs, *weights.tensors])

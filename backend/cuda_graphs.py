@@ -1,5 +1,6 @@
 """Captures a whole step as a CUDA graph where launches dominate, and replays it."""
 
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -13,13 +14,14 @@ from torch import Tensor
 
 from . import checks, devices, memory
 from .compiler import capture
-from .errors import Unsupported, is_out_of_memory, summary
+from .errors import ThreadBusy, Unsupported, is_out_of_memory, summary
 from .host import Host
 from .provenance import Provenance, Recorder
 from .request import RunScope
 from .signature import Call
 from .status import Status
 from .step import Step
+from .threads.hold import other_threads_held
 
 #: Runs the model on a step and its arguments, launching every kernel from Python.
 Launch = Callable[[Step, Any], Any]
@@ -93,11 +95,12 @@ class _Waiting:
 
 
 class Capturer:
-    """Makes all captures on one device, on one stream."""
+    """Makes all captures on one device, on one stream, while all other threads stand still."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream: torch.cuda.Stream | None = None
+        self._thread = threading.local()
         self._spoilt = False
 
     def capture(
@@ -112,10 +115,13 @@ class Capturer:
     ) -> list[torch.cuda.CUDAGraph]:
         if self._spoilt:
             raise Unsupported("the driver discarded an earlier one. Restart to try again")
-        if self._stream is None:
-            self._stream = capture.capture_stream(self._device)
+        devices.synchronize(self._device)  # so that no other thread is waiting for our kernels
         try:
-            return capture.capture(work, self._stream, sibling)
+            with other_threads_held():
+                if self._stream is None or not hasattr(self._thread, "has_workspaces"):
+                    self._stream = capture.capture_stream(self._device, self._stream)
+                    self._thread.has_workspaces = True
+                return capture.capture(work, self._stream, sibling)
         except capture.VoidCapture:
             self._spoilt = True
             raise
@@ -221,7 +227,8 @@ class StepGraphs:
         except Exception as error:
             reason = summary(error)
             self._status.say_once(f"steps run without a CUDA graph: the capture failed ({reason}).")
-            scope = step.scope if is_out_of_memory(error) else None
+            passing = is_out_of_memory(error) or isinstance(error, ThreadBusy)
+            scope = step.scope if passing else None
             self._entries[key] = _Refusal(reason, scope, recorder.provenance())
             return result, f"off: {reason}"
         step.counts["captures"] += 1

@@ -29,6 +29,10 @@ class Damaged(Unsupported):
     """A stored entry is not what was written, and never will be again."""
 
 
+class ThreadBusy(Unsupported):
+    """Another thread is in the way of a capture. A later run may find it out of the way."""
+
+
 class OutOfRoom(Unsupported):
     """A fast path ran out of memory and left its inputs as they were. Eager may need less."""
 

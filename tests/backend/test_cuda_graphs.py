@@ -1,8 +1,12 @@
 import ctypes
 import os
+import queue
 import subprocess
 import sys
+import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
 import pytest
@@ -261,6 +265,92 @@ def test_cancel_during_a_capture_passes_through(engine):
     with session(engine, model, host) as step, pytest.raises(Cancelled):
         warm_up(step, x)
     assert_context_is_healthy()
+    with session(engine, model) as step:
+        warm_up(step, x)
+
+
+class Lingering(ToyHost):
+    """Its captures last long enough for another thread to try all its work."""
+
+    def is_adapter(self, module_name):
+        return module_name == __name__
+
+    def check_cancelled(self):
+        if torch.cuda.is_current_stream_capturing():
+            time.sleep(0.02)
+
+
+def step_until_replayed(step, x, expected):
+    for _ in range(40):
+        torch.testing.assert_close(step(x), expected)
+        if step.report.replay == "on":
+            return torch.testing.assert_close(step(x), expected)
+    pytest.fail(step.report.replay)
+
+
+def test_other_threads_cuda_work_is_right_during_captures(engine):
+    model, side, done = Stack().to(GPU), torch.cuda.Stream(GPU), threading.Event()
+    inputs = [tokens(2, length, device=GPU) for length in (5, 6, 7, 8)]
+    expected = [model(x) for x in inputs]
+
+    def work():
+        torch.cuda.manual_seed(1)
+        noise = torch.randn(64, device=GPU).tolist()
+        ones = torch.ones(64, 64).to(GPU)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            total = (ones @ ones).sum().item()
+        torch.empty(2**24, device=GPU)
+        torch.cuda.empty_cache()
+        return noise, total
+
+    def loop():
+        results = []
+        while not done.is_set():
+            results.append(work())
+        return results
+
+    with ThreadPoolExecutor(1) as pool, session(engine, model, Lingering(GPU)) as step:
+        alone = pool.submit(work).result()
+        looping = pool.submit(loop)
+        try:
+            for x, result in zip(inputs, expected, strict=True):
+                step_until_replayed(step, x, result)
+        finally:
+            done.set()
+    assert looping.result() and all(result == alone for result in looping.result())
+    assert alone[1] == 64**3
+    assert engine.snapshot()["counters"]["captures"] == len(inputs)
+    assert_context_is_healthy()
+
+
+def test_two_samplers_capture_at_once(engine):
+    models, together = [Stack(seed=seed).to(GPU) for seed in (0, 1)], threading.Barrier(2)
+
+    def sample(model):
+        inputs = [tokens(2, length, device=GPU) for length in (5, 6, 7)]
+        expected = [model(x) for x in inputs]
+        torch.testing.assert_close(expected[0], expected[0].clone())  # loads its kernels
+        together.wait(60)
+        with session(engine, model, Lingering(GPU)) as step:
+            for x, result in zip(inputs, expected, strict=True):
+                step_until_replayed(step, x, result)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(sample, models))
+    assert engine.snapshot()["counters"]["captures"] == 6
+    assert_context_is_healthy()
+
+
+def test_thread_that_cannot_be_held_puts_the_capture_off_until_the_next_run(engine):
+    model, x, asked = Stack().to(GPU), tokens(device=GPU), queue.SimpleQueue()
+    (thread := threading.Thread(target=asked.get, daemon=True)).start()  # unknown native code
+    with session(engine, model) as step:
+        for _ in range(3):
+            torch.testing.assert_close(step(x), model(x))
+    asked.put(None)
+    thread.join()
+    assert step.report.replay.startswith("off: another thread may be using the GPU")
     with session(engine, model) as step:
         warm_up(step, x)
 
