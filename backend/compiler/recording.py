@@ -27,7 +27,7 @@ class _ThreadsOwnMode(_python_dispatch.TorchDispatchMode):
         _python_dispatch._push_mode(self)
         return self
 
-    def __exit__(self, *_: object) -> Any:
+    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any, /) -> Any:
         _python_dispatch._pop_mode(self._mode_key)
 
 

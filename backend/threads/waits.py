@@ -9,7 +9,7 @@ _WITH, _FOR = "<with>", "<for>"
 _ON_A_LOCK = frozenset({_WITH, "acquire", "acquire_lock"})
 #: Native functions that libraries and scripts wait in. Others might be calling CUDA.
 _WAITS = _ON_A_LOCK | {
-    *(_FOR, "sleep", "wait", "get", "poll", "select", "accept", "pause", "waitpid"),
+    *(_FOR, "sleep", "wait", "get", "poll", "zmq_poll", "select", "accept", "pause", "waitpid"),
     *("recv", "recv_into", "read", "_read", "readline", "readinto", "input"),
     *("run_forever", "run_until_complete", "mainloop", "exec_"),  # uvloop, Tk, Qt
     *("device", "proxy", "run_task_loop", "next_event", "watch"),  # Jupyter, Ray, gRPC, watchfiles
@@ -27,7 +27,7 @@ def is_waiting(frame: FrameType) -> bool:
     callee = _callee(frame.f_code, frame.f_lasti)
     if package in sys.stdlib_module_names:
         return callee is not None  # a function that it was handed is called with `*args`
-    return callee in _WAITS and package != "torch"
+    return callee in _WAITS
 
 
 def may_own_lock(owner: CodeType, code: CodeType, offset: int) -> bool:
