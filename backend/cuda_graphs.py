@@ -249,7 +249,8 @@ class StepGraphs:
                 static.copy_(tensor)
 
         sibling = next((graph.graph for graph in self.graphs), None)
-        captured = self._capturer.capture(work, sibling)
+        with step.regions.exclusively():  # the blocks need it, and a held thread would keep it
+            captured = self._capturer.capture(work, sibling)
         provenance = Provenance.union([recorder.provenance(), *silent.provenances])
         graph = _Graph(captured, inputs, output, provenance, silent.outcomes)
         free = step.host.free_memory()

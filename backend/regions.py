@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Hashable
 from concurrent.futures import wait
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -47,6 +48,10 @@ class Regions:
             reason = f"its compiled code failed ({summary(error)})"
         variant.fail(reason)
         raise NoCode(reason)
+
+    def exclusively(self) -> AbstractContextManager[object]:
+        """Inside it no other thread finds, loads or checks code, or is halfway through that."""
+        return self._lock
 
     def _ready(self, request: Request) -> Variant:
         variant = self._known(request) or self._new(request)
