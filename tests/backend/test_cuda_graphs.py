@@ -15,9 +15,10 @@ from torch import nn
 
 from support import CHECKOUT, toys
 from support.toys import Session, Stack, ToyHost, tokens
-from warmstart import garbage
+from warmstart import cuda_graphs, garbage
 from warmstart.compiler import capture
 from warmstart.families import Family
+from warmstart.threads import hold
 
 pytestmark = pytest.mark.gpu
 INNER = "IN_PROCESS_OF_ITS_OWN" in os.environ
@@ -280,15 +281,20 @@ class Lingering(ToyHost):
             time.sleep(0.02)
 
 
+@pytest.fixture
+def untimed(monkeypatch):
+    """The other thread decides how long things take."""
+    monkeypatch.setattr(cuda_graphs, "judge", lambda *_: cuda_graphs.Payoff.NOW)
+    monkeypatch.setattr(hold, "_PATIENCE", 5.0)
+
+
 def step_until_replayed(step, x, expected):
-    for _ in range(40):
+    for _ in range(3):
         torch.testing.assert_close(step(x), expected)
-        if step.report.replay == "on":
-            return torch.testing.assert_close(step(x), expected)
-    pytest.fail(step.report.replay)
+    assert step.report.replay == "on"
 
 
-def test_other_threads_cuda_work_is_right_during_captures(engine):
+def test_other_threads_cuda_work_is_right_during_captures(engine, untimed):
     model, side, done = Stack().to(GPU), torch.cuda.Stream(GPU), threading.Event()
     inputs = [tokens(2, length, device=GPU) for length in (5, 6, 7, 8)]
     expected = [model(x) for x in inputs]
@@ -324,13 +330,12 @@ def test_other_threads_cuda_work_is_right_during_captures(engine):
     assert_context_is_healthy()
 
 
-def test_two_samplers_capture_at_once(engine):
+def test_two_samplers_capture_at_once(engine, untimed):
     models, together = [Stack(seed=seed).to(GPU) for seed in (0, 1)], threading.Barrier(2)
 
     def sample(model):
         inputs = [tokens(2, length, device=GPU) for length in (5, 6, 7)]
         expected = [model(x) for x in inputs]
-        torch.testing.assert_close(expected[0], expected[0].clone())  # loads its kernels
         together.wait(60)
         with session(engine, model, Lingering(GPU)) as step:
             for x, result in zip(inputs, expected, strict=True):
