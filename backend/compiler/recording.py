@@ -27,12 +27,14 @@ class _ThreadsOwnMode(_python_dispatch.TorchDispatchMode):
         _python_dispatch._push_mode(self)
         return self
 
-    def __exit__(self, *_: object) -> Any:
+    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any, /) -> Any:
         _python_dispatch._pop_mode(self._mode_key)
 
 
 class FakeMode(FakeTensorMode, _ThreadsOwnMode):
-    pass
+    # Our devices are real. Without a GPU, torch would register a pretended one for the process,
+    # which in 2.11 is freed with this thread and crashes the next to trace.
+    avoid_device_init = False
 
 
 class _RecordingMode(proxy_tensor.ProxyTorchDispatchMode, _ThreadsOwnMode):
@@ -61,7 +63,7 @@ class _Tracer(proxy_tensor.PythonKeyTracer):
 def record(
     function: Callable[..., Any],
     inputs: Sequence[Any],
-    mode: FakeMode,
+    mode: FakeTensorMode,
     decompositions: Decompositions,
 ) -> fx.GraphModule:
     """`inputs` are symbols and tensors of `mode`. A decomposition may return `NotImplemented`."""

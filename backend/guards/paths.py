@@ -27,10 +27,10 @@ EVERY = "*"  # among the names in use: the code may read any attribute
 _COLLECTIONS = tuple, list, set, frozenset, dict
 _PLAIN_BASES = object, int, float, str, *_COLLECTIONS, OrderedDict, defaultdict, SimpleNamespace
 _PLAIN_MODULES = "abc", "argparse", "collections.abc", "enum", "typing"
-_NO_ARITHMETIC = frozenset(
-    f"__{name}__"
-    for name in ("array", "array_wrap", "class", "deepcopy", "delattr", "dir", "dlpack", "init")
-    + ("dlpack_device", "getstate", "reduce_ex", "repr", "setstate", "torch_dispatch")
+_NO_ARITHMETIC = (
+    *("__array__", "__array_wrap__", "__class__", "__deepcopy__", "__delattr__", "__dir__"),
+    *("__dlpack__", "__dlpack_device__", "__getstate__", "__init__", "__reduce_ex__"),
+    *("__repr__", "__setstate__", "__torch_dispatch__"),
 )
 _BY_PYTHON = ("__class__", "__mro__", "__wrapped__")
 
