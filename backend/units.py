@@ -12,6 +12,7 @@ from . import attention, checks
 from .callouts import Diverged, Exchange
 from .channels_last import ChannelsLast
 from .classes import Classes
+from .compiler.writes import address
 from .errors import (
     NoCode,
     OutOfRoom,
@@ -78,7 +79,7 @@ class Unit:
             return None
         tensors = (*tensors_of(self.held.given), self.held.derived)
         formats = (weight.describe() for weight in self.held.packed)
-        return (*(tensor.data_ptr() for tensor in tensors if tensor is not None), *formats)
+        return (*(address(tensor) for tensor in tensors if tensor is not None), *formats)
 
     def fp8_picks(self, host: Host) -> list[int]:
         """The positions of the weights that it takes in fp8, at that precision."""
