@@ -1,14 +1,17 @@
 """Gives each unit the weights that the host holds in place, or our copies of them."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from . import memory
+from .compiler.writes import can_watch, storage_start
 from .derived import DerivedWeights, gains_from_repacking
-from .host import Host
-from .units import Bound, Rewritten, Unit
+from .host import Host, Slot
+from .plan import Plan
+from .signature import densify
+from .units import Bound, Region, Rewritten, Unit
 from .weights import narrowing
 from .weights.formats import Weight, hollow, rebuilt, tensors_of
 
@@ -24,86 +27,132 @@ class _Wanted(NamedTuple):
     lasts: bool = True  # without that buffer, the unit can still be held
 
 
-def bind(units: Sequence[Unit], host: Host, derived: DerivedWeights, *, repack: bool) -> None:
-    """Call it while `host.hold_weights()` holds, and again whenever the epoch changes."""
-    derived.groups.clear()
-    held: dict[Unit, Sequence[Weight]] = {}
-    loans: dict[Unit, list[Tensor]] = {}  # their tensors, then any that is derived from them
-    numbers = {unit: number for number, unit in enumerate(units)}
-    to_move: list[_Wanted] = []
-    to_repack: list[_Wanted] = []
-    waiting = 0  # bytes to move
+class Binding:
+    """One pass over some of a plan's units, while `host.hold_weights()` holds.
 
-    def copy(wanted: list[_Wanted]) -> None:
-        places = [((numbers[it.unit], it.position), it.tensor) for it in wanted]
-        if (missing := derived.missing_bytes(places)) and not memory.find_room(host, missing):
-            for it in (it for it in wanted if not it.lasts):  # a graph would outlive it
-                loans.pop(it.unit, None)
+    A copy is made only of weights that `plan.origins` can watch for writes.
+    """
+
+    def __init__(self, plan: Plan, host: Host, derived: DerivedWeights) -> None:
+        self._origins, self._host, self._derived = plan.origins, host, derived
+        self._numbers = plan.numbers
+        #: For each unit: its weights without their tensors; then those, and any derived one.
+        self._loans: dict[Unit, tuple[Sequence[Weight], list[Tensor]]] = {}
+        self._to_move: list[_Wanted] = []
+        self._to_repack: list[_Wanted] = []
+
+    def bind(self, units: Sequence[Unit], *, repack: bool) -> None:
+        waiting = 0  # bytes to move
+        for unit in units:
+            unit.held, known = None, len(self._to_move)
+            if not unit.structure.problem:
+                self._borrow(unit, repack)
+            waiting += sum(it.tensor.nbytes for it in self._to_move[known:])
+            if waiting > _MOST_TWICE:
+                waiting = 0
+                self._copy(self._to_move)
+        self._copy(self._to_move)
+        self._copy(self._to_repack)
+        for unit, (like, tensors) in self._loans.items():
+            unit.held = _bound(unit, like, tensors)
+
+    def copy_in_fp8(self, units: Sequence[Unit]) -> None:
+        """Our copies take the place of the host's, for as many units as there is room for."""
+        with self._host.streaming():
+            for unit in units:
+                self._narrow(unit)
+
+    def bind_in_fp8(self, units: Sequence[Unit]) -> None:
+        for unit in units:
+            kept = self._derived.groups.get(self._numbers[unit])
+            unit.held = Bound(unit.structure, *kept) if kept else None
+
+    def _borrow(self, unit: Unit, repack: bool) -> None:
+        slots = unit.structure.slots
+        if (weights := self._host.in_place(slots)) is None:
+            self._origins.watch(unit, (), ())
+            return
+        tensors: list[Tensor] = []
+        copied: list[Tensor] = []
+        self._loans[unit] = hollow(weights), tensors
+        for slot, weight in zip(slots, weights, strict=True):
+            copied += self._order_copies(unit, slot, weight, tensors, repack)
+        pairs = zip(slots, weights, strict=True)
+        spatial = [slot for slot, weight in pairs if len(weight.shape) == 4]
+        origins = self._origins_of(spatial) if repack and _derives(unit) else None
+        on_device = [t for slot in slots if (t := slot.stored()).device == self._host.device]
+        self._origins.watch(unit, [*copied, *(origins or ())], on_device)
+        if origins is not None:
+            self._to_repack += [_Wanted(unit, len(tensors), t) for t in _derived(unit, tensors)]
+
+    def _order_copies(
+        self, unit: Unit, slot: Slot, weight: Weight, tensors: list[Tensor], repack: bool
+    ) -> list[Tensor]:
+        """Adds the weight's tensors to `tensors`. Returns what their copies will depend on."""
+        orders: list[tuple[list[_Wanted], _Wanted]] = []
+        in_place = set()
+        for position, tensor in enumerate(tensors_of([weight]), len(tensors)):
+            tensors.append(tensor)
+            if repack and _repacks(unit) and gains_from_repacking(tensor):
+                orders.append((self._to_repack, _Wanted(unit, position, tensor)))
+            elif _has_gaps(unit, tensor):
+                orders.append((self._to_move, _Wanted(unit, position, tensor, lasts=False)))
+            elif self._host.moves_between_runs(slot, tensor):
+                lasts = tensor is weight and tensor.dtype == slot.stored().dtype
+                orders.append((self._to_move, _Wanted(unit, position, tensor, lasts)))
+            else:
+                in_place.add(storage_start(tensor))
+        if not orders:
+            return []
+        if (origins := self._origins_of([slot], in_place)) is None:
+            self._do_without([wanted for _, wanted in orders])
+            return []
+        for queue, wanted in orders:
+            queue.append(wanted)
+        return origins
+
+    def _origins_of(
+        self, slots: Sequence[Slot], in_place: Container[int] = ()
+    ) -> list[Tensor] | None:
+        """None if one cannot be watched. Storages that are read `in_place` need no watch."""
+        origins = [t for slot in slots for t in self._host.origins(slot)]
+        origins = [t for t in origins if storage_start(t) not in in_place]
+        return origins if all(map(can_watch, origins)) else None
+
+    def _copy(self, wanted: list[_Wanted]) -> None:
+        places = [((self._numbers[it.unit], it.position), it.tensor) for it in wanted]
+        missing = self._derived.missing_bytes(places)
+        if missing and not memory.find_room(self._host, missing):
+            self._do_without(wanted)
         else:
             for it, (place, tensor) in zip(wanted, places, strict=True):
-                if it.unit in loans:
-                    loans[it.unit][it.position : it.position + 1] = [derived.copy(place, tensor)]
-            derived.fill()
+                if it.unit in self._loans:
+                    _, tensors = self._loans[it.unit]
+                    tensors[it.position : it.position + 1] = [self._derived.copy(place, tensor)]
+            self._derived.fill()
         wanted.clear()
 
-    for unit in units:
-        unit.held = None
-        if unit.structure.problem or (weights := host.in_place(unit.structure.slots)) is None:
-            continue
-        known, tensors = len(to_move), loans.setdefault(unit, [])
-        for slot, weight in zip(unit.structure.slots, weights, strict=True):
-            for tensor in tensors_of([weight]):
-                if repack and _repacks(unit) and gains_from_repacking(tensor):
-                    to_repack.append(_Wanted(unit, len(tensors), tensor))
-                elif host.moves_between_runs(slot, tensor):
-                    lasts = tensor is weight and tensor.dtype == slot.stored().dtype
-                    to_move.append(_Wanted(unit, len(tensors), tensor, lasts))
-                tensors.append(tensor)
-        if repack:
-            to_repack += [_Wanted(unit, len(tensors), t) for t in _derived(unit, tensors)]
-        held[unit] = hollow(weights)
-        waiting += sum(it.tensor.nbytes for it in to_move[known:])
-        if waiting > _MOST_TWICE:
-            waiting = 0
-            copy(to_move)
-    copy(to_move)
-    copy(to_repack)
-    derived.commit()
+    def _do_without(self, wanted: list[_Wanted]) -> None:
+        for it in wanted:
+            if not it.lasts:  # a graph would outlive it
+                self._loans.pop(it.unit, None)
 
-    for unit, tensors in loans.items():
-        unit.held = _bound(unit, held[unit], tensors)
-
-
-def bind_in_fp8(
-    units: Sequence[Unit], host: Host, derived: DerivedWeights, *, filled: bool
-) -> None:
-    """Our copies take the place of the host's, for as many units as there is room for.
-
-    With `filled`, they are already those of this epoch.
-    """
-    if not filled:
-        known, derived.groups = set(derived.groups), {}
-        with host.streaming():
-            for number, unit in enumerate(units):
-                _copy_in_fp8(unit, number, host, derived, has_room=number in known)
-        derived.commit()
-    for number, unit in enumerate(units):
-        unit.held = Bound(unit.structure, *kept) if (kept := derived.groups.get(number)) else None
-
-
-def _copy_in_fp8(
-    unit: Unit, number: int, host: Host, derived: DerivedWeights, *, has_room: bool
-) -> None:
-    slots, picks = unit.structure.slots, unit.fp8_picks(host)
-    if unit.structure.problem is not None or not host.is_steady(slots):
-        return
-    size = sum(s.stored().numel() if i in picks else s.stored().nbytes for i, s in enumerate(slots))
-    if has_room or memory.find_room(host, size):
-        with host.lend(slots) as lent:
-            weights = narrowing.narrowed(lent, picks)
-            sources = [*tensors_of(weights), *_derived(unit, tensors_of(lent))]
-            bound = _bound(unit, weights, derived.copy_at_once(number, sources))
-        derived.groups[number] = bound.given, bound.derived
+    def _narrow(self, unit: Unit) -> None:
+        host, number, slots = self._host, self._numbers[unit], unit.structure.slots
+        has_room = self._derived.groups.pop(number, None) is not None
+        self._origins.watch(unit, (), ())
+        if unit.structure.problem is not None or not host.is_steady(slots):
+            return
+        origins, picks = self._origins_of(slots), unit.fp8_picks(host)
+        stored = [slot.stored() for slot in slots]
+        size = sum(t.numel() if index in picks else t.nbytes for index, t in enumerate(stored))
+        if origins is not None and (has_room or memory.find_room(host, size)):
+            self._origins.watch(unit, origins, ())
+            with host.lend(slots) as lent:
+                weights = narrowing.narrowed(lent, picks)
+                sources = [*tensors_of(weights), *_derived(unit, tensors_of(lent))]
+                bound = _bound(unit, weights, self._derived.copy_at_once(number, sources))
+            self._derived.groups[number] = bound.given, bound.derived
 
 
 def unbind(units: Sequence[Unit]) -> None:
@@ -111,8 +160,19 @@ def unbind(units: Sequence[Unit]) -> None:
         unit.held = None
 
 
+def _has_gaps(unit: Unit, tensor: Tensor) -> bool:
+    """Compiled code would get a dense copy of it, which nothing watches."""
+    if not isinstance(unit, Region) or tensor.is_contiguous():
+        return False
+    return bool(storage_start(densify(tensor)[0]) != storage_start(tensor))
+
+
 def _repacks(unit: Unit) -> bool:
     return isinstance(unit, Rewritten) and unit.rewrite.derive is None
+
+
+def _derives(unit: Unit) -> bool:
+    return isinstance(unit, Rewritten) and unit.rewrite.derive is not None
 
 
 def _derived(unit: Unit, tensors: Sequence[Tensor]) -> list[Tensor]:

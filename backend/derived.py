@@ -28,7 +28,7 @@ class DerivedWeights:
         return sum(tensor.nbytes for place, tensor in tensors if not self._fits(place, tensor))
 
     def copy(self, place: Hashable, source: Tensor) -> Tensor:
-        """The buffer for this place in the model, channels-last if 4D. `commit` fills it."""
+        """The buffer for this place in the model, channels-last if 4D. `fill` fills it."""
         if not self._fits(place, source):
             layout = torch.channels_last if source.ndim == 4 else torch.contiguous_format
             with torch.inference_mode(False):  # the next run may be outside inference mode
@@ -40,7 +40,7 @@ class DerivedWeights:
         return self._buffers[place]
 
     def copy_at_once(self, number: int, sources: Sequence[Tensor]) -> list[Tensor]:
-        """So that the sources need not last until `commit`."""
+        """So that the sources need not last until the next `fill`."""
         copies = [self.copy((number, index), source) for index, source in enumerate(sources)]
         self.fill()
         return copies
@@ -49,7 +49,6 @@ class DerivedWeights:
         """Buffers that were not asked for since the last commit go."""
         self._buffers = {place: self._buffers[place] for place in self._used}
         self._used = set()
-        self.fill()
 
     def fill(self) -> None:
         pending, self._pending = self._pending, []

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import __version__, fingerprint, kernels, upkeep
+from . import __version__, devices, fingerprint, kernels, upkeep
 from .attention import AttentionTuner
 from .backlog import Backlog
 from .block_graphs import BlockGraphs
@@ -29,6 +29,9 @@ from .regions import Regions
 from .status import ModelReport, Status
 from .store import Store
 from .tally import Tally
+from .thread_turn import Turn
+
+_PATIENCE = 0.02  # seconds; to give up costs only the speed of one call
 
 
 class Kept:
@@ -39,7 +42,7 @@ class Kept:
         self.graphs, self.block_graphs = StepGraphs(status, capturer), BlockGraphs(status, capturer)
         self.pristine, self.tally = PristineWeights(), Tally()
         self.norms: Norms | None = None
-        self.turn = threading.RLock()  # a step alters the model, so threads take turns
+        self.depth = 0  # of calls of the model that are under way, on the thread whose turn it is
         #: The plan and the epoch of the weights that the copies hold and the graphs read.
         self.filled_for: Hashable = None
 
@@ -79,6 +82,12 @@ class Engine:
         self._kept: weakref.WeakKeyDictionary[nn.Module, Kept] = weakref.WeakKeyDictionary()
         self._convolutions: dict[torch.device, ChannelsLast | str] = {}
         self._capturers: dict[torch.device, Capturer] = {}
+        self._turns: dict[torch.device, Turn] = {}
+
+    def turn(self, device: torch.device) -> Turn:
+        """A step or a release needs it, since one thread's graphs read what another could free."""
+        device = devices.indexed(device)
+        return self._turns.get(device) or self._turns.setdefault(device, Turn(_PATIENCE))
 
     def kept_for(self, model: nn.Module, name: str, family: str, device: torch.device) -> Kept:
         with self._lock:
@@ -93,12 +102,12 @@ class Engine:
     def release(self, model: nn.Module) -> None:
         """Give back the optional memory of one model. Its compiled code stays."""
         if (kept := self._kept.get(model)) is not None:
-            kept.release()
+            self.turn(torch.device(kept.report.device)).soon(kept.release)
 
     def release_all(self, device: torch.device) -> None:
         for kept in self._all_kept():
             if kept.report.device == str(device):
-                kept.release()
+                self.turn(device).soon(kept.release)
 
     def holders(self, device: torch.device) -> list[nn.Module]:
         """The models for which optional memory is kept on a device."""

@@ -11,6 +11,8 @@ from .compiler import modules
 from .structure import Numbering
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+#: `Host.plain_layer`. An adapter must not change which blocks are alike.
+Plain = Callable[[nn.Module], nn.Module]
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,13 @@ class Family:
     replayable: bool = False
 
 
-def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+def repeated_blocks(model: nn.Module, plain: Plain = lambda layer: layer) -> list[nn.Module]:
     """The outermost listed blocks that occur more than once with the same weight shapes.
 
     Others of their class in their list count too: a first or last block often has a layer less.
     """
-    lists = _lists(model)
-    kinds = {block: _kind(block) for blocks in lists for block in blocks}
+    lists = _lists(model, plain)
+    kinds = {block: _kind(block, plain) for blocks in lists for block in blocks}
     counts = Counter(kinds.values())
     repeated = {block for block, kind in kinds.items() if counts[kind] > 1}
     odd = set()
@@ -60,12 +62,12 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(search(model)))
 
 
-def numbering(blocks: Sequence[nn.Module]) -> Numbering:
+def numbering(blocks: Sequence[nn.Module], plain: Plain) -> Numbering:
     """The attributes that count the blocks off. In a key, each would make a compile of its own."""
     found: dict[tuple[object, str, str], dict[nn.Module, int]] = defaultdict(dict)
     for block in blocks:
-        kind = _kind(block)
-        for path, module in block.named_modules():
+        kind = _kind(block, plain)
+        for module, path in _layers(block, plain).items():
             for name, value in modules.attributes(module):
                 if type(value) is int:
                     found[kind, path, name][module] = value
@@ -78,21 +80,38 @@ def numbering(blocks: Sequence[nn.Module]) -> Numbering:
     }
 
 
-def _lists(model: nn.Module) -> list[list[nn.Module]]:
-    holders = (holder for holder in model.modules() if isinstance(holder, _LISTS))
-    return [list(filter(_is_worth_compiling, holder.children())) for holder in holders]
+def _layers(root: nn.Module, plain: Plain) -> dict[nn.Module, str]:
+    """The root and all below it, each with the first path that leads there."""
+    paths: dict[nn.Module, str] = {}
+    waiting = [("", root)]
+    while waiting:
+        path, module = waiting.pop()
+        if (layer := plain(module)) not in paths:
+            paths[layer] = path
+            waiting += reversed([(f"{path}.{n}", child) for n, child in layer.named_children()])
+    return paths
 
 
-def _is_worth_compiling(block: nn.Module) -> bool:
+def _lists(model: nn.Module, plain: Plain) -> list[list[nn.Module]]:
+    holders = (holder for holder in _layers(model, plain) if isinstance(holder, _LISTS))
+    return [[b for b in holder.children() if _is_worth_compiling(b, plain)] for holder in holders]
+
+
+def _is_worth_compiling(block: nn.Module, plain: Plain) -> bool:
     """Single layers have nothing to fuse, and convolutions take minutes with symbolic sizes."""
     if isinstance(block, nn.ModuleList | nn.ModuleDict):
         return False
-    layers = [layer for layer in block.modules() if modules.weights(layer)]
+    layers = [layer for layer in _layers(block, plain) if modules.weights(layer)]
     spatial = any(
         isinstance(layer, nn.Conv2d | nn.Conv3d) and max(layer.kernel_size) > 1 for layer in layers
     )
     return len(layers) > 1 and not spatial
 
 
-def _kind(block: nn.Module) -> object:
-    return type(block), frozenset((name, p.shape) for name, p in block.named_parameters())
+def _kind(block: nn.Module, plain: Plain) -> object:
+    shapes = (
+        (path, name, weight.shape)
+        for layer, path in _layers(block, plain).items()
+        for name, weight in layer.named_parameters(recurse=False)
+    )
+    return type(block), frozenset(shapes)

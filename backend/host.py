@@ -52,6 +52,13 @@ class Host:
         """The part of that bookkeeping whose change means that `lend` would give other weights."""
         return ()
 
+    def plain_layer(self, module: nn.Module) -> nn.Module:
+        """The layer that does the same as `module`, given the weights that are lent for `module`.
+
+        That is how an adapter around a layer is compiled without being taken out of the model.
+        """
+        return module
+
     def twin_class(self, module: nn.Module) -> type[nn.Module]:
         """Classes that differ only in that bookkeeping may have one class of twin, and one key."""
         return type(module)
@@ -154,6 +161,14 @@ class Host:
     def lend(self, slots: Sequence[Slot]) -> "AbstractContextManager[Sequence[Weight]]":
         """The weights as eager would compute with them, on the device, for one call."""
         return nullcontext([slot.stored() for slot in slots])
+
+    def origins(self, slot: Slot) -> Sequence[Tensor]:
+        """The plain tensors through which other code can change this weight within an epoch."""
+        return [slot.stored()]
+
+    def is_current(self, slots: Sequence[Slot]) -> bool:
+        """In the middle of a step: whether the copies that the host made for them still hold."""
+        return True
 
     def moves_between_runs(self, slot: Slot, tensor: Tensor) -> bool:
         """Of a tensor that `in_place` gave. Also true if it is a copy, made for this run."""

@@ -1,21 +1,23 @@
 """Keeps the units of one run supplied with weights, and lets go of them when memory is short."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 
 from . import memory
-from .binding import bind, bind_in_fp8, unbind
+from .binding import Binding, unbind
 from .engine import Engine, Kept
 from .errors import Unsupported, is_out_of_memory, summary
 from .host import Host
 from .options import Options
 from .plan import Plan
+from .units import Unit
 
 
 class Loan:
     """Each step calls `hold`, then `refresh`, and `hand_out` unless it is replayed.
 
-    A unit that is handed nothing borrows its own weights for each call.
+    If other code runs inside the step, it also calls `renew` before each unit. A unit that is
+    handed nothing borrows its own weights for each call.
     """
 
     def __init__(self, engine: Engine, kept: Kept, host: Host, options: Options) -> None:
@@ -36,8 +38,13 @@ class Loan:
             epoch = self._kept.filled_for = None
         self._held = None if epoch is None else (plan.token, epoch)
 
-    def refresh(self, plan: Plan, *, repack: bool) -> bool:
-        """Whether our copies, and so the graphs that read them, now have this step's weights."""
+    def refresh(self, plan: Plan, *, repack: bool, whole: bool) -> bool:
+        """Whether our copies, and so the graphs that read them, now have this step's weights.
+
+        Without `whole`, weights that were written to are left for `renew`.
+        """
+        if whole and self._is_filled() and plan.origins.changed():
+            self._kept.filled_for = None
         if self._held is not None and not self._is_filled():
             self._bind(plan, repack)
         return self._is_filled()
@@ -45,6 +52,19 @@ class Loan:
     def hand_out(self, plan: Plan, *, repack: bool) -> None:
         if self._is_filled() and self._held != self._handed_out:
             self._bind(plan, repack)
+
+    def renew(self, plan: Plan, unit: Unit, *, repack: bool) -> None:
+        """Gives the unit its weights again, if other code has changed them."""
+        if unit.held is None:
+            return
+        current = plan.patched is None or self._host.is_current(unit.structure.slots)
+        if current and not plan.origins.changed_for(unit):
+            return
+        before, unit.held = unit.identity(), None
+        if not self.frugal:
+            self._supply(plan, [unit], repack, filled=False)
+        if unit.identity() != before:  # the next step sees which graphs still hold
+            self._kept.filled_for = None
 
     def economise(self) -> None:
         """Gives up all optional memory on the device, for the rest of the run."""
@@ -72,24 +92,37 @@ class Loan:
     def _bind(self, plan: Plan, repack: bool) -> None:
         kept = self._kept
         filled, kept.filled_for = self._is_filled(), None
+        if not self._supply(plan, plan.units, repack, filled=filled):
+            return
+        if self._options.precision != "fp8" or not filled:
+            kept.derived.commit()
+        identity = plan.identity()
+        if not kept.graphs.keep_only(identity):
+            kept.block_graphs.release()
+        self._handed_out = kept.filled_for = self._held
+        self.resident = identity is not None
+
+    def _supply(self, plan: Plan, units: Sequence[Unit], repack: bool, *, filled: bool) -> bool:
+        """With `filled`, our copies already have the weights of this epoch. False if it failed."""
+        kept = self._kept
+        binding = Binding(plan, self._host, kept.derived)
         try:
             if self._options.precision == "fp8":
                 kept.pristine.release()
-                bind_in_fp8(plan.units, self._host, kept.derived, filled=filled)
+                if not filled:
+                    binding.copy_in_fp8(units)
+                binding.bind_in_fp8(units)
             else:
-                bind(plan.units, self._host, kept.derived, repack=repack)
+                kept.derived.groups.clear()
+                binding.bind(units, repack=repack)
         except Exception as error:
             if not isinstance(error, Unsupported) and not is_out_of_memory(error):
                 raise
             self._engine.status.say_once(f"weights are borrowed block by block: {summary(error)}.")
             self.frugal = True
             self._give_way(plan)
-            return
-        identity = plan.identity()
-        if not kept.graphs.keep_only(identity):
-            kept.block_graphs.release()
-        self._handed_out = kept.filled_for = self._held
-        self.resident = identity is not None
+            return False
+        return True
 
     def _give_way(self, plan: Plan) -> None:
         self._take_back(plan)

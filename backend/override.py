@@ -1,55 +1,125 @@
 """Puts a function in place of a method on one object: for a `with` block, or until removed."""
 
 import inspect
+import operator
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _ABSENT = object()
+_switching = threading.Lock()
+
+
+class Substitute:
+    """What we put among an object's attributes. A copy or a pickle of that object is plain."""
+
+    #: What other code had put there, which is then the original.
+    foreign: Any
+    _name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.foreign is not None:
+            return operator.getitem, ((self.foreign,), 0)
+        return getattr, (self._owner(), self._name)  # the copy has no attributes yet at that point
+
+    def _owner(self) -> object:
+        raise NotImplementedError
 
 
 class Override:
-    """`handler(original, args, kwargs)` answers the calls, and sees the object unaltered."""
+    """`handler(original, args, kwargs)` answers this thread's calls. Others get the original.
 
-    def __init__(self, owner: object, name: str, handler: Callable[..., Any]) -> None:
-        self._attributes, self._name, self._handler = vars(owner), name, handler
-        self._original = getattr(owner, name)
-        self._shadowed = self._attributes.get(name, _ABSENT)
-        self._active = False
+    Of a thread's overrides for one method the latest is called first, unless it is `innermost`.
+    """
+
+    def __init__(
+        self, owner: object, name: str, handler: Callable[..., Any], *, innermost: bool = False
+    ) -> None:
+        self._owner, self._name, self._innermost = owner, name, innermost
+        self.handler = handler
+        self.awaited: int | None = None  # the thread, while that is not inside the handler
 
     def __enter__(self) -> None:
-        self._active = True
-        self._attributes[self._name] = self
+        with _switching:
+            found = vars(self._owner).get(self._name)
+            switch = found if isinstance(found, _Switch) else _Switch(self._owner, self._name)
+            others = switch.overrides
+            switch.overrides = [*others, self] if self._innermost else [self, *others]
+            self._switch, self.awaited = switch, threading.get_ident()
+            switch.settle()
 
     def __exit__(self, *_: object) -> None:
-        self._active = False
-        self._withdraw()
+        with _switching:
+            switch, self.awaited = self._switch, None
+            switch.overrides = [other for other in switch.overrides if other is not self]
+            switch.settle()
+
+
+@contextmanager
+def together(overrides: Iterable[Override]) -> Iterator[None]:
+    """For the hundreds in a step, where an `ExitStack` would take as long as they do."""
+    entered = []
+    try:
+        for override in overrides:
+            override.__enter__()
+            entered.append(override)
+        yield
+    finally:
+        for override in entered:
+            override.__exit__()
+
+
+class _Switch(Substitute):
+    """All overrides of one method. With only one, its handler sees the object unaltered."""
+
+    def __init__(self, owner: object, name: str) -> None:
+        self.overrides: list[Override] = []  # replaced, never changed, since calls take no lock
+        self._object, self._name, self.__wrapped__ = owner, name, getattr(owner, name)
+        self._attributes = vars(owner)
+        self._shadowed = self._attributes.get(name, _ABSENT)
+        self.foreign = None if self._shadowed is _ABSENT else _foreign(owner, name, self._shadowed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._active:  # somebody kept a reference
-            return self._original(*args, **kwargs)
-        withdrawn = self._withdraw()
-        try:
-            return self._handler(self._original, args, kwargs)
-        finally:
-            if withdrawn and self._attributes.get(self._name, _ABSENT) is self._shadowed:
-                self._attributes[self._name] = self
-
-    def _withdraw(self) -> bool:
-        """Whatever other code has put in our place meanwhile stays there."""
-        if self._attributes.get(self._name) is not self:
-            return False
-        if self._shadowed is _ABSENT:
-            del self._attributes[self._name]
+        thread, overrides = threading.get_ident(), self.overrides
+        for override in overrides:
+            if override.awaited == thread:
+                break
         else:
-            self._attributes[self._name] = self._shadowed
-        return True
+            return self.__wrapped__(*args, **kwargs)
+        with _switching:
+            override.awaited = None
+            self.settle()
+        try:
+            return override.handler(self if len(overrides) > 1 else self.__wrapped__, args, kwargs)
+        finally:
+            with _switching:
+                override.awaited = thread
+                self.settle()
+
+    def settle(self) -> None:
+        """It is in place while a call is awaited. What other code has put there meanwhile stays."""
+        attributes = self._attributes
+        present = attributes.get(self._name, _ABSENT)
+        for override in self.overrides:
+            if override.awaited is not None:
+                if present is self._shadowed:
+                    attributes[self._name] = self
+                return
+        if present is self and self._shadowed is _ABSENT:
+            del attributes[self._name]
+        elif present is self:
+            attributes[self._name] = self._shadowed
+
+    def _owner(self) -> object:
+        return self._object
 
 
-class StandIn:
+class StandIn(Substitute):
     """Takes a method's place on one module until `remove`. It does not keep the module alive.
 
-    `handler(module, original, args, kwargs)` answers the calls. A copy of the module is plain.
+    `handler(module, original, args, kwargs)` answers the calls of all threads.
     """
 
     def __init__(self, module: object, name: str, handler: Callable[..., Any]) -> None:
@@ -57,9 +127,7 @@ class StandIn:
         self.handler: Callable[..., Any] | None = handler
         # Accelerate's hooks move weights and then call this attribute, so we go inside them.
         place = f"_old_{name}" if f"_old_{name}" in vars(module) else name
-        earlier = vars(module).get(place)
-        #: What other code had put there, which is then the original.
-        self.foreign = None if earlier == _bound(module, name) else earlier
+        self.foreign = _foreign(module, name, vars(module).get(place))
         self.__signature__ = inspect.signature(_bound(module, name))
         vars(module)[place] = self
 
@@ -72,11 +140,6 @@ class StandIn:
             return original(*args, **kwargs)
         return self.handler(module, original, args, kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.foreign is not None:
-            return _first, (self.foreign,)
-        return _bound, (self._module(), self._name)
-
     def remove(self) -> None:
         """Where other code has wrapped it meanwhile, it stays, and passes calls on."""
         self.handler, module = None, self._module()
@@ -86,10 +149,22 @@ class StandIn:
                 if place == self._name and self.foreign is None:
                     del vars(module)[place]
 
+    def _owner(self) -> object:
+        return self._module()
+
+
+def is_replaced(owner: object, name: str) -> bool:
+    """Whether other code has put something in the place of this method, on this one object."""
+    return _foreign(owner, name, vars(owner).get(name)) is not None
+
+
+def _foreign(owner: object, name: str, found: object) -> object:
+    """Undoing a patch tends to leave the original behind as a bound method."""
+    if isinstance(found, _Switch):
+        return found.foreign
+    is_own = found is None or (hasattr(type(owner), name) and found == _bound(owner, name))
+    return None if is_own else found
+
 
 def _bound(module: object, name: str) -> Any:
     return getattr(type(module), name).__get__(module)
-
-
-def _first(value: object) -> object:
-    return value

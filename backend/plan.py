@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
 from torch import nn
 
 from .classes import Classes
 from .compiler import modules
+from .compiler.writes import TensorWatch
 from .families import Family, numbering, repeated_blocks
 from .host import Host
+from .origins import Origins
 from .structure import Structure
 from .units import Layer, Region, Rewritten, Unit
 from .values import LIBRARIES, describe
@@ -19,9 +22,11 @@ class Plan:
     def __init__(self, model: nn.Module, family: Family, host: Host) -> None:
         self.model, self.classes = model, Classes(host)
         self._family, self._host = family, host
-        found = [] if family.regions else repeated_blocks(model)
-        self._regions, self._numbering = set(found), numbering(found)
+        before = Watch(_all_tables(model))
+        found = [] if family.regions else repeated_blocks(model, host.plain_layer)
+        self._regions, self._numbering = set(found), numbering(found, host.plain_layer)
         self.units = list({unit.module: unit for unit in self._divide(model)}.values())
+        self.numbers = {unit: number for number, unit in enumerate(self.units)}
         self._rest = Structure(model, host, self.classes, {unit.module for unit in self.units})
         structures = [self._rest, *(unit.structure for unit in self.units)]
         # One watch over everything takes half as long as asking each structure.
@@ -39,8 +44,12 @@ class Plan:
         #: Stands for this plan where a reference to it would keep the model alive.
         self.token = object()
         stored = [slot.stored() for s in structures if not s.problem for slot in s.slots]
-        self._weights = [weight.data_ptr for weight in stored if weight.device == host.device]
-        self._addresses = self._current_addresses()
+        self._moves = TensorWatch(
+            moves=[weight for weight in stored if weight.device == host.device]
+        )
+        self.origins = Origins(host.device)
+        # Our watches begin after the reading, so they miss what another thread did meanwhile.
+        self._is_torn = before.changed()
 
     def _divide(self, module: nn.Module) -> Iterator[Unit]:
         for child in module.children():
@@ -55,7 +64,7 @@ class Plan:
                 structure = Structure(child, self._host, self.classes, inner)
                 yield Rewritten(structure, self.classes, rewrite)
                 yield from chain.from_iterable(map(self._divide, inner))
-            elif self._family.replayable and next(child.parameters(False), None) is not None:
+            elif self._family.replayable and _has_parameters(self._host.plain_layer(child)):
                 # A replay must read every weight from where we can vouch for it.
                 yield Layer(Structure(child, self._host, self.classes), self.classes)
             else:
@@ -63,14 +72,12 @@ class Plan:
 
     def changed(self) -> bool:
         return (
-            self._attributes.changed()
+            self._is_torn
+            or self._attributes.changed()
             or self._containers.changed()
             or self.classes.changed()
-            or self._addresses != self._current_addresses()  # assigning `.data` changes only this
+            or self._moves.changed()
         )
-
-    def _current_addresses(self) -> list[int]:
-        return [address() for address in self._weights]
 
     def identity(self) -> tuple[object, ...] | None:
         """Equal for two plans if one's graphs serve the other. None if a weight is not held."""
@@ -79,3 +86,12 @@ class Plan:
             return None
         keys = [unit.structure.key for unit in self.units]
         return (self._rest.key, describe(self._rest.unguarded), *keys, *addresses)
+
+
+def _all_tables(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        yield from (vars(module), *modules.tables(module))
+
+
+def _has_parameters(layer: nn.Module) -> bool:
+    return next(layer.parameters(recurse=False), None) is not None

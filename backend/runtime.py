@@ -21,18 +21,20 @@ from .kernel_builds import norms_of
 from .loan import Loan
 from .ops.int8 import Int8Step
 from .options import Options
-from .override import Override
+from .override import Override, together
 from .pacing import Pacer
 from .plan import Plan
 from .request import RunScope, form_of
 from .signature import Call
 from .step import Step
+from .thread_turn import BUSY
+from .units import Unit
 
 _LONG_RUN = 40.0  # seconds; by then a few more for tracing are not noticed
 
 
 class Run:
-    """Borrows the model until `close`. The model is only ever altered inside `step`."""
+    """Borrows the model until `close`. It differs only inside `step`, for the calling thread."""
 
     def __init__(
         self,
@@ -67,24 +69,24 @@ class Run:
         if reason := rules_everything_out(self._host.device):
             self.skip(reason)
             return forward(*args, **kwargs)
-        with self._kept.turn:
-            backlog, host, loan = self._engine.backlog, self._host, self._loan
-            if backlog.needs_vram and not loan.frugal:
-                backlog.share_vram(host)
-            if self._scope.background and (self._all_eager or self._last_counts is not None):
-                result = self._step_aside_or_in(forward, args, kwargs)
-            else:
-                result = self._planned_step(forward, args, kwargs)
-            is_long = time.monotonic() - self._started > _LONG_RUN
-            if backlog.pending and (not host.attend(backlog) or is_long) and not loan.frugal:
-                backlog.catch_up(idle=False)
-            return result
+        kept = self._kept
+        with self._engine.turn(self._host.device).taken(self._host.packages) as is_ours:
+            if not is_ours:
+                self.skip(BUSY)
+                return forward(*args, **kwargs)
+            kept.depth += 1
+            try:
+                if kept.depth > 1:  # the weights and the graphs are in use by the outer call
+                    return forward(*args, **kwargs)
+                return self._step_and_catch_up(forward, args, kwargs)
+            finally:
+                kept.depth -= 1
 
     def skip(self, reason: str) -> None:
         """Record that a whole step runs as it would without us."""
         outcomes.note_skipped(self.report, self._engine.status, reason)
 
-    def resume(self, plan: Plan) -> None:
+    def resume(self, plan: Plan | None) -> None:
         """Start from the plan of an earlier run. It is checked like any other."""
         self._plan = plan
 
@@ -92,10 +94,25 @@ class Run:
         """Gives the weights back. The plan that it returns still refers to the model."""
         plan, self._plan = self._plan, None
         self._engine.queue.rest()
-        self._loan.end(plan)
+        self._engine.turn(self._host.device).soon(partial(self._loan.end, plan))
         if (backlog := self._engine.backlog).pending and not self._host.attend(backlog):
             backlog.catch_up(idle=True)
         return plan
+
+    def _step_and_catch_up(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        backlog, host, loan = self._engine.backlog, self._host, self._loan
+        if backlog.needs_vram and not loan.frugal:
+            backlog.share_vram(host)
+        if self._scope.background and (self._all_eager or self._last_counts is not None):
+            result = self._step_aside_or_in(forward, args, kwargs)
+        else:
+            result = self._planned_step(forward, args, kwargs)
+        is_long = time.monotonic() - self._started > _LONG_RUN
+        if backlog.pending and (not host.attend(backlog) or is_long) and not loan.frugal:
+            backlog.catch_up(idle=False)
+        return result
 
     def _step_aside_or_in(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -161,7 +178,7 @@ class Run:
             repack = self._options.uses("copies") and not isinstance(step.convolutions, str)
 
             # The usual step of a repeated job is a replay, which needs no unit to have its weights.
-            is_current = loan.refresh(plan, repack=repack)
+            is_current = loan.refresh(plan, repack=repack, whole=isinstance(call, Call))
             if is_current and pure and (result := graphs.replay(step, pure)) is not None:
                 self.report.replay = "on"
                 return result
@@ -172,7 +189,8 @@ class Run:
                 stack.enter_context(self._engine.attention.active(own_kernel=own_kernel))
             stack.enter_context(self._engine.fused.active(self._options.uses("kernels")))
             stack.enter_context(step.int8.active())
-            launch = partial(self._launch, plan, forward)
+            renew = None if isinstance(call, Call) else partial(loan.renew, plan, repack=repack)
+            launch = partial(self._launch, plan, forward, renew)
             if pure is not None and loan.resident:
                 first = partial(launch, step, arguments)
                 result, self.report.replay = graphs.run(step, pure, first, launch)
@@ -220,11 +238,21 @@ class Run:
         return self._no_kernels[dtype]
 
     def _launch(
-        self, plan: Plan, forward: Callable[..., Any], step: Step, arguments: Arguments
+        self,
+        plan: Plan,
+        forward: Callable[..., Any],
+        renew: Callable[[Unit], None] | None,
+        step: Step,
+        arguments: Arguments,
     ) -> Any:
-        with ExitStack() as stack:
-            for unit in plan.units:
-                stack.enter_context(Override(unit.module, "forward", partial(unit.call, step)))
+        def call(unit: Unit, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if self._kept.depth > 1:
+                return eager(*args, **kwargs)
+            if renew is not None:
+                renew(unit)
+            return unit.call(step, eager, args, kwargs)
+
+        with together(Override(unit.module, "forward", partial(call, unit)) for unit in plan.units):
             result = forward(*arguments[0], **arguments[1])
         if not self._family.rewrites:
             return result

@@ -11,7 +11,7 @@ from .checksum import digest
 from .classes import Classes
 from .compiler import modules
 from .host import Host, Slot
-from .override import StandIn
+from .override import Substitute
 from .values import SCALARS, Positive, Sealed, describe, is_plain, package_of
 from .watch import AttributeWatch, Watch, containers_in
 from .weights.formats import Packed, PackedLinear, Weight
@@ -50,6 +50,7 @@ class Structure:
         self.containers: list[Any] = []
         self.watched: dict[nn.Module, list[str]] = {}
         self._packed: set[nn.Module] = set()
+        self._plain: dict[nn.Module, nn.Module] = {}  # by the adapter around it
         self._read(root, "", classes)
         self.key = digest("\n".join(self.lines))
         self._watches = Watch(self.containers), AttributeWatch(self.watched, host.is_bookkeeping)
@@ -58,6 +59,10 @@ class Structure:
         return self._watches[0].changed() or self._watches[1].changed()
 
     def _read(self, module: nn.Module, path: str, classes: Classes) -> None:
+        outer, module = module, self._host.plain_layer(module)
+        if outer is not module:
+            self._plain[outer] = module
+            self.containers.append(modules.child_table(outer))
         _, problem = classes.read(type(module))
         class_name, _ = classes.read(self._host.twin_class(module))
         if module is not self.root and modules.has_hooks(module):
@@ -79,7 +84,7 @@ class Structure:
                 continue
             watched.append(name)
             sealed = (module, name) in self._sealed
-            if isinstance(value, StandIn) and value.foreign is None:
+            if isinstance(value, Substitute) and value.foreign is None:
                 continue
             if type(value) in SCALARS and not sealed:
                 attributes[name] = value
@@ -107,7 +112,7 @@ class Structure:
                 texts.append(f"{name}={'positive' if positive else 'unguarded'}")
         for name, weight in modules.weights(module):
             if weight is not None:
-                self.slots.append(Slot(module, name))
+                self.slots.append(Slot(outer, name))
             texts.append(f"{name}={None if weight is None else 'tensor'}")
         for name in self._host.weight_attributes(module):
             watched.append(name)
@@ -162,6 +167,7 @@ class Structure:
     def _twin(
         self, module: nn.Module, weights: Iterator[Weight], uses: list[str] | None, hollow: bool
     ) -> nn.Module:
+        module = self._plain.get(module, module)
         if module in self._packed:
             bias = None if module.bias is None else next(weights)
             return self._packed_twin(module, next(weights), bias)

@@ -152,6 +152,9 @@ class ComfyHost(Host):
         dtype = self.compute_dtype or torch.float32
         return weights.lend(slots, self.device, dtype, dynamic=self._dynamic)
 
+    def origins(self, slot: Slot) -> list[Tensor]:
+        return weights.origins(slot)
+
     def moves_between_runs(self, slot: Slot, tensor: Tensor) -> bool:
         dtype = self.compute_dtype or torch.float32
         return weights.moves_between_runs(slot, tensor, dtype, dynamic=self._dynamic)

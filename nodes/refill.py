@@ -82,9 +82,9 @@ class Refill:
 
     def _try_merge(self, op: Any) -> None:
         """ComfyUI fills the slot again, and must come to the same bits."""
-        ours = _bytes_of(op)
+        ours = weights.bytes_in_ram(_contents(op))  # it waits for our merge; an upload would not
         weights.fill([op], self._host.device, self._host.compute_dtype)
-        if not all(map(torch.equal, ours, _bytes_of(op))):
+        if not all(map(torch.equal, ours, weights.bytes_in_ram(_contents(op)))):
             raise Differs("it merges a LoRA in another way")
 
 
@@ -93,12 +93,6 @@ def _can_be_merged(op: Any) -> bool:
     return not layers.unsupported(op) and not (
         layers.is_packed(op) and op.weight.dtype in formats.FP8
     )
-
-
-def _bytes_of(op: Any) -> list[Tensor]:
-    """Copying them to RAM also waits for our merge, which ComfyUI's upload streams would not."""
-    parts = (part for tensor in _contents(op) for part in formats.parts_of(tensor))
-    return [part.flatten().view(torch.uint8).to("cpu", copy=True) for part in parts]
 
 
 def _groups(ops: Layers) -> Iterator[Layers]:

@@ -5,7 +5,7 @@ seven of our SDXL steps. After any change of LoRA it also uploads every weight a
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -17,18 +17,41 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
+from warmstart.compiler import modules
+from warmstart.compiler.writes import TensorWatch
 from warmstart.options import Options
 from warmstart.override import Override
 from warmstart.plan import Plan
 
-from .comfyui import gguf
+from .comfyui import formats, gguf
 from .comfyui.compat import Capability, Differs, capabilities
 from .comfyui.load_effects import SIGNATURE, Effects
 from .layers import CAST
+from .weights import bytes_in_ram
 
 _ATTRIBUTE = "warmstart_last_load"
 
 Patches = dict[str, list[tuple[Any, ...]]]
+
+
+class _SmallWeights:
+    """Those without a slot. ComfyUI makes them anew in each load, which undoes any write."""
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        found = (w for m in layers if not hasattr(m, "_v") for _, w in modules.weights(m))
+        held = (weight for weight in found if weight is not None and not weight.is_meta)
+        self._tensors = [part for weight in held for part in formats.parts_of(weight)]
+        self._watch = TensorWatch(writes=self._tensors, moves=self._tensors)
+        self._loaded = bytes_in_ram(self._tensors)
+
+    def changed(self) -> bool:
+        if not self._watch.changed():
+            return False
+        now = bytes_in_ram(self._tensors)  # a kernel that only reads them can set the watch off
+        if not all(map(torch.equal, self._loaded, now)):
+            return True
+        self._watch = TensorWatch(writes=self._tensors, moves=self._tensors)
+        return False
 
 
 @dataclass
@@ -40,12 +63,15 @@ class LastLoad:
     objects: dict[str, object]
     wrapped: bool  # some weights pass through functions on each call
     layers: dict[str, nn.Module]
+    small: _SmallWeights
     #: A load by another clone, an unload and a changed layer all show in it.
     plan: Plan | None = None
 
     def holds(self, model: Any) -> bool:
         loaded = self.uuid == model.current_weight_patches_uuid and model.model_loaded_weight_memory
-        return bool(loaded) and self.plan is not None and not self.plan.changed()
+        if not loaded or self.plan is None:
+            return False
+        return not (self.plan.changed() or self.small.changed())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the model has never been loaded
@@ -136,6 +162,7 @@ class Loading:
                 objects=dict(patcher.object_patches),
                 wrapped=bool(patcher.weight_wrapper_patches),
                 layers=layers,
+                small=last.small if last and plan else _SmallWeights(layers.values()),
                 plan=plan,
             ),
         )

@@ -64,6 +64,13 @@ def is_cast_anew(slot: Slot, dtype: torch.dtype) -> bool:
     return weight.ndim == 1 and weight.dtype not in (compute_dtype(slot.module, dtype), *FP8)
 
 
+def origins(slot: Slot) -> list[Tensor]:
+    """ComfyUI reads the weight of a layer with a slot only to fill that, which ends the epoch."""
+    if _is_cast(slot) and hasattr(slot.module, "_v"):
+        return []
+    return formats.parts_of(gguf.unwrapped(slot.stored()))
+
+
 def moves_between_runs(slot: Slot, tensor: Tensor, dtype: torch.dtype, *, dynamic: bool) -> bool:
     """Under dynamic VRAM, each load makes anew all that has no place in a slot."""
     op: Any = slot.module
@@ -136,6 +143,12 @@ def _is_cast(slot: Slot) -> bool:
 
 def _ops(slots: Sequence[Slot]) -> list[Any]:
     return list({slot.module: None for slot in slots if _is_cast(slot)})
+
+
+def bytes_in_ram(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies, for comparing bit for bit. It waits for the device."""
+    parts = (part.contiguous() for tensor in tensors for part in formats.parts_of(tensor))
+    return [part.flatten().view(torch.uint8).to("cpu", copy=True) for part in parts]
 
 
 def stored_dtype(op: Any) -> torch.dtype:

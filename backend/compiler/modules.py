@@ -74,13 +74,7 @@ def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 
 def child_table(module: nn.Module) -> dict[str, Any]:
-    """Writing to it swaps a child without any of the module's own code running."""
     return module._modules
-
-
-def versions(tensors: Sequence[Tensor]) -> list[int]:
-    """Counts of the writes to each, apart from those through `.data` or in inference mode."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def contents_stamp(tensors: Sequence[Tensor]) -> list[float]:

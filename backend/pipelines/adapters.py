@@ -1,39 +1,43 @@
-"""Shows the engine a model without PEFT's layers: for each step, plain ones take their places.
+"""Keeps, for each of a model's LoRA layers, a weight with the LoRAs merged in.
 
-Those have the LoRAs merged in, so a LoRA compiles nothing and costs nothing a step. The model's own
-weights are never written to. Any adapter that cannot be merged leaves its blocks uncompiled.
+The engine reads such a layer as the plain one inside it, and is lent that weight. So a LoRA
+compiles nothing and costs nothing a step, and the model is never changed.
 """
 
 import functools
 import inspect
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
 from .. import memory
+from ..classes import Classes
 from ..compiler import modules
-from ..host import Host
-from ..values import package_of
-
-_LORA_LAYERS = "peft.tuners.lora.layer"
-
-
-class _Place(NamedTuple):
-    table: dict[str, Any]  # of the parent, which may be the model and so must not be referred to
-    name: str
-    wrapper: Any
+from ..compiler.writes import TensorWatch, can_watch
+from ..errors import Unsupported, summary
+from ..host import Host, Slot
+from ..override import Override, is_replaced, together
+from ..watch import Watch
+from . import lora_layers
+from .lora_layers import Recipe
 
 
-def without_scale(model: nn.Module, kwargs: dict[str, Any]) -> tuple[float, dict[str, Any]]:
-    """The factor that this call puts on all LoRAs, and its arguments without that."""
+def without_scale(model: nn.Module, kwargs: dict[str, Any]) -> tuple[float | None, dict[str, Any]]:
+    """The factor that this call puts on all LoRAs, and its arguments without that.
+
+    The factor is None if the model is given one, and nothing says what it does with that.
+    """
     name = _scale_argument(type(model).forward)
-    if name not in kwargs or not isinstance(kwargs[name], dict):
+    if name is None:
+        given = any(isinstance(value, dict) and "scale" in value for value in kwargs.values())
+        return None if given else 1.0, kwargs
+    if not isinstance(kwargs.get(name), dict):
         return 1.0, kwargs
     rest = dict(kwargs[name])
-    return rest.pop("scale", 1.0), {**kwargs, name: rest or None}
+    scale = rest.pop("scale", None)
+    return 1.0 if scale is None else float(scale), {**kwargs, name: rest or None}
 
 
 @functools.cache
@@ -42,121 +46,198 @@ def _scale_argument(forward: Any) -> Any:
     return inspect.getclosurevars(forward).nonlocals.get("kwargs_name")
 
 
-class MergedAdapters:
-    def __init__(self) -> None:
-        self._places: list[_Place] = []
-        self._names: list[str] = []  # of the adapters that those were found for
-        self._plain: dict[Any, nn.Module] = {}  # by wrapper
-        self._state: object = None
-        self._serial = 0
+class _Watching(Protocol):
+    def changed(self) -> bool: ...
 
-    @property
-    def bytes(self) -> int:
-        pairs = self._plain.items()
-        return sum(_weight(plain).nbytes for w, plain in pairs if plain is not w.base_layer)
+
+class _Merged(NamedTuple):
+    weight: Tensor
+    recipe: Recipe | None  # None if it must be merged again
+    watch: TensorWatch
+
+    def follows(self, recipe: Recipe) -> bool:
+        same = self.recipe is not None and self.recipe.is_same(recipe)
+        return same and not self.watch.changed()
+
+
+class Adapters:
+    """It refers to the model's layers, but not to the model."""
+
+    def __init__(self) -> None:
+        #: It changes whenever a weight may have.
+        self.epoch = 0
+        self.release()
 
     def release(self) -> None:
-        self._plain, self._state = {}, None
+        #: Why none is merged. It is all or none, since a call's scale must reach each of them once.
+        self.problem: str | None = None
+        self._recipes: dict[nn.Module, Recipe] = {}
+        self._scale: float | None = 1.0
+        self._classes = _no_classes()
+        self._watches: list[_Watching] = []
+        self.drop_copies()
 
-    def sources(self, model: nn.Module) -> list[Tensor]:
-        """Finds the adapters that a run begins with. Returns the weights that merging reads."""
-        self._names, self._places = _adapter_names(model), []
-        for parent in model.modules() if self._names else ():
-            table = modules.child_table(parent)
-            self._places += [
-                _Place(table, name, child)
-                for name, child in table.items()
-                if package_of(type(child).__module__) == "peft" and hasattr(child, "base_layer")
-            ]
-        # All are merged or none, since a call's scale must reach each of them once.
-        if any(type(place.wrapper).__module__ != _LORA_LAYERS for place in self._places):
-            self._places = []
-        return [weight for place in self._places for weight in place.wrapper.parameters()]
+    def drop_copies(self) -> None:
+        self._merged: dict[nn.Module, _Merged] = {}
+        self._confirmed: dict[tuple[nn.Module, ...], tuple[_Watching, ...]] = {}
+        if self._recipes:  # the next step must find room for them again
+            self._watches, self.epoch = [], self.epoch + 1
 
-    @contextmanager
-    def merged(
-        self, model: nn.Module, scale: float, stamp: object, host: Host
-    ) -> Iterator[tuple[bool, int]]:
-        """Yields whether no adapter is left, and a number that changes with the weights."""
-        places = [place for place in self._places if place.table.get(place.name) is place.wrapper]
-        if _adapter_names(model) != self._names:  # one was loaded in the middle of the run
-            places = []
-        state = (scale, stamp, [_state(place.wrapper) for place in places])
-        if state != self._state and not torch.is_grad_enabled():
-            self._serial += 1
-            self._state, wrappers = None, [place.wrapper for place in places]
-            self._plain = self._merge(wrappers, scale, host)
-            self._state = state
-        usable = bool(self._plain) and state == self._state and not torch.is_grad_enabled()
+    def distrust(self) -> None:
+        """All copies are to be filled again. The buffers stay, and so do the CUDA graphs."""
+        self._merged = {layer: m._replace(recipe=None) for layer, m in self._merged.items()}
+        self.epoch += 1
+
+    def follow(self, model: nn.Module, scale: float | None, host: Host) -> bool:
+        """Call it before each step. True if other layers are now read as plain ones."""
+        if not (self._watches or self._recipes or scale != 1 or hasattr(model, "peft_config")):
+            return False  # an adapter that is there all the same keeps its block uncompiled
+        if self._watches and scale == self._scale and not _any_changed(self._watches):
+            return False
+        before, self._scale = self._recipes, scale
         try:
-            for table, name, wrapper in places if usable else ():
-                table[name] = self._plain[wrapper]
-            yield usable or not _adapter_names(model), self._serial
-        finally:
-            for table, name, wrapper in places if usable else ():
-                table[name] = wrapper
+            self._recipes, self.problem = self._read(model, host), None
+        except Exception as error:  # another thread may be changing the layers just now
+            self._recipes, self.problem = {}, summary(error)
+        self._merged = {layer: m for layer, m in self._merged.items() if self._has_loras(layer)}
+        self._confirmed = {}
+        self.epoch += 1
+        return before.keys() != self._recipes.keys()
 
-    def _merge(self, wrappers: list[Any], scale: float, host: Host) -> dict[Any, nn.Module]:
-        """All of them, or none. Buffers are used again, so that CUDA graphs stay valid."""
-        earlier, self._plain = self._plain, {}
-        if not all(_can_merge(wrapper, host.device) for wrapper in wrappers):
-            return {}
-        buffers = {
-            w: _weight(p) for w, p in earlier.items() if w in wrappers and p is not w.base_layer
-        }
-        del earlier
-        needed = [wrapper for wrapper in wrappers if _active(wrapper)]
-        missing = sum(w.base_layer.weight.nbytes for w in needed if w not in buffers)
-        if missing and not memory.find_room(host, missing):
-            return {}
-        plain = {wrapper: wrapper.base_layer for wrapper in wrappers}
-        for wrapper in needed:
-            base = wrapper.base_layer
-            total = base.weight.to(torch.promote_types(base.weight.dtype, torch.float32), copy=True)
-            for name in _active(wrapper):
-                total.add_(wrapper.get_delta_weight(name), alpha=scale)
-            with torch.inference_mode(False):  # the next run may be outside inference mode
-                weight = buffers[wrapper] if wrapper in buffers else torch.empty_like(base.weight)
-            weights = {"weight": weight.copy_(total), "bias": base.bias}
-            plain[wrapper] = modules.assemble(
-                type(base), dict(modules.attributes(base)), weights, {}
-            )
+    def sources(self) -> list[Tensor]:
+        """The weights that merging reads."""
+        return [tensor for recipe in self._recipes.values() for tensor in recipe.tensors]
+
+    def with_scale(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """The model's `forward`, in which layers that run as they are get the call's scale."""
+        layers, scale = list(self._recipes), cast(float, self._scale)
+
+        def override(layer: nn.Module) -> Override:
+            handler = functools.partial(lora_layers.call_scaled, layer, scale)
+            return Override(layer, "forward", handler, innermost=True)
+
+        def scaled(*args: Any, **kwargs: Any) -> Any:
+            with together(map(override, layers)):
+                return forward(*args, **kwargs)
+
+        return scaled if layers and scale != 1 else forward
+
+    def plain_layer(self, module: Any) -> nn.Module:
+        plain: nn.Module = module.base_layer if module in self._recipes else module
         return plain
 
+    def has_copy(self, slot: Slot) -> bool:
+        return slot.name == "weight" and slot.module in self._merged
 
-def _adapter_names(model: nn.Module) -> list[str]:
-    return list(getattr(model, "peft_config", ()))
-
-
-def _weight(layer: Any) -> Tensor:
-    weight: Tensor = layer.weight
-    return weight
-
-
-def _active(wrapper: Any) -> list[str]:
-    """The adapters that are not in the base layer's weight already."""
-    if wrapper.disable_adapters or wrapper.merged:
-        return []
-    return [name for name in wrapper.active_adapters if name in wrapper.scaling]
-
-
-def _state(wrapper: Any) -> Hashable:
-    base = wrapper.base_layer
-    scales = tuple((name, wrapper.scaling[name]) for name in _active(wrapper))
-    flags = wrapper.disable_adapters, wrapper.merged, modules.has_hooks(wrapper)
-    return wrapper, scales, flags, modules.has_hooks(base), vars(base).get("padding_mode")
-
-
-def _can_merge(wrapper: Any, device: torch.device) -> bool:
-    base = wrapper.base_layer
-    if type(base) not in (nn.Linear, nn.Conv2d) or type(base.weight) is not nn.Parameter:
-        return False
-    if base.weight.dtype.itemsize < 2 or (wrapper.disable_adapters and wrapper.merged):
-        return False  # the second makes PEFT change the weight in its next call
-    for name in _active(wrapper):
-        dropout = wrapper.lora_dropout[name]
-        random = dropout.training and getattr(dropout, "p", 0)
-        if name in wrapper.lora_variant or wrapper.lora_bias[name] or random:
+    def is_current(self, slots: Sequence[Slot]) -> bool:
+        """Reading a block's layers takes a millisecond, so it is done only after a change."""
+        layers = tuple(s.module for s in slots if s.name == "weight" and s.module in self._recipes)
+        if not layers:
+            return True
+        if self._classes.changed():
+            self._classes, self._confirmed = _no_classes(), {}
+        if any(is_replaced(layer, "forward") for layer in layers):  # ours may have been there
             return False
-    hooked = any(modules.has_hooks(m) or "forward" in vars(m) for m in wrapper.modules())
-    return not hooked and all(weight.device == device for weight in wrapper.parameters())
+        if layers in self._confirmed and not _any_changed(self._confirmed[layers]):
+            return True
+        self._confirmed.pop(layers, None)
+        settings = *lora_layers.watch(layers), lora_layers.watch_scales(layers)
+        try:
+            recipes = [self._recipe(Slot(layer, "weight")) for layer in layers]
+        except Unsupported:
+            return False
+        watches = *settings, _watch_weights(recipes)
+        if all(map(self._is_merged_from, layers, recipes)):
+            self._confirmed[layers] = watches
+        return layers in self._confirmed
+
+    def kept_weight(self, slot: Slot) -> Tensor | None:
+        """None if no copy could be kept up to date."""
+        try:
+            recipe = self._recipe(slot)
+        except Unsupported:
+            return None
+        if slot.name != "weight":
+            return slot.stored()
+        earlier = self._merged.pop(slot.module, None)
+        if recipe is None:
+            return slot.stored()
+        if earlier is None or not earlier.follows(recipe):
+            if not all(map(can_watch, recipe.tensors)):
+                return None
+            watch = _watch_weights([recipe])
+            earlier = _Merged(recipe.merged(_buffer(recipe.base, earlier)), recipe, watch)
+        self._merged[slot.module] = earlier
+        return earlier.weight
+
+    def weight(self, slot: Slot) -> Tensor:
+        """For one call. Raises `Unsupported`."""
+        if (kept := self.kept_weight(slot)) is not None:
+            return kept
+        recipe = self._recipe(slot)
+        return slot.stored() if recipe is None else recipe.merged(torch.empty_like(recipe.base))
+
+    def _is_merged_from(self, layer: nn.Module, recipe: Recipe | None) -> bool:
+        if (merged := self._merged.get(layer)) is None:
+            return recipe is None
+        return recipe is not None and merged.follows(recipe)
+
+    def _recipe(self, slot: Slot) -> Recipe | None:
+        """As the layer is now. None if no LoRA acts on this weight."""
+        if slot.name != "weight" or slot.module not in self._recipes:
+            return None
+        recipe = self._read_layer(slot.module)
+        return recipe if recipe.scales else None
+
+    def _read_layer(self, layer: nn.Module) -> Recipe:
+        if self._scale is None:
+            raise Unsupported("the model applies the call's scale in a way of its own")
+        return lora_layers.read(layer, self._scale, self._classes)
+
+    def _has_loras(self, layer: nn.Module) -> bool:
+        return layer in self._recipes and bool(self._recipes[layer].scales)
+
+    def _read(self, model: nn.Module, host: Host) -> dict[nn.Module, Recipe]:
+        """Each watch begins before the reading, so that no change can slip in between."""
+        if self._classes.changed():
+            self._classes = _no_classes()
+        self._watches = []
+        tables = Watch(map(modules.child_table, model.modules()))
+        layers = list(filter(lora_layers.is_adapter, model.modules()))
+        self._watches = [tables, self._classes, *lora_layers.watch(layers)]
+        scales = lora_layers.watch_scales(layers)
+        recipes = {layer: self._read_layer(layer) for layer in layers}
+        if any(recipe.base.device != host.device for recipe in recipes.values()):
+            self._watches.append(TensorWatch(moves=[recipe.base for recipe in recipes.values()]))
+            raise Unsupported("its weights are offloaded")
+        active = {layer: recipe for layer, recipe in recipes.items() if recipe.scales}
+        missing = sum(r.base.nbytes for layer, r in active.items() if layer not in self._merged)
+        if missing and not memory.find_room(host, missing):
+            raise Unsupported("there is no room for the merged weights")
+        # Not before, since diffusers scales layers that are not merged in each step.
+        self._watches += [scales, _watch_weights(active.values())]
+        return recipes
+
+
+def _no_classes() -> Classes:
+    """For a host that owns no package, so that a patch by diffusers' code would count too."""
+    return Classes(Host(torch.device("cpu")))
+
+
+def _watch_weights(recipes: Iterable[Recipe | None]) -> TensorWatch:
+    tensors = [t for recipe in recipes if recipe and recipe.scales for t in recipe.tensors]
+    return TensorWatch(writes=tensors, moves=tensors)
+
+
+def _any_changed(watches: Iterable[_Watching]) -> bool:
+    return any(watch.changed() for watch in watches)
+
+
+def _buffer(like: Tensor, earlier: _Merged | None) -> Tensor:
+    """The earlier one if that fits, so that CUDA graphs stay valid."""
+    if earlier is not None:
+        have = earlier.weight
+        if (have.shape, have.dtype, have.device) == (like.shape, like.dtype, like.device):
+            return have
+    with torch.inference_mode(False):  # the next run may be outside inference mode
+        return torch.empty_like(like)

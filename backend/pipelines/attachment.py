@@ -1,5 +1,6 @@
 """Hooks the engine into a pipeline's models, or into one module, and takes it out again."""
 
+import copy
 import functools
 import weakref
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ from ..override import StandIn
 from ..status import log
 from .denoiser import Denoiser
 from .host import is_from_diffusers
-from .process import turn
+from .process import pipeline_turn
 
 _COMPONENTS = ("unet", "transformer", "transformer_2", "controlnet", "vae")
+_PIPELINE_PACKAGES = frozenset({"diffusers", "transformers", "accelerate", "peft"})
 # The models own these, since these can refer back to the models.
 _stand_ins: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[StandIn]] = (
     weakref.WeakKeyDictionary()
@@ -87,6 +89,14 @@ def _denoiser(model: nn.Module) -> Denoiser | None:
     return _denoisers[model]() if model in _denoisers else None
 
 
+def _beside(pipeline: Any) -> Any:
+    """The same models, for a call that begins while another is paused in the middle of its run."""
+    likeness = copy.copy(pipeline)
+    if "scheduler" in vars(pipeline):
+        vars(likeness)["scheduler"] = copy.deepcopy(pipeline.scheduler)
+    return likeness
+
+
 @functools.cache
 def _with_runs(plain: Any) -> type:
     """A class of the same name, whose calls tell the engine where a run begins and ends."""
@@ -95,11 +105,11 @@ def _with_runs(plain: Any) -> type:
     def call(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
         models, steps = list(_models(pipeline)), kwargs.get("num_inference_steps")
         device = getattr(pipeline, "_execution_device", None) or next(models[0].parameters()).device
-        with turn(device), ExitStack() as runs:
+        with pipeline_turn(device).taken(_PIPELINE_PACKAGES) as is_ours, ExitStack() as runs:
             for model in models:
                 if (denoiser := _denoiser(model)) is not None:
                     runs.enter_context(denoiser.running(pipeline, steps))
-            return plain.__call__(pipeline, *args, **kwargs)
+            return plain.__call__(pipeline if is_ours else _beside(pipeline), *args, **kwargs)
 
     def reduce(pipeline: Any, protocol: int) -> Any:
         return object.__new__, (plain,), vars(pipeline)  # a copy is plain, as its models are

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..errors import Unsupported
 from ..options import Options
 from ..override import StandIn
+from ..thread_turn import BUSY
 from ..vae import reading, reports, stages
 from ..vae.coder import Coder
 from ..vae.features import Norm
@@ -23,7 +24,7 @@ from ..vae.reading import exactly, only_silu, require
 from ..vae.speedup import Speedup
 from ..vae.stages import Stage
 from .host import PipelineHost
-from .process import engine, turn
+from .process import engine
 
 
 def stand_ins(vae: Any, options: Options) -> list[StandIn]:
@@ -47,19 +48,19 @@ class _Half:
             decodes = half is vae.decoder
             self._speedups[vae] = Speedup(engine(), half, partial(_read, half), decodes=decodes)
         speedup, device = self._speedups[vae], args[0].device
-        with turn(device):
-            name = f"{type(vae).__name__}'s {type(half).__name__}"
-            report = reports.report_for(engine(), half, name, "image", device)
+        name, host = f"{type(vae).__name__}'s {type(half).__name__}", PipelineHost(device)
+        report, reason = reports.report_for(engine(), half, name, "image", device), BUSY
+        with engine().turn(device).taken(host.packages) as is_ours:
             try:
-                result = speedup.call(PipelineHost(device), forward, args, kwargs)
+                if is_ours:
+                    result = speedup.call(host, forward, args, kwargs)
+                    reports.note_fast(report, *speedup.latest)
+                    return result
             except Unsupported as error:
                 reason = str(error)
-            else:
-                reports.note_fast(report, *speedup.latest)
-                return result
-            reports.note_eager(engine(), report, reason)
-            engine().status.count({"eager_calls": 1})
-            return forward(*args, **kwargs)
+        reports.note_eager(engine(), report, reason)
+        engine().status.count({"eager_calls": 1})
+        return forward(*args, **kwargs)
 
 
 def _read(part: Any) -> Coder:

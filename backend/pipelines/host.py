@@ -15,6 +15,8 @@ from ..errors import Unsupported
 from ..fingerprint import source_digest
 from ..host import Arguments, Host, Slot
 from ..values import package_of
+from .adapters import Adapters
+from .lora_layers import OTHER_KIND, is_adapter
 
 # They have no settings of their own, and end in torch's attention function.
 _PROCESSORS = {
@@ -37,9 +39,9 @@ class PipelineHost(Host):
     packages = frozenset({"diffusers", "huggingface_hub"})  # the second decorates some methods
     version = source_digest(Path(__file__))
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, adapters: Adapters | None = None) -> None:
         super().__init__(device)
-        self.epoch: Hashable = 0
+        self._adapters = adapters or Adapters()
         self._estimate = 0
 
     def note_input(self, x: Tensor) -> None:
@@ -57,13 +59,16 @@ class PipelineHost(Host):
     def weight_attributes(self, module: nn.Module) -> Sequence[str]:
         return ("processor",) if "processor" in vars(module) else ()
 
+    def plain_layer(self, module: nn.Module) -> nn.Module:
+        return self._adapters.plain_layer(module)
+
     def twin_class(self, module: nn.Module) -> type[nn.Module]:
         kinds: Any = type(module), type(processor := vars(module).get("processor"))
         return _with_processor(*kinds) if _is_stock(processor) else type(module)
 
     def unsupported(self, module: nn.Module) -> str | None:
-        if package_of(type(module).__module__) == "peft":
-            return "an adapter could not be merged, for lack of room or because of its kind"
+        if is_adapter(module) or package_of(type(module).__module__) == "peft":
+            return f"an adapter could not be merged: {self._adapters.problem or OTHER_KIND}"
         if "processor" in vars(module) and not _is_stock(processor := vars(module)["processor"]):
             return f"its attention processor is not a usual one ({type(processor).__name__})"
         if any(type(w) not in (Tensor, nn.Parameter) for w in module.parameters(recurse=False)):
@@ -91,16 +96,23 @@ class PipelineHost(Host):
         return arguments
 
     def hold_weights(self) -> AbstractContextManager[Hashable | None]:
-        return nullcontext(self.epoch)
+        return nullcontext(self._adapters.epoch)
 
     def in_place(self, slots: Sequence[Slot]) -> list[Tensor] | None:
-        weights = [slot.stored() for slot in slots]
-        return weights if all(weight.device == self.device for weight in weights) else None
+        weights = [self._adapters.kept_weight(slot) for slot in slots]
+        ready = [w for w in weights if w is not None and w.device == self.device]
+        return ready if len(ready) == len(slots) else None
 
     def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[list[Tensor]]:
-        if (weights := self.in_place(slots)) is None:
+        if any(slot.stored().device != self.device for slot in slots):
             raise Unsupported("its weights are offloaded")
-        return nullcontext(weights)
+        return nullcontext([self._adapters.weight(slot) for slot in slots])
+
+    def origins(self, slot: Slot) -> list[Tensor]:
+        return [] if self._adapters.has_copy(slot) else [slot.stored()]
+
+    def is_current(self, slots: Sequence[Slot]) -> bool:
+        return self._adapters.is_current(slots)
 
 
 def _is_stock(processor: object) -> bool:

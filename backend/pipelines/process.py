@@ -2,16 +2,18 @@
 
 import functools
 import threading
-from collections import defaultdict
 
 import torch
 
 from .. import devices
 from ..engine import Engine
 from ..options import store_override, user_store
+from ..thread_turn import Turn
+
+_PATIENCE = 1.0  # seconds; a callback that is merely slow should not let a second call in
 
 _making = threading.Lock()
-_turns: defaultdict[torch.device, threading.RLock] = defaultdict(threading.RLock)
+_turns: dict[torch.device, Turn] = {}
 
 
 def engine() -> Engine:
@@ -24,8 +26,6 @@ def _make_engine() -> Engine:
     return Engine(store_override() or user_store())
 
 
-def turn(device: torch.device) -> threading.RLock:
-    """Threads take turns on a device. Work of another thread would spoil a graph's capture."""
-    device = devices.indexed(device)
-    with _making:
-        return _turns[device]
+def pipeline_turn(device: torch.device) -> Turn:
+    """Calls of pipelines take turns, since a call changes its scheduler and may move its models."""
+    return _turns.setdefault(devices.indexed(device), Turn(_PATIENCE))

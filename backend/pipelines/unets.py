@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..channels_last import ChannelsLast, is_plain_3x3, transposed
 from ..families import Family, Rewrite
 from ..host import Arguments
+from .lora_layers import base_of
 
 OUTPUTS = {UNet2DConditionModel: UNet2DConditionOutput, ControlNetModel: ControlNetOutput}
 _USUAL_ARGUMENTS = 3  # the latent, the timestep and the prompt; pipelines name the rest
@@ -44,7 +45,8 @@ def _put_on_device(holder: Any, place: int | str, device: torch.device) -> None:
 
 
 def _is_stock(layer: Any, kind: type[nn.Module]) -> bool:
-    return type(layer) is kind and getattr(layer, "bias", True) is not None
+    """An adapter around it is merged into it, or else keeps the whole block uncompiled."""
+    return type(base := base_of(layer)) is kind and getattr(base, "bias", True) is not None
 
 
 def _is_plain_resnet(block: Any) -> bool:
@@ -69,7 +71,7 @@ def _resnet(ops: ChannelsLast, block: Any, input_tensor: Tensor, temb: Tensor) -
 def _is_plain_upsample(block: Any) -> bool:
     plain = type(block) is Upsample2D and block.interpolate and block.norm is None
     conv = getattr(block, "conv", None)
-    return plain and _is_stock(conv, nn.Conv2d) and is_plain_3x3(block.conv)
+    return plain and _is_stock(conv, nn.Conv2d) and is_plain_3x3(base_of(conv))
 
 
 def _upsample(

@@ -142,6 +142,19 @@ def test_load_that_does_more_is_never_skipped(monkeypatch, more):
     assert len(loads) > before and set(capabilities.off) == {Capability.SKIPPING}
 
 
+def test_write_to_a_small_weight_lasts_until_the_next_load_and_a_read_costs_no_load(monkeypatch):
+    jobs, loads = Jobs(), extend_load(monkeypatch, lambda _: None)
+    jobs.root.small.weight.fill_(1)
+    jobs.check(0.5, 1.0, 0.2)
+    before = len(loads)
+    jobs.root.small.weight.data_ptr()  # as a Triton kernel would
+    jobs.check(0.3)
+    assert len(loads) == before
+    jobs.root.small.weight.data.neg_()
+    jobs.check(0.4)
+    assert jobs.root.small.weight.tolist() == [1] * 4
+
+
 def test_first_cast_of_a_lora_on_narrower_weights_turns_nothing_off():
     jobs = Jobs()
     for layer in jobs.layers:

@@ -1,9 +1,16 @@
+import comfy.model_patcher
 import comfy.ops
 import pytest
 import torch
+from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock, Upsample
 
-from plugin.nodes import layers, weights
+from plugin.nodes import layers, unet_rewrites, weights
+from plugin.nodes.host import ComfyHost
+from plugin.nodes.progress import Progress
+from support.toys import Session
+from warmstart.engine import Engine
 from warmstart.errors import Unsupported
+from warmstart.families import Family
 from warmstart.host import Slot
 
 CPU = torch.device("cpu")
@@ -68,3 +75,34 @@ def test_changed_internals_are_a_reason_to_run_eagerly(monkeypatch):
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda *args, **kwargs: (1, 2, 3))
     with pytest.raises(Unsupported, match=r"ComfyUI .* does not work as expected"):
         lend(linear())
+
+
+class Convolving(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = ResBlock(32, 8, 0, operations=comfy.ops.manual_cast)
+        self.up = Upsample(32, True, operations=comfy.ops.manual_cast)
+        for weight in self.eval().requires_grad_(False).parameters():
+            weight.normal_(std=0.1)
+
+    def forward(self, x, time):
+        return self.up(self.block(x, time))
+
+
+@pytest.mark.parametrize("precision", ["default", "fp8"])
+@torch.inference_mode()
+def test_weights_written_during_a_run_take_effect(tmp_path, precision):
+    net, inputs = Convolving(), (torch.randn(1, 32, 4, 6), torch.randn(1, 8))
+    patcher = comfy.model_patcher.ModelPatcher(net, CPU, CPU)
+    host = ComfyHost(patcher, torch.float32, Progress(None))
+    family = Family("UNet", (torch.nn.Identity,), unet_rewrites.ALL, replayable=True)
+    with Session(Engine(tmp_path), net, host=host, family=family, precision=precision) as step:
+        for write in (
+            lambda: None,
+            net.block.in_layers[2].weight.data.neg_,
+            net.up.conv.weight.data.neg_,
+            lambda: net.load_state_dict(Convolving().state_dict()),
+        ):
+            write()
+            torch.testing.assert_close(step(*inputs), net(*inputs), rtol=1e-4, atol=1e-4)
+            assert step.counted["kernel_calls"] == 2 and step.report.copy_bytes > 0

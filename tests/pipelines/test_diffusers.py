@@ -2,26 +2,35 @@
 
 import copy
 import gc
+import pickle
+import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 
 import diffusers
 import peft
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor
+from peft.tuners.lora import layer as lora_layers
 
 import warmstart
 from support import pipelines
 from support.pipelines import image
 from support.workflows import error
+from warmstart import memory
 from warmstart.compile_queue import CompileQueue
 from warmstart.engine import Engine
-from warmstart.pipelines import process
+from warmstart.loan import Loan
+from warmstart.pipelines import adapters, process
+from warmstart.provenance import Recorder
+from warmstart.runtime import Run
 from warmstart.vae.first_use import Trial
 
 ATTENTION = ["to_q", "to_k", "to_v"]
+MIXED = ["to_q", "to_v", "conv1", "upsamplers.0.conv", "conv_in", "linear_2"]
+SCALED = {"cross_attention_kwargs": {"scale": 0.6}}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -30,12 +39,18 @@ def engine(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(process, "_make_engine", lambda: own)
         patch.setattr(Trial, "race", lambda *_: None)  # on a CPU the plain VAE would win
+        patch.setattr(memory, "may_keep_between_runs", lambda _: True)  # as on a GPU
         yield own
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@cache
+def mixed_lora(seed):
+    return pipelines.lora(pipelines.sd15, 2, MIXED, seed)
 
 
 class Pair:
@@ -47,16 +62,75 @@ class Pair:
         for pipe in (self.ours, self.plain):
             action(pipe)
 
-    def compare(self, *, compiled=True, **settings):
+    def compare(self, *, compiled=True, call=image, **settings):
         before = warmstart.snapshot()["counters"]
-        result = image(self.ours, **settings)
+        result = call(self.ours, **settings)
         status = warmstart.snapshot()
         self.counted = {name: n - before[name] for name, n in status["counters"].items()}
-        assert error(result, image(self.plain, **settings)) < self.tolerance
+        assert error(result, call(self.plain, **settings)) < self.tolerance
         if compiled:
             counted = self.counted
             assert counted["eager_calls"] == 0 < counted["compiled_calls"], status["messages"]
         return result
+
+    def load(self):
+        weights = mixed_lora(0)
+        self.change(lambda pipe: pipe.load_lora_weights(copy.deepcopy(weights), adapter_name="a"))
+        return self
+
+
+def after_first_step(action):
+    def callback(pipe, step, time, values):
+        if step == 0:
+            action(pipe)
+        return values
+
+    return {"callback_on_step_end": callback}
+
+
+def step_after(action, pipe):
+    """The UNet's next result in the middle of a run. On a GPU there is a graph for it by then."""
+    results = []
+
+    def act(pipe):
+        results.extend(denoise(pipe) for _ in range(7 if pipe.device.type == "cuda" else 0))
+        action(pipe)
+        results.append(denoise(pipe))
+
+    image(pipe, output_type="latent", **after_first_step(act))
+    return results[-1]
+
+
+def once_inside(block, action):
+    """In the middle of the next step."""
+
+    def hook(*_):
+        handle.remove()
+        action()
+
+    handle = block.register_forward_pre_hook(hook)
+
+
+def on_another_thread(function, *args):
+    """A hang fails the test, and does not keep the process alive."""
+    result = Future()
+
+    def work():
+        try:
+            result.set_result(torch.no_grad()(function)(*args))
+        except Exception as failure:
+            result.set_exception(failure)
+
+    threading.Thread(target=work, daemon=True).start()
+    return result.result(timeout=60)
+
+
+def denoise(pipe, **settings):
+    """One call of a pipeline's UNet, or of a UNet."""
+    unet = getattr(pipe, "unet", pipe)
+    x, prompt = (torch.linspace(-20, 20, n, device=unet.device).sin() for n in (768, 160))
+    with torch.no_grad():
+        return unet(x.view(2, 4, 8, 12), 500, prompt.view(2, 5, 16), **settings).sample
 
 
 @pytest.mark.parametrize("family", ["sd15", "sdxl", "sd3", "flux"])
@@ -147,6 +221,226 @@ def test_lora_can_change_in_the_middle_of_a_run(device):
         return values
 
     pair.compare(num_inference_steps=5, callback_on_step_end=fade)
+
+
+def test_weights_written_in_a_callback_take_effect(device):
+    pair = Pair(pipelines.sd15, device)
+    other = pipelines.seeded(copy.deepcopy(pair.plain.unet), 7).state_dict()
+
+    def flip(pipe):
+        for weight in pipe.unet.parameters():
+            if weight.ndim == 4:
+                weight.data.copy_(weight.flip(-1))
+
+    previous = denoise(pair.plain)
+    for write in (flip, lambda pipe: pipe.unet.load_state_dict(other)):
+        with torch.inference_mode():
+            result = pair.compare(call=partial(step_after, write))
+        assert error(result, previous) > 0.1
+        assert device == "cpu" or pair.counted["replays"] > 1
+        previous = result
+
+
+def test_weight_of_the_vae_written_between_two_calls_takes_effect():
+    pair, latent = Pair(pipelines.sd15), torch.randn(1, 4, 8, 12)
+    for _ in range(2):
+        with torch.inference_mode():
+            assert error(*(p.vae.decode(latent).sample for p in (pair.ours, pair.plain))) < 2e-4
+            pair.change(lambda pipe: pipe.vae.decoder.conv_in.weight.data.neg_())
+    report = process.engine().kept_for(pair.ours.vae.decoder, "", "", torch.device("cpu")).report
+    assert report.state == "compiled"
+
+
+@pytest.mark.parametrize(
+    ("make", "targets"), [(pipelines.sd15, MIXED), (pipelines.flux, ["to_q", "x_embedder"])]
+)
+def test_ordinary_run_merges_and_copies_nothing_again(device, monkeypatch, make, targets):
+    pipe, epochs, own = warmstart.compile(make().to(device)), [], Loan._supply
+    pipe.load_lora_weights(pipelines.lora(make, 2, targets))
+    settings = {"num_inference_steps": 6 if device == "cuda" else 2, "output_type": "latent"}
+    image(pipe, **settings)
+
+    def supply(loan, *args, filled):
+        epochs.extend([] if filled else [loan._held])
+        return own(loan, *args, filled=filled)
+
+    monkeypatch.setattr(Loan, "_supply", supply)
+    before = warmstart.snapshot()["counters"]["compiled_calls"]
+    image(pipe, **settings)
+    assert not epochs and warmstart.snapshot()["counters"]["compiled_calls"] > before
+
+
+def test_fused_lora_can_be_disabled():
+    pair = Pair(pipelines.sd15).load()
+    pair.change(lambda pipe: pipe.fuse_lora())
+    fused = pair.compare(call=denoise)
+    pair.change(lambda pipe: pipe.disable_lora())
+    assert error(pair.compare(compiled=False, call=denoise), fused) > 0.1
+    pair.compare(call=denoise)
+
+
+@pytest.mark.parametrize(
+    ("device", "from_file"),
+    [("cpu", False), ("cpu", True), pytest.param("cuda", False, marks=pytest.mark.gpu)],
+)
+def test_lora_can_be_hot_swapped_in_a_callback(device, from_file):
+    pair = Pair(pipelines.sd15, device).load()
+    for weight in pair.ours.unet.parameters() if from_file else ():
+        weight.data = torch.from_numpy(weight.detach().numpy())  # torch does not own such memory
+
+    def swap(pipe):
+        pipe.load_lora_weights(copy.deepcopy(mixed_lora(9)), adapter_name="a", hotswap=True)
+
+    before = denoise(pair.plain)
+    assert error(pair.compare(call=partial(step_after, swap)), before) > 0.1
+    assert device == "cpu" or pair.counted["replays"] > 1
+
+
+def _dilate(conv, *others):
+    for layer in (conv, *others):
+        layer.dilation = layer.padding = (2, 2)
+
+
+def _patch_forward(layer):
+    own = layer.forward
+    layer.forward = lambda x: own(x).tanh()
+
+
+@pytest.mark.parametrize(
+    ("change", "compiled"),
+    [
+        (lambda layer: _dilate(layer.base_layer, layer.lora_A.a), True),
+        (lambda layer: _dilate(layer.base_layer), False),
+        (lambda layer: setattr(layer.base_layer, "padding_mode", "circular"), False),
+        (lambda layer: layer.lora_B.a.register_forward_hook(lambda *seen: -seen[2]), False),
+        (lambda layer: _patch_forward(layer.lora_A.a), False),
+        (_patch_forward, False),
+        (lambda layer: layer.lora_dropout.update({"a": torch.nn.Tanh()}), False),
+        (lambda layer: layer.lora_B.a.weight.data.neg_(), True),
+    ],
+    ids=["dilation", "base", "padding", "hook", "inner", "forward", "dropout", "write"],
+)
+def test_later_change_to_a_layer_with_a_lora_takes_effect(change, compiled):
+    pair = Pair(pipelines.sd15).load()
+    before = pair.compare(call=denoise)
+    pair.change(lambda pipe: change(pipe.unet.down_blocks[0].resnets[0].conv1))
+    assert error(pair.compare(compiled=compiled, call=denoise), before) > 10 * pair.tolerance
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("kind", [lora_layers.Linear, lora_layers.Conv2d, torch.nn.Identity])
+def test_replaced_forward_of_a_loras_class_takes_effect(monkeypatch, kind, first):
+    pair, own = Pair(pipelines.sd15).load(), kind.forward
+    before = denoise(pair.plain if first else pair.ours)
+    monkeypatch.setattr(kind, "forward", lambda layer, x: own(layer, x) / 2)
+    assert error(pair.compare(compiled=False, call=denoise), before) > 10 * pair.tolerance
+    assert any(f"replaced {kind.__name__}.forward" in m for m in warmstart.snapshot()["messages"])
+    monkeypatch.undo()
+    pair.compare(call=denoise)
+
+
+def test_replaced_merging_of_pefts_does_not_reach_an_unfused_lora(monkeypatch):
+    monkeypatch.setattr(lora_layers.Linear, "get_delta_weight", lambda *_: torch.zeros(()))
+    Pair(pipelines.sd15).load().compare(compiled=False, call=denoise)
+
+
+def test_hook_can_change_a_lora_in_the_middle_of_a_step():
+    pair = Pair(pipelines.sd15).load()
+
+    def change(unet):
+        unet.set_adapters("a", -2.0)
+        unet.up_blocks[0].resnets[0].conv1.lora_A.a.weight.data.mul_(3)
+
+    pair.change(lambda pipe: once_inside(pipe.unet.mid_block, partial(change, pipe.unet)))
+    pair.compare(call=denoise)
+
+
+def test_scale_reaches_the_loras_of_blocks_that_run_uncompiled():
+    pair = Pair(pipelines.sd15).load()
+    pair.change(lambda pipe: pipe.unet.mid_block.resnets[0].norm1.register_forward_hook(_no_hook))
+    pair.compare(call=denoise, **SCALED)
+    report = process.engine().kept_for(pair.ours.unet, "", "", torch.device("cpu")).report
+    assert report.uncompiled == {"a layer inside has a forward hook": 1}
+
+
+def test_scale_reaches_the_loras_of_a_model_that_applies_it_itself(monkeypatch):
+    monkeypatch.setattr(adapters, "_scale_argument", lambda _: None)  # as in older diffusers
+    pair = Pair(pipelines.sd15).load()
+    unscaled = pair.compare(call=denoise)
+    assert error(pair.compare(compiled=False, call=denoise, **SCALED), unscaled) > 0.1
+
+
+def _no_hook(*_):
+    pass
+
+
+@pytest.mark.parametrize(
+    "action", [lambda pipe: pipe.set_adapters("a", -2.0), lambda pipe: pipe.unload_lora_weights()]
+)
+def test_another_thread_can_change_loras_during_a_step(action):
+    pair = Pair(pipelines.sd15).load()
+    pair.change(
+        lambda pipe: once_inside(pipe.unet.mid_block, partial(on_another_thread, action, pipe))
+    )
+    pair.compare(compiled=False, call=denoise)
+    pair.compare(call=denoise)
+
+
+def test_another_thread_sees_the_plain_model_during_a_step():
+    pair, seen = Pair(pipelines.sd15).load(), {}
+    unet = pair.ours.unet
+
+    def look():
+        before = warmstart.snapshot()["counters"]["compiled_calls"]
+        seen.update(lora=peft.get_peft_model_state_dict(unet, adapter_name="a"))
+        seen.update(copy=copy.deepcopy(unet), pickle=pickle.dumps(unet), result=denoise(unet))
+        assert warmstart.snapshot()["counters"]["compiled_calls"] == before
+
+    once_inside(unet.mid_block, partial(on_another_thread, look))
+    pair.compare(compiled=False, call=denoise, **SCALED)
+    assert pair.counted["compiled_calls"] > 0
+    expected = peft.get_peft_model_state_dict(pair.plain.unet, adapter_name="a")
+    torch.testing.assert_close(seen["lora"], expected)
+    assert b"warmstart" not in seen["pickle"]
+    for result in (seen["result"], denoise(seen["copy"]), denoise(pickle.loads(seen["pickle"]))):
+        assert torch.equal(result, denoise(pair.plain))
+
+
+@pytest.mark.parametrize("inside_a_step", [False, True])
+def test_callback_or_hook_can_wait_for_models_on_another_thread(inside_a_step):
+    pair, latent, results = Pair(pipelines.sd15), torch.randn(1, 4, 8, 12), []
+
+    def use(pipe):
+        whole = image(pipe, 3)
+        return pipe.vae.decode(latent).sample, denoise(pipe), whole
+
+    def wait(_=None):
+        results.extend(on_another_thread(use, pair.ours))
+
+    if inside_a_step:
+        once_inside(pair.ours.unet.mid_block, wait)
+    before = warmstart.snapshot()["counters"]["compiled_calls"]
+    results.append(image(pair.ours, **after_first_step(id if inside_a_step else wait)))
+    with torch.no_grad():
+        expected = *use(pair.plain), image(pair.plain)
+    assert max(error(*two) for two in zip(results, expected, strict=True)) < pair.tolerance
+    assert warmstart.snapshot()["counters"]["compiled_calls"] > before
+
+
+def test_step_with_a_scaled_lora_runs_no_code_that_would_rule_out_a_capture(monkeypatch):
+    pair, launch, refusals = Pair(pipelines.sd15).load(), Run._launch, []
+    pair.compare(call=denoise)
+
+    def recorded(run, *args):
+        recorder = Recorder(args[-2].host, ())
+        try:
+            return recorder.call(launch, run, *args)
+        finally:
+            refusals.append(recorder.refusals)
+
+    monkeypatch.setattr(Run, "_launch", recorded)
+    pair.compare(call=denoise, **SCALED)
+    assert refusals == [[]]
 
 
 def test_controlnet_at_any_strength(device):
