@@ -33,7 +33,12 @@ def _rope(
     ALL_HEADS: tl.constexpr,
     ALL_WIDTH: tl.constexpr,
 ) -> None:
-    token, sample = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    token, sample = tl.program_id(0), tl.program_id(1)
+    # Asked for first, so that it arrives during the norm. A remainder in 64 bits would be slow.
+    place = sample % matrix_samples * matrix_tokens + (first + token) % matrix_tokens
+    entry = tl.arange(0, 2 * ALL_WIDTH)
+    matrix = tl.load(matrices + place.to(tl.int64) * 2 * WIDTH + entry, entry < 2 * WIDTH)
+    token, sample = token.to(tl.int64), sample.to(tl.int64)
     head, channel = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, ALL_WIDTH)[None, :]
     present = channel < WIDTH
     if HALVES:  # the two channels of a pair become neighbours in the tile
@@ -47,14 +52,10 @@ def _rope(
     elif NORMED:
         value *= tl.rsqrt(tl.sum(value * value) / NORMED + eps)
         value *= tl.load(weight + head * WIDTH + channel, used).to(tl.float32)
-    token += first
-    place = sample % matrix_samples * matrix_tokens + token % matrix_tokens
-    entry = tl.arange(0, 2 * ALL_WIDTH)
-    matrix = tl.load(matrices + place * 2 * WIDTH + entry, entry < 2 * WIDTH).to(tl.float32)
-    of_even, of_odd = matrix.reshape(1, ALL_WIDTH // 2, 2, 2).split()
+    of_even, of_odd = matrix.to(tl.float32).reshape(1, ALL_WIDTH // 2, 2, 2).split()
     even, odd = value.reshape(ALL_HEADS, ALL_WIDTH // 2, 1, 2).split()
     rotated = (of_even * even + of_odd * odd).reshape(ALL_HEADS, ALL_WIDTH)
-    out += ((sample * tokens + token) * HEADS + head) * WIDTH + channel
+    out += ((sample * tokens + first + token) * HEADS + head) * WIDTH + channel
     tl.store(out, rotated.to(x.dtype.element_ty), used)
 
 
