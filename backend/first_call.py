@@ -54,7 +54,9 @@ def check(call: Call, fast: Block, own: Block, weights: Sequence[Weight]) -> Non
         compare(call.with_tensors(list(scaled)))
 
 
-def own_block(root: nn.Module, replaced: Mapping[nn.Module, nn.Module]) -> Block:
+def own_block(
+    root: nn.Module, forward: Callable[..., Any], replaced: Mapping[nn.Module, nn.Module]
+) -> Block:
     """The host's layers with the host's weights, apart from those that must not run twice."""
 
     def likeness(module: Any) -> Any:
@@ -68,7 +70,7 @@ def own_block(root: nn.Module, replaced: Mapping[nn.Module, nn.Module]) -> Block
 
     def block(call: Call) -> Any:
         args, kwargs = call.rebuild()
-        return type(root).forward(likeness(root), *args, **kwargs)
+        return (likeness(root).forward if replaced else forward)(*args, **kwargs)
 
     return block
 

@@ -295,4 +295,6 @@ def rules_everything_out(device: torch.device) -> str | None:
         return "autocast is on"
     if modules.has_global_hooks():
         return "a forward hook is registered for all modules"
+    if mode := modules.foreign_mode():
+        return f"other code intercepts torch's functions ({mode})"
     return None

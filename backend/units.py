@@ -39,9 +39,12 @@ from .request import Request, form_of
 from .signature import Call
 from .step import Step
 from .structure import Structure
+from .values import package_of
 from .weights import narrowing
 from .weights.formats import Packed, Weight, rebuilt, tensors_of
 from .weights.inputs import Weights
+
+Forward = Callable[..., Any]
 
 
 class Bound:
@@ -97,7 +100,7 @@ class Unit:
         """The positions of the weights that it takes in fp8, at that precision."""
         return []
 
-    def call(self, step: Step, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
         """Stands in for the module's `forward`."""
         raise NotImplementedError
 
@@ -140,15 +143,17 @@ class Unit:
                 bound = bound.widened(step.host.compute_dtype)
             yield bound
 
-    def _own_block(self, step: Step, bound: Bound, inner: Sequence[nn.Module] = ()) -> Block:
+    def _own_block(
+        self, step: Step, bound: Bound, eager: Forward, inner: Sequence[nn.Module] = ()
+    ) -> Block:
         """What a first call is compared with. Blocks in the `inner` lists are left out."""
         replaced: dict[nn.Module, nn.Module] = {blocks: nn.ModuleList() for blocks in inner}
         if step.options.precision == "fp8":  # the host has no block with such weights
-            return first_call.own_block(bound.twin, replaced)
+            return first_call.own_block(bound.twin, bound.twin.forward, replaced)
         for layer, callout in self.structure.callouts.items():
             replaced[layer] = OpaqueLinear(callout, layer)
             vars(replaced[layer]).update(step.host.stand_in_attributes())
-        return first_call.own_block(self.module, replaced)
+        return first_call.own_block(self.module, eager, replaced)
 
     def _note_slow(self, step: Step, reason: str) -> None:
         if self.is_block:
@@ -158,11 +163,11 @@ class Unit:
 class _BlockCall:
     """One call of a region, which eager can take up wherever compiled code left it."""
 
-    def __init__(self, arguments: Arguments, exchange: Exchange) -> None:
-        self.arguments, self.exchange = arguments, exchange
+    def __init__(self, eager: Forward, arguments: Arguments, exchange: Exchange) -> None:
+        self.eager, self.arguments, self.exchange = eager, arguments, exchange
         self.prepared = arguments
 
-    def finish(self, forward: Callable[..., Any]) -> Any:
+    def finish(self, forward: Forward) -> Any:
         if not self.exchange.answers:
             return forward(*self.arguments[0], **self.arguments[1])
         args, kwargs = Call(self.prepared).rebuild()
@@ -175,8 +180,8 @@ class Region(Unit):
 
     _fp8_picks: list[int] | None = None
 
-    def call(self, step: Step, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call = _BlockCall((args, kwargs), Exchange(self.structure.callouts.values()))
+    def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
+        call = _BlockCall(eager, (args, kwargs), Exchange(self.structure.callouts.values()))
         with closing(call.exchange), nullcontext() if step.capturing else step.pacer.paced():
             return self._attempt(step, partial(self._run, step, call), partial(call.finish, eager))
 
@@ -202,7 +207,7 @@ class Region(Unit):
         known = step.scope.eager_calls
         with self._borrowed(step, private=split or checking) as bound:
             try:
-                own = self._own_block(step, bound) if checking else None
+                own = self._own_block(step, bound, call.eager) if checking else None
                 return self._compiled(step, call, bound, own)
             except (NoCode, Diverged) as error:
                 passing = isinstance(error, NoCode) and error.for_now
@@ -252,11 +257,11 @@ class Layer(Unit):
 
     is_block = False
 
-    def call(self, step: Step, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        fast = partial(self._run, step, (args, kwargs))
+    def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
+        fast = partial(self._run, step, eager, (args, kwargs))
         return self._attempt(step, fast, partial(eager, *args, **kwargs))
 
-    def _run(self, step: Step, arguments: Arguments) -> Any:
+    def _run(self, step: Step, eager: Forward, arguments: Arguments) -> Any:
         if self.held is None:
             raise Unsupported("its weights are not resident")
         return self.held.twin.forward(*arguments[0], **arguments[1])
@@ -271,10 +276,13 @@ class Rewritten(Layer):
         super().__init__(structure, classes)
         self.rewrite = rewrite
 
-    def _run(self, step: Step, arguments: Arguments) -> Any:
+    def _run(self, step: Step, eager: Forward, arguments: Arguments) -> Any:
         ops = step.convolutions
         if isinstance(ops, str):
-            return self._without_kernels(step, arguments, ops)
+            if self.held is None:
+                raise Unsupported(ops)
+            self._note_slow(step, ops)
+            return super()._run(step, eager, arguments)
         nested = self.rewrite.inner_list is not None
         key = self.structure.key, step.host.compute_dtype, step.host.device, _first_dtype(arguments)
         verdict = step.verdicts.get(key)
@@ -284,19 +292,13 @@ class Rewritten(Layer):
             raise Unsupported(verdict.problem)
         with self._borrowed(step, private=nested or verdict is None) as bound:
             if verdict is None:
-                verdict = step.verdicts[key] = self._judge(step, ops, bound, arguments)
+                verdict = step.verdicts[key] = self._judge(step, ops, bound, eager, arguments)
                 if verdict.problem is not None:
                     raise Unsupported(verdict.problem)
             step.provenances.add(verdict.provenance)
             # Inner blocks may run patches, so they cannot be started again.
             with nullcontext() if nested else recovering_from_memory():
                 return self._fast(step, ops, bound, arguments)
-
-    def _without_kernels(self, step: Step, arguments: Arguments, reason: str) -> Any:
-        if self.held is None:
-            raise Unsupported(reason)
-        self._note_slow(step, reason)
-        return super()._run(step, arguments)
 
     def _fast(self, step: Step, ops: ChannelsLast, bound: Bound, arguments: Arguments) -> Tensor:
         step.counts["kernel_calls"] += 1
@@ -310,19 +312,22 @@ class Rewritten(Layer):
             result = forward(*arguments[0], **arguments[1])
         return result.contiguous() if step.usual_layout else result
 
-    def _judge(self, step: Step, ops: ChannelsLast, bound: Bound, arguments: Arguments) -> Verdict:
+    def _judge(
+        self, step: Step, ops: ChannelsLast, bound: Bound, eager: Forward, arguments: Arguments
+    ) -> Verdict:
         if step.capturing:
             raise Unsupported("a function changed during the capture")
         inner = [getattr(self.module, name) for name in [self.rewrite.inner_list] if name]
         hollow = self.structure.twin(bound.given, hollow=True)
-        recorder, problem = Recorder(step.host, self.structure.packages, code_only=True), None
+        packages = {package_of(type(layer).__module__) for layer in self.module.modules()}
+        recorder, problem = Recorder(step.host, packages, code_only=True), None
 
         def fast(call: Call) -> Any:
             args, kwargs = call.rebuild()
             return recorder.call(self.rewrite.forward, ops, hollow, *args, **kwargs)
 
         try:
-            own = partial(recorder.call, self._own_block(step, bound, inner))
+            own = partial(recorder.call, self._own_block(step, bound, eager, inner))
             first_call.check(Call(arguments), fast, own, bound.given)
         except checks.Mismatch as error:
             problem = f"its kernels were dropped: {error}"

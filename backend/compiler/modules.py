@@ -5,8 +5,9 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, overrides
 from torch.nn.modules import module as module_globals
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 #: The method that `to`, `cpu`, `half` and their like all go through.
@@ -20,6 +21,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_global_hooks() -> bool:
     return bool(module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks)
+
+
+def foreign_mode() -> str | None:
+    """The class of a mode that gives torch's functions another meaning on this thread, if any."""
+    modes = (*overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())
+    return next((type(m).__name__ for m in modes if type(m).__name__ != "DeviceContext"), None)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -48,7 +48,7 @@ def check(block, fault, x):
     fast = copy.deepcopy(block).float()
     FAULTS[fault](fast)
     weights = list(block.parameters())
-    own = first_call.own_block(block, {})
+    own = first_call.own_block(block, block.forward, {})
     first_call.check(
         Call(((x,), {})), lambda c: fast(c.tensors[0].float()).to(x.dtype), own, weights
     )

@@ -16,7 +16,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import toys
 from support.toys import Session, Stack, tokens
@@ -249,3 +251,24 @@ def test_function_of_torch_that_is_replaced_by_another_is_compiled(quick_engine,
         assert follows(step) == "compiled"
         monkeypatch.setattr(torch.Tensor, "sin", torch.Tensor.cos)
         assert follows(step) == "compiled"
+
+
+class Halving(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result * 0.5 if func is F.gelu else result
+
+
+class HalvingBelow(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result * 0.5 if func is torch.ops.aten.gelu.default else result
+
+
+@pytest.mark.parametrize("mode", [Halving, HalvingBelow])
+def test_mode_that_intercepts_torchs_functions_sees_them_all(quick_engine, mode):
+    with Session(quick_engine, Stack(Usual)) as step:
+        with torch.device("cpu"):
+            assert follows(step) == "compiled"
+        with mode():
+            assert mode.__name__ in follows(step)
