@@ -50,6 +50,9 @@ class Structure:
         self.containers: list[Any] = []
         self.watched: dict[nn.Module, list[str]] = {}
         self._packed: set[nn.Module] = set()
+        # A twin is made from these, since another thread may be changing the modules by then.
+        self._weights: dict[nn.Module, dict[str, bool]] = {}  # whether each is there
+        self._children: dict[nn.Module, dict[str, nn.Module | None]] = {}
         self._plain: dict[nn.Module, nn.Module] = {}  # by the adapter around it
         self._read(root, "", classes)
         self.key = digest("\n".join(self.lines))
@@ -110,10 +113,11 @@ class Structure:
                 attributes[name] = _POSITIVE if positive else _UNGUARDED
                 unguarded.append(value)
                 texts.append(f"{name}={'positive' if positive else 'unguarded'}")
-        for name, weight in modules.weights(module):
-            if weight is not None:
+        self._weights[module] = {name: w is not None for name, w in modules.weights(module)}
+        for name, is_there in self._weights[module].items():
+            if is_there:
                 self.slots.append(Slot(outer, name))
-            texts.append(f"{name}={None if weight is None else 'tensor'}")
+            texts.append(f"{name}={'tensor' if is_there else None}")
         for name in self._host.weight_attributes(module):
             watched.append(name)
             self.containers += containers_in(getattr(module, name, None))
@@ -124,7 +128,8 @@ class Structure:
             class_name, texts = f"packed {module.in_features} to {module.out_features}", names
         self.lines.append(f"{path or '.'}: {class_name} {' '.join(sorted(texts))}")
 
-        for name, child in modules.children(module):
+        self._children[module] = dict(modules.children(module))
+        for name, child in self._children[module].items():
             if child is None or child in self._outside:
                 self.lines.append(f"{path}.{name}: {type(child).__name__}")
             elif self._split and self._host.is_opaque(child):
@@ -185,11 +190,11 @@ class Structure:
             elif isinstance(value, list | dict | set):
                 value = copy.deepcopy(value)
             attributes[name] = value
-        own = {name: None if w is None else next(weights) for name, w in modules.weights(module)}
+        own = {n: next(weights) if there else None for n, there in self._weights[module].items()}
         if isinstance(own.get("weight"), Packed):
             return self._packed_twin(module, own["weight"], own.get("bias"))
         children = {}
-        for name, child in modules.children(module):
+        for name, child in self._children[module].items():
             if child in self._outside:
                 child = nn.ModuleList() if hollow else child
             elif child in self.callouts:

@@ -11,9 +11,11 @@ from torch.testing import assert_close
 
 from support import toys
 from support.toys import Session
+from warmstart.classes import Classes
 from warmstart.families import Family
 from warmstart.override import Override
 from warmstart.plan import Plan
+from warmstart.structure import Structure
 from warmstart.thread_turn import Turn
 
 X = toys.tokens()
@@ -82,6 +84,14 @@ def test_plan_is_not_trusted_if_the_model_changed_while_it_was_read():
     net = toys.Stack()
     assert Plan(net, Family(), Interrupted(torch.device("cpu"))).changed()
     assert not Plan(net, Family(), toys.ToyHost(torch.device("cpu"))).changed()
+
+
+def test_twin_is_of_the_block_as_it_was_read():
+    block, host = toys.Stack().blocks[0], toys.ToyHost(torch.device("cpu"))
+    structure, expected = Structure(block, host, Classes(host)), block(X)
+    weights = [slot.stored() for slot in structure.slots]
+    block.up, block.down.bias = nn.Identity(), None
+    assert torch.equal(structure.twin(weights)(X), expected)
 
 
 def test_work_that_cannot_get_the_turn_is_done_when_its_holder_leaves(elsewhere):
