@@ -30,6 +30,7 @@ _ENGINE_FILES = (
     "compiler/products.py",
     "compiler/recording.py",
     "compiler/symbols.py",
+    "compiler/vocabulary.py",
     "fusion/*.py",
     "guards/*.py",
     "kernels/reference.py",

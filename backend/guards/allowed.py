@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..compiler import vocabulary
 from ..values import SCALARS
 
 
@@ -24,13 +25,9 @@ def _names(text: str) -> frozenset[str]:
 
 
 _LOGGING = _names("debug error info warning warning_once")
-_PURE_MODULES = _names("""
+_PURE_MODULES = _names(vocabulary.MODULES) | _names("""
     abc cmath collections collections.abc contextlib enum fractions _functools functools itertools
-    math numbers _operator operator typing typing_extensions warnings _warnings torch._C._fft
-    torch._C._linalg torch._C._nn torch._C._special torch._tensor torch.amp.autocast_mode
-    torch.autograd.function torch.autograd.grad_mode torch.autograd.profiler
-    torch.cuda.amp.autocast_mode torch.functional torch.nn.attention torch.nn.functional
-    torch.nn.parameter torch.nn.utils.rnn torch.utils.checkpoint
+    math numbers _operator operator typing typing_extensions _warnings warnings
 """)
 _PURE_NAMES = {
     "builtins": _names("""
@@ -42,28 +39,12 @@ _PURE_NAMES = {
     "logging": _LOGGING,
     "numpy": _names("arange array float32 float64 ndarray"),
     "types": _names("SimpleNamespace"),
-    # These answer from the precision flags, the machine, or the conditions for any compiled code.
-    "torch": _names("""
-        _assert _check are_deterministic_algorithms_enabled get_default_dtype is_autocast_enabled
-        is_grad_enabled is_tensor sym_float sym_int sym_max sym_min
-    """),
-    "torch._C": _names("_SDPBackend"),
-    "torch._jit_internal": _names("boolean_dispatch.<locals>.fn is_scripting"),
-    "torch.backends.cuda": _names("""
-        _SDPAParams can_use_cudnn_attention can_use_efficient_attention can_use_flash_attention
-    """),
-    "torch.compiler": _names("is_compiling is_dynamo_compiling is_exporting"),
-    "torch.cuda": _names(
-        "get_device_capability get_device_properties is_available is_bf16_supported"
-    ),
-    "torch.onnx": _names("is_in_onnx_export"),
-    "torch.jit._trace": _names("is_tracing"),
+    **{module: _names(text) for module, text in vocabulary.NAMES.items()},
 }
-_STATELESS = _names("""
+_STATELESS = frozenset(vocabulary.REGISTERED) | _names("""
     builtins.NotImplementedType builtins.classmethod_descriptor builtins.wrapper_descriptor
     collections._tuplegetter _collections._tuplegetter numpy._ArrayFunctionDispatcher numpy.ufunc
-    operator.itemgetter types.GenericAlias types.UnionType typing torch._library.custom_ops
-    torch._ops
+    operator.itemgetter types.GenericAlias types.UnionType typing
 """)
 _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType
 _REFLECTING = _names("""
@@ -103,7 +84,7 @@ def use_of(value: Any) -> Use:
     pure = (
         module in _PURE_MODULES
         or name in _PURE_NAMES.get(module, ())
-        or name.startswith(("_VariableFunctionsClass.", "TensorBase."))  # torch's operators
+        or name.startswith(vocabulary.BUILT_IN)
         or module.startswith("torch.nn.modules.")
         or (is_class and (module == "torch" or issubclass(value, BaseException)))
         or (module == "builtins" and not is_class and _is_method_of_pure_type(name))

@@ -17,6 +17,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .. import swaps
+from ..compiler import vocabulary
 from ..values import LIBRARIES, cell_value, code_digest, package_of
 from .allowed import is_constant, is_special, origin
 
@@ -170,7 +171,7 @@ def outline(value: Any, path: str, seen: dict[int, tuple[str, object]]) -> str:
     name = ".".join(origin(value))
     if isinstance(value, types.FunctionType):
         return f"{name} {code_digest(value.__code__)}"
-    if name.startswith("torch._ops."):
+    if name.startswith(vocabulary.REGISTERED):
         return str(value)
     return f"{name}({', '.join(outline(part, path, seen) for part in parts_of(value))})"
 
