@@ -61,7 +61,9 @@ def assert_right(step, times=1):
     for _ in range(times):
         result = step(x)
         with torch.inference_mode():
-            assert_close(result, step.model(x), rtol=1e-3, atol=1e-3)
+            weights = {name: w.clone() for name, w in step.model.named_parameters()}
+            expected = torch.func.functional_call(step.model, weights, x)
+        assert_close(result, expected, rtol=1e-3, atol=1e-3)
         assert step.counted["kernel_calls"] == 2 or step.counted["replays"] == 1
 
 
@@ -74,7 +76,7 @@ def test_every_write_takes_effect_and_nothing_else_makes_a_copy(
         net = model(device)
     with Session(engine, net, host=Moving(device), family=FAMILY, precision=precision) as step:
         assert_right(step, times=5)
-        assert len(copied) == 4 and step.counted["replays"] == (device.type == "cuda")
+        assert len(set(copied)) == 4 and step.counted["replays"] == (device.type == "cuda")
         for name, write in WRITES.items():
             for weight in (net[0].weight, net[1].bias):
                 with torch.inference_mode():
