@@ -166,6 +166,7 @@ class Run:
         self, plan: Plan, forward: Callable[..., Any], arguments: Arguments, call: Call | str
     ) -> Any:
         step, loan, graphs = self._new_step(plan, arguments), self._loan, self._kept.graphs
+        step.is_pure = isinstance(call, Call)
         with ExitStack() as stack:
             stack.callback(self._finish, plan, step)
             try:
@@ -178,7 +179,7 @@ class Run:
             repack = self._options.uses("copies") and not isinstance(step.convolutions, str)
 
             # The usual step of a repeated job is a replay, which needs no unit to have its weights.
-            is_current = loan.refresh(plan, repack=repack, whole=isinstance(call, Call))
+            is_current = loan.refresh(plan, repack=repack, whole=step.is_pure)
             if is_current and pure and (result := graphs.replay(step, pure)) is not None:
                 self.report.replay = "on"
                 return result
@@ -189,7 +190,7 @@ class Run:
                 stack.enter_context(self._engine.attention.active(own_kernel=own_kernel))
             stack.enter_context(self._engine.fused.active(self._options.uses("kernels")))
             stack.enter_context(step.int8.active())
-            renew = None if isinstance(call, Call) else partial(loan.renew, plan, repack=repack)
+            renew = None if step.is_pure else partial(loan.renew, plan, repack=repack)
             launch = partial(self._launch, plan, forward, renew)
             if pure is not None and loan.resident:
                 first = partial(launch, step, arguments)

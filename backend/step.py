@@ -38,6 +38,8 @@ class Step:
     #: Set if the step cannot be replayed whole, but its blocks can.
     block_graphs: "BlockGraphs | None" = None
     capturing: bool = False
+    #: No other code runs inside it, so what was true at its start stays true.
+    is_pure: bool = False
 
     counts: Counter[str] = field(default_factory=Counter)
     #: By the id of each block that ran: None, or why it ran the slower way.

@@ -109,7 +109,7 @@ class Unit:
         try:
             if self.structure.problem is not None:
                 raise Unsupported(self.structure.problem)
-            if self.structure.changed() or self._own_classes.changed():
+            if not step.is_pure and (self.structure.changed() or self._own_classes.changed()):
                 raise Unsupported("other code changed it in the middle of a step")
             return fast()
         except Unsupported as error:
