@@ -35,7 +35,11 @@ _PLUMBING_MODULES = (
 # These hand addresses to native code. Only the operators in front of them can be traced.
 _LAUNCHING_MODULES = ("comfy_kitchen.backends", "comfy_kitchen.registry")
 _ADAPTERS = (stand_ins, attention, patches, split_patches)
-_PLUMBING_FUNCTIONS = ("cast_bias_weight", "uncast_bias_weight")
+_PLUMBING_FUNCTIONS = {
+    "comfy.ops": ("cast_bias_weight", "uncast_bias_weight"),
+    # A ControlNet gives it no options, so its layers use the default dictionary for their notes.
+    "comfy.ldm.modules.diffusionmodules.openaimodel": ("forward_timestep_embed",),
+}
 
 
 def family_name(patcher: Any) -> str:
@@ -99,7 +103,7 @@ class ComfyHost(Host):
     def is_plumbing(self, module_name: str, function: str) -> bool:
         return (
             module_name.startswith(_PLUMBING_MODULES)
-            or (module_name == "comfy.ops" and function in _PLUMBING_FUNCTIONS)
+            or function in _PLUMBING_FUNCTIONS.get(module_name, ())
             or super().is_plumbing(module_name, function)
         )
 

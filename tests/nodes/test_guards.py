@@ -6,6 +6,7 @@ import comfy.ops
 import pytest
 import torch
 import torch.nn.functional as F
+from comfy.cldm.cldm import ControlNet
 from comfy.ldm.flux.model import Flux
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy.ldm.modules.diffusionmodules import openaimodel
@@ -21,6 +22,11 @@ from warmstart.guards.recorder import Recorder
 from warmstart.plan import Plan
 
 CPU, OPS = torch.device("cpu"), comfy.ops.disable_weight_init
+UNET = dict(
+    image_size=8, in_channels=4, model_channels=32, channel_mult=[1, 1], num_res_blocks=[1, 1],
+    use_spatial_transformer=True, transformer_depth=[0, 0], transformer_depth_output=[0] * 4,
+    transformer_depth_middle=1, context_dim=16, num_heads=2, legacy=False, operations=OPS,
+)  # fmt: skip
 
 
 def seeded(model):
@@ -39,12 +45,7 @@ def host_of(model):
 @pytest.fixture(scope="module")
 def unet(tmp_path_factory):
     """A run that has made its first step, and a function that makes another."""
-    model = seeded(openaimodel.UNetModel(
-        image_size=8, in_channels=4, out_channels=4, model_channels=32, channel_mult=[1, 1],
-        num_res_blocks=[1, 1], use_spatial_transformer=True, transformer_depth=[0, 0],
-        transformer_depth_output=[0] * 4, transformer_depth_middle=1, context_dim=16, num_heads=2,
-        legacy=False, operations=OPS,
-    ))  # fmt: skip
+    model = seeded(openaimodel.UNetModel(out_channels=4, **UNET))
     inputs = torch.randn(1, 4, 4, 4), torch.tensor([500.0]), torch.randn(1, 3, 16)
 
     def both():
@@ -138,3 +139,17 @@ def test_step_that_reads_what_no_guard_can_see_is_not_captured(flux):
     flux.params.default_ref_method = contextvars.ContextVar("method")
     with pytest.raises(Unsupported, match=r"Flux\.params\.default_ref_method"):
         record_step(flux)
+
+
+def test_controlnets_step_can_be_captured_and_other_sizes_leave_that_graph_valid(monkeypatch):
+    monkeypatch.setattr("comfy.ldm.modules.attention.optimized_attention", attention_pytorch)
+    net = seeded(ControlNet(hint_channels=3, **UNET))
+
+    def step(side):
+        x, hint = torch.randn(1, 4, side, side), torch.randn(1, 3, 8 * side, 8 * side)
+        return x, hint, torch.ones(1), torch.randn(1, 3, 16)
+
+    (recorder := Recorder(host_of(net))).call(net.forward, *step(4))
+    provenance = recorder.provenance()
+    net(*step(6))
+    assert provenance.changed_state() is None

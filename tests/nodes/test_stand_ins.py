@@ -10,8 +10,7 @@ from torch.testing import assert_close
 
 from plugin.nodes import patches, stand_ins
 from warmstart.callouts import Exchange
-from warmstart.provenance import Provenance
-from warmstart.values import describe
+from warmstart.guards.provenance import Provenance
 
 
 class Calls(TorchFunctionMode, list):
@@ -47,8 +46,8 @@ def test_exact_attention_is_traced_as_torchs_and_computes_the_same(name):
 
 def test_other_threads_keep_their_attention_during_a_trace_and_their_guards_hold():
     q, k, v = torch.randn(3, 2, 9, 16)
-    reads = {f"{attention.__name__}:attention_basic": describe(attention.attention_basic)}
-    guards, expected = Provenance({}, reads), attention.attention_basic(q, k, v, 2)
+    guards = Provenance.as_of_now({}, [f"{attention.__name__}:attention_basic"], (), {})
+    expected = attention.attention_basic(q, k, v, 2)
 
     def attend(function):
         with Calls() as calls:
@@ -57,7 +56,7 @@ def test_other_threads_keep_their_attention_during_a_trace_and_their_guards_hold
 
     with stand_ins.tracing(), ThreadPoolExecutor(1) as pool:
         pool.submit(attend, kept := attention.attention_basic).result()
-        assert pool.submit(guards.changed_global).result() is None
+        assert pool.submit(guards.changed_state).result() is None
     attend(kept)
 
 

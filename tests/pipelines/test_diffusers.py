@@ -22,9 +22,9 @@ from support.workflows import error
 from warmstart import memory
 from warmstart.compile_queue import CompileQueue
 from warmstart.engine import Engine
+from warmstart.guards.recorder import Recorder
 from warmstart.loan import Loan
 from warmstart.pipelines import adapters, process
-from warmstart.provenance import Recorder
 from warmstart.runtime import Run
 from warmstart.vae.first_use import Trial
 
