@@ -51,7 +51,8 @@ class Provenance:
         roots: Mapping[str, object],
     ) -> "Provenance":
         made = cls(sources, dict.fromkeys(sorted(read), ""), names, roots)
-        made.reads = dict(made._digests(_Probes()))
+        made.reads = dict(made._digests(probes := _Probes()))
+        made._probes = probes.armed()
         return made
 
     def changed_source(self) -> str | None:
