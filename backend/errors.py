@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 class Unsupported(Exception):
@@ -45,8 +45,18 @@ def recovering_from_memory() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Unsupported) or not is_out_of_memory(error):
             raise
-        traceback.clear_frames(error.__traceback__)  # they hold the tensors of the failed attempt
+        drop_frames(error)
         raise OutOfRoom("the faster way ran out of memory") from error
+
+
+def drop_frames(error: BaseException | None) -> None:
+    """Its traceback holds the tensors of the failed attempt."""
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            with suppress(RuntimeError):  # it is still running
+                frame.clear()
+                frame.f_locals  # noqa: B018  (a tracer's copy of them goes when it is read again)
+        error = error.__cause__ or error.__context__
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -59,20 +59,21 @@ def own_block(
 ) -> Block:
     """The host's layers with the host's weights, apart from those that must not run twice."""
 
-    def likeness(module: Any) -> Any:
-        if module is None or module in replaced:
-            return replaced.get(module)
-        children = {name: likeness(child) for name, child in modules.children(module)}
-        if all(children[name] is child for name, child in modules.children(module)):
-            return module
-        own = {name: value for name, value in modules.attributes(module) if name != "forward"}
-        return modules.assemble(type(module), own, dict(modules.weights(module)), children)
-
     def block(call: Call) -> Any:
         args, kwargs = call.rebuild()
-        return (likeness(root).forward if replaced else forward)(*args, **kwargs)
+        return (_likeness(root, replaced).forward if replaced else forward)(*args, **kwargs)
 
     return block
+
+
+def _likeness(module: Any, replaced: Mapping[nn.Module, nn.Module]) -> Any:
+    if module is None or module in replaced:
+        return replaced.get(module)
+    children = {name: _likeness(child, replaced) for name, child in modules.children(module)}
+    if all(children[name] is child for name, child in modules.children(module)):
+        return module
+    own = {name: value for name, value in modules.attributes(module) if name != "forward"}
+    return modules.assemble(type(module), own, dict(modules.weights(module)), children)
 
 
 def _or_unsupported(block: Block, call: Call) -> object:

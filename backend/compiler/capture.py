@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import devices, garbage
+from ..errors import drop_frames
 
 
 class VoidCapture(RuntimeError):
@@ -69,7 +69,7 @@ def capture(
         except BaseException as error:
             failure = error
             if _is_intact():
-                _drop_frames(error)  # captured tensors may only be freed inside the capture
+                drop_frames(error)  # captured tensors may only be freed inside the capture
             else:
                 # Freeing one of its tensors would abort the process, even while it exits.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
@@ -107,12 +107,6 @@ def _is_intact() -> bool:
     state = ctypes.c_int()
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
     return driver.cuStreamIsCapturing(stream, ctypes.byref(state)) == 0 and state.value == 1
-
-
-def _drop_frames(error: BaseException | None) -> None:
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
 
 
 def _recover(device: torch.device, pool: Any) -> None:

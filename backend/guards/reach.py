@@ -98,14 +98,18 @@ class Reach:
         for function, path in self._waiting.pop(code, ()):
             self._look_into(function, path)
 
+    def close(self) -> None:
+        """These refer back to it, and that cycle would keep the model's weights in VRAM."""
+        for table in (self._open, self._having, self._seen, self._waiting):
+            table.clear()
+
     def hold(self, value: object) -> None:
         """An argument."""
         if not self._code_only:
             self._visit(value, None)
 
     def hold_module(self, root: nn.Module) -> None:
-        """For `code_only` there is nothing to add to the watch over a model's classes."""
-        if self._code_only or id(root) in self._keyed or "_modules" not in vars(root):
+        if id(root) in self._keyed or "_modules" not in vars(root):
             return
         for module in root.modules():
             if id(module) not in self._keyed:

@@ -77,8 +77,10 @@ class Recorder:
         return result
 
     def provenance(self) -> Provenance:
+        """Call it last."""
         reach, sources = self._reach, dict(sorted(self._sources.items()))
         roots = {name: reach.roots[name] for name in reach.roots.keys() & self._roots_read()}
+        reach.close()
         return Provenance.as_of_now(sources, reach.reads, reach.names, roots)
 
     def _roots_read(self) -> set[str]:
@@ -108,7 +110,8 @@ class Recorder:
         with self._noting_refusals():
             if not is_layer and not self._admit(frame, module):
                 return None
-            owner: Any = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            has_self = code.co_argcount and not self._code_only
+            owner: Any = frame.f_locals.get(code.co_varnames[0]) if has_self else None
             if issubclass(type(owner), nn.Module):
                 self._reach.hold_module(owner)
             if not is_layer:

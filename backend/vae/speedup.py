@@ -1,6 +1,5 @@
 """Stands in for one half of an autoencoder, if that is safe, right and faster."""
 
-import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from ..classes import Classes
 from ..engine import Engine
-from ..errors import OutOfRoom, Unsupported, recovering_from_memory, summary
+from ..errors import OutOfRoom, Unsupported, drop_frames, recovering_from_memory, summary
 from ..guards.provenance import Provenance
 from ..guards.recorder import Recorder
 from ..host import Host
@@ -170,5 +169,5 @@ def _giving_way() -> Iterator[None]:
     except Unsupported:
         raise
     except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
+        drop_frames(error)
         raise Unsupported(f"the faster way failed ({summary(error)})") from None

@@ -224,11 +224,13 @@ def run_obstructed(engine, obstacle):
 
     model, x, host = Obstructed().to(GPU), tokens(device=GPU), ToyHost(GPU)
     host.packages = {"support", __name__.partition(".")[0]}
+    host.is_plumbing = lambda _, function: function == obstacle.__name__  # so it gets to fail
     with session(engine, model, host) as step:
         for _ in range(4):
             torch.testing.assert_close(step(x), model(x))
     assert engine.snapshot()["counters"]["captures"] == 0
-    assert sum("the capture failed" in m for m in engine.snapshot()["messages"]) == 1
+    failures = [m for m in engine.snapshot()["messages"] if "the capture failed" in m]
+    assert ["can change unnoticed" in message for message in failures] == [False]
     assert_context_is_healthy()
 
 
@@ -237,6 +239,21 @@ def test_failed_capture_costs_only_that_graph(engine, obstacle):
     run_obstructed(engine, obstacle)
     with session(engine, Stack().to(GPU)) as step:
         warm_up(step, tokens(device=GPU))
+
+
+def test_capture_that_a_guard_stops_halfway_costs_only_that_graph(engine):
+    class Timed(Stack):
+        def forward(self, x):
+            x = super().forward(x)
+            return x * (time.time() > 0)
+
+    model, x, host = Timed().to(GPU), tokens(device=GPU), ToyHost(GPU)
+    host.packages = {"support", __name__.partition(".")[0]}
+    with session(engine, model, host) as step:
+        for _ in range(4):
+            torch.testing.assert_close(step(x), model(x))
+    assert "time.time, which can change unnoticed" in step.report.replay
+    assert_context_is_healthy()
 
 
 @pytest.mark.skipif(not INNER, reason="the test below runs it")

@@ -9,6 +9,7 @@ import os
 import random
 import sys
 import time
+import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -22,6 +23,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import toys
 from support.toys import Session, Stack, tokens
+from warmstart import garbage
+from warmstart.errors import drop_frames
+from warmstart.guards.recorder import Recorder
 
 THIS = sys.modules[__name__]
 TOKEN = "hf_not_a_real_token"
@@ -272,3 +276,29 @@ def test_mode_that_intercepts_torchs_functions_sees_them_all(quick_engine, mode)
             assert follows(step) == "compiled"
         with mode():
             assert mode.__name__ in follows(step)
+
+
+@pytest.mark.parametrize("last", [lambda x: x, lambda x: x.view(7), lambda x: x * time.time()])
+def test_recording_keeps_no_tensor_and_no_model_however_it_ends(last):
+    """A capture's tensor that outlives it aborts the process under cudaMallocAsync."""
+    made, host = [], toys.ToyHost(torch.device("cpu"))
+    host.is_plumbing = lambda _, function: function == "note"
+
+    def note(value):
+        made.append(weakref.ref(value))
+
+    def step(model, x):
+        x = model(x)
+        note(x)
+        last(x)
+
+    with garbage.paused():
+        recorder, model, failure = Recorder(host, [__name__.partition(".")[0]]), Stack(), None
+        note(model)
+        try:
+            recorder.call(step, model, tokens())
+        except Exception as error:
+            drop_frames(failure := error)
+        kept = recorder.provenance(), failure
+        del model
+        assert [weak() for weak in made] == [None, None], kept
