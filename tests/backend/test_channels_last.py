@@ -118,7 +118,9 @@ def test_job_with_wrong_input_does_not_spoil_the_next(engine):
 
 def test_wrong_rewrite_is_dropped_and_reported(engine):
     wrong = family(lambda ops, layer, x: ops.conv(layer, x, with_bias=False))
-    with Session(engine, model(), family=wrong) as step:
+    host = ToyHost(torch.device("cpu"))
+    host.is_adapter = lambda name: name == __name__
+    with Session(engine, model(), family=wrong, host=host) as step:
         assert_close(step(IMAGE), step.model(IMAGE))
     assert step.counted["kernel_calls"] == 0
     assert "its kernels were dropped" in engine.snapshot()["messages"][0]

@@ -21,7 +21,7 @@ MISSES = {
     "torch": (other_torch, tokens(), f"built with torch {torch.__version__}, this is 9.9"),
     "global": (
         lambda patch, model: patch.setattr(toys, "GAIN", 4.0), tokens(),
-        "support.toys:GAIN was 1.0 and is 4.0",
+        "support.toys:GAIN changed",
     ),
     "precision": (
         lambda patch, model: model.double(), tokens().double(),

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from support import CHECKOUT, toys
 from support.toys import Session, Stack, tokens
 from warmstart import fingerprint
+from warmstart.checksum import digest
 from warmstart.engine import Engine
 from warmstart.guards import provenance
 from warmstart.store import Store
@@ -45,7 +46,7 @@ def test_manifest_is_readable_and_names_no_path(warm_engine):
     manifest = json.loads(text)
     assert (manifest["format"], manifest["block"]) == (1, "Block")
     assert manifest["environment"]["torch"] == torch.__version__
-    assert manifest["globals"]["support.toys:GAIN"] == "1.0"
+    assert digest("1.0").startswith(manifest["globals"]["support.toys:GAIN"])
     assert list(manifest["sources"]) == ["support.toys"]
     assert str(CHECKOUT) not in text
 

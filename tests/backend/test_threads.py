@@ -39,7 +39,7 @@ class Pausing(ToyHost):
         return True
 
     def is_plumbing(self, module_name, function):
-        if function == "activation" and self.meanwhile:
+        if function == "activation" and self.meanwhile and not self.results:
             with ThreadPoolExecutor(1) as pool:
                 self.results.append(pool.submit(self.meanwhile).result())
         return super().is_plumbing(module_name, function)
