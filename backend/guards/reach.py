@@ -7,6 +7,7 @@ be asked for each attribute name that the code uses anywhere.
 import functools
 import inspect
 import types
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -59,7 +60,9 @@ class Reach:
         #: What a function holds matters only once it runs.
         self._waiting: defaultdict[types.CodeType, list[tuple[Any, str | None]]] = defaultdict(list)
         self._running: set[types.CodeType] = set()
-        self._keyed: set[int] = set()  # ids of modules and their classes
+        # A step makes twins that hold tensors, and those must go as soon as it drops them.
+        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._keyed: set[int] = set()  # ids of their classes
         for kind in (Tensor, nn.Module):
             self._open_path(kind, paths.path_of(kind) or "", follow=False)
 
@@ -109,12 +112,12 @@ class Reach:
             self._visit(value, None)
 
     def hold_module(self, root: nn.Module) -> None:
-        if id(root) in self._keyed or "_modules" not in vars(root):
+        if root in self._modules or "_modules" not in vars(root):
             return
         for module in root.modules():
-            if id(module) not in self._keyed:
-                self._keyed |= {id(module), *map(id, type(module).__mro__)}
-                self._seen[id(module), True] = module
+            if module not in self._modules:
+                self._modules.add(module)
+                self._keyed.update(map(id, type(module).__mro__))
                 self._visit(type(module), None)
                 if not self._is_trusted(type(module)):
                     self._open_module(module)
@@ -122,15 +125,20 @@ class Reach:
     def _open_module(self, module: nn.Module) -> None:
         def reached(name: str) -> None:
             value = own[name]
-            if self._twin or is_plain(value) or isinstance(value, Tensor):
+            if self._twin or is_plain(value):
                 self._visit(value, None)
             else:
-                root = f"{type(module).__name__}.{name}#{len(self.roots)}"
+                root = f"{kind}.{name}#{len(self.roots)}"
                 self.roots[root] = value
                 self.reads.update([f"{root}:"] * paths.is_made_of_parts(value))
                 self._visit(value, f"{root}:")
 
-        own = {n: v for n, v in modules.attributes(module) if not self._host.is_bookkeeping(n)}
+        kind = type(module).__name__
+        own = {
+            name: value
+            for name, value in modules.attributes(module)
+            if not self._host.is_bookkeeping(name) and not issubclass(type(value), _LEAVES)
+        }
         self._add(_Attributes(own), reached)
 
     def _visit_member(self, owner: object, value: Any, path: str) -> None:

@@ -72,15 +72,15 @@ class Recorder:
             self._base = None
             for path in self._reach.undo.roll_back(self._assigned):
                 self.refusals.append(_changes(path))
+            if not self._code_only:  # which alone may be called again, and holds no model
+                self._reach.close()
         if self.refusals:
             raise Unsupported(self.refusals[0])
         return result
 
     def provenance(self) -> Provenance:
-        """Call it last."""
         reach, sources = self._reach, dict(sorted(self._sources.items()))
         roots = {name: reach.roots[name] for name in reach.roots.keys() & self._roots_read()}
-        reach.close()
         return Provenance.as_of_now(sources, reach.reads, reach.names, roots)
 
     def _roots_read(self) -> set[str]:

@@ -302,3 +302,21 @@ def test_recording_keeps_no_tensor_and_no_model_however_it_ends(last):
         kept = recorder.provenance(), failure
         del model
         assert [weak() for weak in made] == [None, None], kept
+
+
+def test_recording_lets_go_of_a_twin_as_soon_as_the_step_does():
+    """Plain fp8 is widened for each call. A graph must not hold all of those copies at once."""
+    host, alive = toys.ToyHost(torch.device("cpu")), []
+    host.is_plumbing = lambda _, function: function == "one_call"
+
+    def one_call():
+        layer = nn.Linear(toys.WIDTH, 4)
+        layer.table = torch.ones(4)
+        layer(tokens())
+        kept = [weakref.ref(tensor) for tensor in (layer.weight, layer.table)]
+        del layer
+        alive.extend(weak() for weak in kept)
+
+    with garbage.paused():
+        Recorder(host, [__name__.partition(".")[0]]).call(one_call)
+    assert alive == [None, None]
