@@ -31,7 +31,7 @@ _PLAIN_MODULES = "abc", "argparse", "collections.abc", "enum", "typing"
 _NO_ARITHMETIC = (
     *("__array__", "__array_wrap__", "__class__", "__deepcopy__", "__delattr__", "__dir__"),
     *("__dlpack__", "__dlpack_device__", "__getstate__", "__init__", "__reduce_ex__"),
-    *("__repr__", "__setstate__", "__torch_dispatch__"),
+    *("__format__", "__hash__", "__repr__", "__setattr__", "__setstate__", "__torch_dispatch__"),
 )
 _BY_PYTHON = ("__class__", "__mro__", "__wrapped__")
 

@@ -187,7 +187,7 @@ class _Probes:
         except ValueError:  # a closure's variable was deleted
             return True
         grown = self._sizes != list(map(len, self._tables))
-        return not same or grown or self._watch.changed() or self.unsure
+        return not same or grown or self.unsure or bool(self._collections and self._watch.changed())
 
 
 class _Uncomputed:

@@ -4,6 +4,7 @@ Python does not show what an expression evaluates to. So an object that the code
 be asked for each attribute name that the code uses anywhere.
 """
 
+import builtins
 import functools
 import inspect
 import types
@@ -80,7 +81,7 @@ class Reach:
         if not (trusted or self._code_only):
             self.reads.add(path)
             self._visit_member(owner, value, path)
-        elif callable(value) or value is MISSING:
+        elif _may_compute(value, module, trusted=trusted):
             self.reads.add(path)
             if isinstance(value, type) and not trusted:
                 self._visit(value, path)
@@ -302,6 +303,18 @@ def _leads_on(owner: object, name: str) -> bool:
         )
     computed = inspect.isfunction(type(owner).__getattribute__)
     return not (computed or value is MISSING or hasattr(type(value), "__get__"))
+
+
+def _may_compute(value: Any, module: types.ModuleType, *, trusted: bool) -> bool:
+    """Whether replacing it could change a layer's result. Each guard costs time in every step."""
+    if not callable(value):
+        return value is MISSING
+    home, name = allowed.origin(value)
+    if home == "builtins" and getattr(builtins, name, None) is value:
+        return False
+    is_helper = home == "torch.overrides" or name.startswith(("_has_torch_", "_verify_"))
+    is_ours = package_of(home) == package_of(module.__name__) == "warmstart"
+    return not (trusted and (isinstance(value, type) or is_helper or is_ours))
 
 
 def _is_shown_whole(member: Any) -> bool:

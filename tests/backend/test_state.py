@@ -312,7 +312,7 @@ def test_recording_lets_go_of_a_twin_as_soon_as_the_step_does():
     def one_call():
         layer = nn.Linear(toys.WIDTH, 4)
         layer.table = torch.ones(4)
-        layer(tokens())
+        layer(torch.ones(toys.WIDTH))
         kept = [weakref.ref(tensor) for tensor in (layer.weight, layer.table)]
         del layer
         alive.extend(weak() for weak in kept)
