@@ -307,7 +307,7 @@ def test_recording_keeps_no_tensor_and_no_model_however_it_ends(last):
 def test_recording_lets_go_of_a_twin_as_soon_as_the_step_does():
     """Plain fp8 is widened for each call. A graph must not hold all of those copies at once."""
     host, alive = toys.ToyHost(torch.device("cpu")), []
-    host.is_plumbing = lambda _, function: function == "one_call"
+    host.is_adapter = lambda name: name == __name__
 
     def one_call():
         layer = nn.Linear(toys.WIDTH, 4)
@@ -318,5 +318,5 @@ def test_recording_lets_go_of_a_twin_as_soon_as_the_step_does():
         alive.extend(weak() for weak in kept)
 
     with garbage.paused():
-        Recorder(host, [__name__.partition(".")[0]]).call(one_call)
+        Recorder(host).call(one_call)
     assert alive == [None, None]
