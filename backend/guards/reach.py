@@ -62,7 +62,7 @@ class Reach:
         self._waiting: defaultdict[types.CodeType, list[tuple[Any, str | None]]] = defaultdict(list)
         self._running: set[types.CodeType] = set()
         # A step makes twins that hold tensors, and those must go as soon as it drops them.
-        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._opened_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._keyed: set[int] = set()  # ids of their classes
         for kind in (Tensor, nn.Module):
             self._open_path(kind, paths.path_of(kind) or "", follow=False)
@@ -113,11 +113,11 @@ class Reach:
             self._visit(value, None)
 
     def hold_module(self, root: nn.Module) -> None:
-        if root in self._modules or "_modules" not in vars(root):
+        if root in self._opened_modules or "_modules" not in vars(root):
             return
         for module in root.modules():
-            if module not in self._modules:
-                self._modules.add(module)
+            if module not in self._opened_modules:
+                self._opened_modules.add(module)
                 self._keyed.update(map(id, type(module).__mro__))
                 self._visit(type(module), None)
                 if not self._is_trusted(type(module)):
