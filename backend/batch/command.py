@@ -6,8 +6,8 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -61,16 +61,29 @@ def run(args: argparse.Namespace) -> Outcome:
 
 
 @contextmanager
-def _ending_like_ctrl_c() -> Iterator[None]:
-    """That is how schedulers and containers end a program."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+def _handling(handler: Callable[..., object], *signals: int) -> Iterator[None]:
+    settable = signals if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in settable}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def _ending_like_ctrl_c() -> AbstractContextManager[None]:
+    """That is how schedulers and containers end a program."""
+    return _handling(signal.default_int_handler, signal.SIGTERM)
+
+
+@contextmanager
+def _finished_first() -> Iterator[None]:
+    """An interrupt waits for it, so that the summary counts what the folder has."""
+    waiting: list[int] = []
+    with _handling(lambda number, _: waiting.append(number), signal.SIGINT, signal.SIGTERM):
+        yield
+    for number in waiting:
+        signal.raise_signal(number)
 
 
 def _listing(listed: Sequence[Job]) -> Outcome:
@@ -108,6 +121,7 @@ class _Batch:
             self._record(*done)
         self._counters = crew.counters()
 
+    @_finished_first()
     def _record(self, job: Job, finished: Finished, worker: str | None) -> None:
         self._results.record(job, finished, worker)
         self._seconds = time.monotonic() - self._started

@@ -222,7 +222,8 @@ class Attending(Block):
 def test_backend_picked_by_size_needs_one_trace(engine, monkeypatch):
     monkeypatch.setattr(comfy.ops, "scaled_dot_product_attention", by_size)
     model = toys.Stack(Attending)
-    host = Host(ModelPatcher(model, CPU, CPU), torch.float32, Progress(None))
+    patcher = ModelPatcher(model, CPU, CPU)  # the host does not keep it alive
+    host = Host(patcher, torch.float32, Progress(None))
     with toys.Session(engine, model, host=host) as step, torch.inference_mode():
         for x in (torch.randn(2, 8, WIDTH), torch.randn(2, 24, WIDTH)):
             assert error(step(x), model(x)) < 1e-5
