@@ -9,6 +9,7 @@ def flags() -> Flags:
     matmul = torch.backends.cuda.matmul
     values = {
         "default dtype": torch.get_default_dtype(),
+        "autocast dtype": torch.get_autocast_dtype("cuda"),  # some blocks ask even with it off
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "fp32 matmul precision": torch._C._get_fp32_precision_getter("cuda", "matmul"),
         "fp32 convolution precision": torch._C._get_fp32_precision_getter("cuda", "conv"),

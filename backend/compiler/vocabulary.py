@@ -10,8 +10,9 @@ MODULES = """
 #: These answer from the precision flags, the machine, or the conditions for any compiled code.
 NAMES = {
     "torch": """
-        _assert _check are_deterministic_algorithms_enabled get_default_dtype is_autocast_enabled
-        is_grad_enabled is_tensor sym_float sym_int sym_max sym_min
+        _assert _check are_deterministic_algorithms_enabled get_autocast_gpu_dtype
+        get_default_dtype is_autocast_enabled is_grad_enabled is_tensor sym_float sym_int sym_max
+        sym_min
     """,
     "torch._C": "_SDPAParams _SDPBackend",
     "torch._jit_internal": "boolean_dispatch.<locals>.fn is_scripting",

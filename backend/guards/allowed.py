@@ -111,11 +111,13 @@ def origin(value: Any) -> tuple[str, str]:
     return str(kind.__module__), kind.__qualname__
 
 
-def is_constant(value: object) -> bool:
+def is_constant(value: Any) -> bool:
     """Whether it cannot change, and its `repr` tells it from others."""
     kind = type(value)
     if kind in SCALARS or issubclass(kind, re.Pattern | torch.finfo | torch.iinfo):
         return True
+    if kind is torch.Tensor:  # an empty one, as some default arguments are
+        return 0 in value.shape
     if issubclass(kind, Enum):  # whose members may have attributes
         return False
     return issubclass(kind, str | numbers.Number) or hasattr(kind, "__entries")  # a C++ enum

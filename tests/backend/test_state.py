@@ -320,3 +320,19 @@ def test_recording_lets_go_of_a_twin_as_soon_as_the_step_does():
     with garbage.paused():
         Recorder(host).call(one_call)
     assert alive == [None, None]
+
+
+class WithDefault(toys.Block):
+    def forward(self, x, cache=torch.zeros(0, 0)):  # noqa: B008
+        is_half = torch.get_autocast_gpu_dtype() == torch.float16
+        return super().forward(x, 1.0 + cache.size(0) + is_half)
+
+
+def test_empty_default_and_the_type_for_autocast_do_not_keep_a_block_uncompiled(quick_engine):
+    with Session(quick_engine, Stack(WithDefault)) as step:
+        assert follows(step) == "compiled"
+        torch.set_autocast_dtype("cuda", torch.bfloat16)
+        try:
+            assert follows(step) == "compiled"
+        finally:
+            torch.set_autocast_dtype("cuda", torch.float16)
