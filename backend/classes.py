@@ -30,12 +30,13 @@ class Classes:
                 if base in (nn.Module, object):
                     continue
                 self._bases[base] = None
+                is_local = path_of(base) is None  # of other classes, a trace guards what it reads
                 for name, member in vars(base).items():
                     if name.startswith("__") and name not in ("__call__", "__getattr__"):
                         continue
                     member = getattr(member, "__func__", getattr(member, "fget", member))
                     texts.append(f"{name}={describe(member)}")
-                    if path_of(base) is None:  # of other classes, a trace guards what it reads
+                    if is_local:
                         inside = member if is_plain(member) else getattr(member, "__dict__", None)
                         self._parts += mutable_parts(inside)
                     if self._is_foreign(base, member):

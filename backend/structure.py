@@ -198,12 +198,17 @@ class Structure:
             if child in self._outside:
                 child = nn.ModuleList() if hollow else child
             elif child in self.callouts:
-                child = OpaqueLinear(self.callouts[child], child)
-                vars(child).update(self._host.stand_in_attributes())
+                child = self.opaque_twin(child)
             elif child is not None:
                 child = self._twin(child, weights, uses, hollow)
             children[name] = child
         return modules.assemble(self._host.twin_class(module), attributes, own, children)
+
+    def opaque_twin(self, layer: nn.Module) -> nn.Module:
+        """What stands for one of the layers in `callouts`."""
+        twin = OpaqueLinear(self.callouts[layer], layer)
+        vars(twin).update(self._host.stand_in_attributes())
+        return twin
 
     def _packed_twin(self, layer: Any, weight: Any, bias: Any) -> nn.Module:
         twin = PackedLinear(weight, bias, (layer.out_features, layer.in_features))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from . import attention, checks, first_call
-from .callouts import Diverged, Exchange, OpaqueLinear
+from .callouts import Diverged, Exchange
 from .channels_last import ChannelsLast
 from .classes import Classes
 from .compiler.writes import address
@@ -150,9 +150,7 @@ class Unit:
         replaced: dict[nn.Module, nn.Module] = {blocks: nn.ModuleList() for blocks in inner}
         if step.options.precision == "fp8":  # the host has no block with such weights
             return first_call.own_block(bound.twin, bound.twin.forward, replaced)
-        for layer, callout in self.structure.callouts.items():
-            replaced[layer] = OpaqueLinear(callout, layer)
-            vars(replaced[layer]).update(step.host.stand_in_attributes())
+        replaced |= {layer: self.structure.opaque_twin(layer) for layer in self.structure.callouts}
         return first_call.own_block(self.module, eager, replaced)
 
     def _note_slow(self, step: Step, reason: str) -> None:

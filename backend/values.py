@@ -11,6 +11,7 @@ import torch
 
 from .checksum import digest
 from .errors import Unsupported
+from .watch import views_of
 
 SCALARS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, type(Ellipsis), range}
@@ -81,9 +82,7 @@ def mutable_parts(value: object, depth: int = 0) -> list[Any]:
     """Collections through which a plain value can be changed in place, for a `Watch`."""
     if type(value) in SCALARS or depth >= _MAX_DEPTH:
         return []
-    own: list[Any] = [value] if isinstance(value, list | set) else []
-    if isinstance(value, dict):
-        own += [value, value.keys()]
+    own = views_of(value) if isinstance(value, dict | list | set) else []
     if isinstance(value, types.FunctionType):
         if package_of(value.__globals__.get("__name__")) in LIBRARIES:
             return []

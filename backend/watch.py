@@ -44,6 +44,11 @@ class AttributeWatch:
         return not all(map(operator.is_, map(dict.get, self._places, self._keys), self._seen))
 
 
+def views_of(container: Any) -> list[Any]:
+    """What a `Watch` needs to notice any change in it. Of a dictionary it looks at the values."""
+    return [container, container.keys()] if isinstance(container, dict) else [container]
+
+
 def containers_in(value: object) -> list[Any]:
     """The mutable containers of a value, nested ones included."""
     if not issubclass(type(value), dict | list | set | tuple):

@@ -179,10 +179,9 @@ def outline(value: Any, path: str, seen: dict[int, tuple[str, object]]) -> str:
 def attribute_names(owner: object) -> set[str]:
     """Those that it has itself, and not from its class."""
     names = set(getattr(owner, "__dict__", ()))
-    if not isinstance(owner, type):
-        slots = (item for base in type(owner).__mro__[:-1] for item in vars(base).items())
-        if not is_library(type(owner)):
-            names |= {n for n, member in slots if type(member) is types.MemberDescriptorType}
+    if not isinstance(owner, type) and not is_library(type(owner)):
+        members = (item for base in type(owner).__mro__[:-1] for item in vars(base).items())
+        names |= {name for name, member in members if type(member) is types.MemberDescriptorType}
     return {name for name in names if type(name) is str}
 
 

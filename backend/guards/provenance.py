@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..checksum import digest
 from ..values import Insides
-from ..watch import Watch
+from ..watch import Watch, views_of
 from . import paths
 from .paths import MISSING, PARTS, PRESENT
 
@@ -163,7 +163,7 @@ class _Probes:
             for owner, name in Insides.places(value):
                 self._add_attribute(owner, name)
         elif isinstance(value, dict | list | set) and self._is_new(value, PARTS):
-            self._collections += [value, value.keys()] if isinstance(value, dict) else [value]
+            self._collections += views_of(value)
 
     def _add_attribute(self, owner: object, name: str) -> None:
         if self._is_new(owner, name):

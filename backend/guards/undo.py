@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ..values import cell_value
-from ..watch import Watch, containers_in
+from ..watch import Watch, containers_in, views_of
 from . import paths
 from .paths import MISSING
 
@@ -18,9 +18,8 @@ class Undo:
         self._restores: list[tuple[str, _Restore]] = []
 
     def keep_contents(self, collection: Any, path: str) -> None:
-        is_table = isinstance(collection, dict)
-        content = list(collection.items() if is_table else collection)
-        watch = Watch([collection, collection.keys()] if is_table else [collection])
+        content = list(collection.items() if isinstance(collection, dict) else collection)
+        watch = Watch(views_of(collection))
 
         def restore(_: object) -> bool:
             if changed := watch.changed():

@@ -121,13 +121,17 @@ class Speedup:
         return result
 
     def _check(self, host: Host, reading: _Reading, kind: Hashable, trial: Trial) -> None:
-        if kind in self._checked and self._checked[kind].changed_state():
-            del self._checked[kind], self._verdicts[kind]
+        if kind in self._checked and not self._checked[kind].changed_state():
+            if reason := self._verdicts[kind]:
+                raise Unsupported(reason)
+            return
+        self._checked.pop(kind, None)
+        self._verdicts.pop(kind, None)
         recorder = Recorder(host, reading.structure.packages, code_only=True)
         try:
             self._once(kind, partial(trial.check, recorder))
         finally:
-            if kind in self._verdicts and kind not in self._checked:
+            if kind in self._verdicts:
                 self._checked[kind] = recorder.provenance()
 
     def _once(self, question: Hashable, ask: Callable[[], None]) -> None:
