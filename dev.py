@@ -94,11 +94,13 @@ def install(python: Path, comfyui: Path) -> None:
 def lint(python: Path) -> None:
     run(python, "-m", "ruff", "check", ".")
     run(python, "-m", "ruff", "format", "--check", ".")
-    # mypy has to see backend/ under the name that it is imported by.
+    # These two have to see backend/ under the name that it is imported by.
     with tempfile.TemporaryDirectory() as name:
         shutil.copytree(ROOT / "backend", Path(name, "warmstart"))
         modules = ["-p", "warmstart", "-p", "nodes", "-m", "dev", "-m", "install"]
         run(python, "-m", "mypy", *modules, env={"MYPYPATH": name})
+        check = "from importlinter.cli import lint_imports_command as check; check()"
+        run(python, "-c", check, "--no-cache", env={"PYTHONPATH": name})
     if (npm := shutil.which("npm")) is None:
         sys.exit("npm was not found. Install Node.js, to check web/ against the frontend's types.")
     quietly = [

@@ -17,7 +17,7 @@ HERE = Path(__file__).resolve().parent
 def requirements(torch_version: str, torch_requires: list[str], for_nvidia: bool) -> list[str]:
     if not for_nvidia:  # AMD's and Intel's torch bring a Triton that this one would overwrite
         return []
-    release = runpy.run_path(str(HERE / "backend" / "triton_release.py"))["wanted"](
+    release = runpy.run_path(str(HERE / "backend" / "base" / "triton_release.py"))["wanted"](
         torch_version, torch_requires
     )
     wanted = []

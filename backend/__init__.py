@@ -15,7 +15,7 @@ def compile(target: _Target, *, when: str = "auto") -> _Target:
     With `when="background"` it runs uncompiled until its code is ready. `auto` follows
     `WARMSTART_WHEN`, and otherwise waits for the compile in the first call.
     """
-    from .pipelines import attachment
+    from .diffusers import attachment
 
     attachment.attach(target, when)
     return target
@@ -23,7 +23,7 @@ def compile(target: _Target, *, when: str = "auto") -> _Target:
 
 def restore(target: _Target) -> _Target:
     """Undoes `compile`, and gives back the memory that it kept."""
-    from .pipelines import attachment
+    from .diffusers import attachment
 
     attachment.detach(target)
     return target
@@ -31,6 +31,6 @@ def restore(target: _Target) -> _Target:
 
 def snapshot() -> dict[str, Any]:
     """What `compile` has done in this process, with the fields of `GET /warmstart/status`."""
-    from .pipelines import process
+    from .diffusers import process
 
     return process.engine().snapshot()

@@ -9,14 +9,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from . import bundle, doctor, upkeep
+from . import doctor
+from .base.errors import Unsupported
+from .base.options import comfyui_store, store_override, user_store
 from .batch import arguments as batch_arguments
 from .batch import command as batch
 from .console import Outcome, absolute_path, printable
-from .errors import Unsupported
-from .options import comfyui_store, store_override, user_store
-from .store import Store
-from .upkeep import Item
+from .store import bundle, prune
+from .store.prune import Item
+from .store.store import Store
 
 
 def main(arguments: Sequence[str] | None = None, checkout: Path | None = None) -> int:
@@ -110,10 +111,10 @@ def _store(args: argparse.Namespace) -> Store:
 
 def _misfit(built: Mapping[str, str]) -> str | None:
     try:
-        from . import fingerprint
+        from .torchutil import environment
     except Exception as error:
         raise ValueError(f"torch cannot be imported ({error}). Run `warmstart doctor`") from error
-    return fingerprint.misfit(built)
+    return environment.misfit(built)
 
 
 def _row(item: Item) -> str:
@@ -132,10 +133,10 @@ def _list(args: argparse.Namespace) -> Outcome:
     """Lists the entries, and says why this machine cannot use some."""
     store = _store(args)
     try:
-        items, remark = upkeep.listing(store, _misfit), []
+        items, remark = prune.listing(store, _misfit), []
     except ValueError as error:
-        items, remark = upkeep.listing(store), [f"Not compared with this machine: {error}."]
-    data = upkeep.overview(store, items) | {"compared": not remark}
+        items, remark = prune.listing(store), [f"Not compared with this machine: {error}."]
+    data = prune.overview(store, items) | {"compared": not remark}
     used = f"{_size(data['bytes'])} of {_size(data['limit'])}"
     summary = f"{len(items)} entries, {used}, in {store.root}"
     return Outcome(data, [*map(_row, items), summary, *remark])
@@ -147,7 +148,7 @@ def _plain(items: list[Item]) -> list[dict[str, Any]]:
 
 def _verify(args: argparse.Namespace) -> Outcome:
     """Checks every entry against its checksums, and changes nothing."""
-    items = upkeep.listing(_store(args), verify=True)
+    items = prune.listing(_store(args), verify=True)
     bad = [item for item in items if item.problem]
     summary = f"{len(items) - len(bad)} of {len(items)} entries are whole."
     summary += " `cache prune` removes damaged ones." if bad else ""
@@ -158,20 +159,20 @@ def _verify(args: argparse.Namespace) -> Outcome:
 
 def _prune(args: argparse.Namespace) -> Outcome:
     """Removes damaged entries, and the least recently used entries and kernels beyond a size."""
-    store, size = _store(args), upkeep.limit() if args.to is None else upkeep.parse_size(args.to)
-    items = upkeep.listing(store, verify=True)
-    misfits = upkeep.listing(store, _misfit) if args.unusable else []
+    store, size = _store(args), prune.limit() if args.to is None else prune.parse_size(args.to)
+    items = prune.listing(store, verify=True)
+    misfits = prune.listing(store, _misfit) if args.unusable else []
     foreign = {item.id: item.unusable for item in misfits if item.name and item.unusable}
     for item in items:
         item.unusable = foreign.get(item.id)
     doomed = [item for item in items if item.problem]
     kept = [item for item in items if not item.problem]
-    doomed += upkeep.over_limit([*kept, *upkeep.kernel_files(store)], size)
+    doomed += prune.over_limit([*kept, *prune.kernel_files(store)], size)
     if not args.dry_run:
-        if stuck := len(doomed) - len(upkeep.remove(store, doomed)):
+        if stuck := len(doomed) - len(prune.remove(store, doomed)):
             raise ValueError(f"{stuck} of {len(doomed)} entries and files could not be removed")
-        upkeep.remove_leftovers(store)
-        upkeep.trim_scratch(size)
+        prune.remove_leftovers(store)
+        prune.trim_scratch(size)
     verb, freed = "would go" if args.dry_run else "removed", sum(item.bytes for item in doomed)
     entries = [item for item in doomed if not item.is_kernel_file]
     kernels = len(doomed) - len(entries)
@@ -185,7 +186,7 @@ def _export(args: argparse.Namespace) -> Outcome:
     store = _store(args)
     if args.file.exists() and not args.force:
         raise ValueError(f"{args.file} exists. Pass --force to replace it")
-    items = upkeep.listing(store, verify=True)
+    items = prune.listing(store, verify=True)
     whole = dict.fromkeys(item.id for item in items if not item.problem)
     if missing := [name for name in args.ids if name not in whole]:
         raise ValueError(f"the store has no whole entry {missing[0]!r}. See `cache list`")
@@ -209,7 +210,7 @@ def _import(args: argparse.Namespace) -> Outcome:
             "from whoever made it"
         )
     try:
-        ids = bundle.import_trusted(store, args.file, upkeep.limit())
+        ids = bundle.import_trusted(store, args.file, prune.limit())
     except bundle.BadBundle as error:
         raise ValueError(f"{args.file.name} was not imported: {error}") from None
     return Outcome({"entries": ids}, [f"{len(ids)} entries imported into {store.root}"])

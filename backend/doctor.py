@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from . import triton_release, upkeep
-from .errors import summary
+from .base import triton_release
+from .base.errors import summary
+from .store import prune
 
 # Windows refuses paths of 260 characters. Ours take up to this many below the store.
 _DEEPEST = 60
@@ -35,7 +36,7 @@ def _software() -> list[Check]:
     try:
         import torch
 
-        from . import devices, toolchain
+        from .torchutil import devices, toolchain
     except Exception as error:  # a broken install fails in any way at all
         advice = f"Run this with the Python that runs ComfyUI; this is {sys.executable}"
         return [Check("torch", "failed", f"it cannot be imported ({summary(error)}). {advice}")]
@@ -90,7 +91,7 @@ def _store(root: Path | None) -> Check:
         return Check("store", "warning", "its folder is not known. Pass --store")
     elsewhere = "WARMSTART_CACHE_DIR picks another folder"
     try:
-        upkeep.limit()
+        prune.limit()
         nearest = next(folder for folder in (root, *root.parents) if os.path.lexists(folder))
         tempfile.TemporaryFile(dir=nearest).close()
     except ValueError as error:

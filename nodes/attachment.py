@@ -9,9 +9,8 @@ from typing import Any
 from comfy import patcher_extension
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from warmstart import memory
-from warmstart.options import Options
-from warmstart.plan import Plan
+from warmstart.base.options import Options
+from warmstart.runtime.plan import Plan
 from warmstart.weights import narrowing
 
 from . import layers
@@ -71,10 +70,10 @@ def _sample_compiled(
     def prepare() -> tuple[Any, Loading, Sampling]:
         guider = executor.class_obj
         patcher = guider.model_patcher
-        switch = Switch(patcher, options, args, may_defer=True)
+        switch = Switch(patcher, options, args)
         loading = Loading(patcher, last_loads(), options, switch)
         steps = len(args[3] if len(args) > 3 else kwargs.get("sigmas", ())) - 1
-        sampling = Sampling(options, Progress(node_id), loading, switch, max(steps, 0) or None)
+        sampling = Sampling(options, Progress(node_id), loading, max(steps, 0) or None)
         # The guider has its own copy of the options for this run. Added now, ours is innermost.
         add = partial(
             patcher_extension.add_wrapper_with_key, transformer_options=guider.model_options
@@ -100,7 +99,7 @@ def _sample_compiled(
 
 def _sample_uncompiled(options: Options, executor: Any, *args: Any, **kwargs: Any) -> Any:
     patcher = executor.class_obj.model_patcher
-    switch = Switch(patcher, options, args, may_defer=False)
+    switch = Switch(patcher, options, args)
     prepare = partial(Loading, patcher, last_loads(), options, switch)
     if (loading := unless_changed(Capability.SWITCHING, prepare, None)) is None:
         return executor(*args, **kwargs)
@@ -118,5 +117,5 @@ def _remember(last: LastLoad, patcher: Any, sample_args: tuple[Any, ...]) -> Non
     if last.plan is None:
         with suppress(Exception):  # without one, the next load runs in full
             last.plan = Plan(model, family_of(model), host)
-    if not memory.may_keep_between_runs(host):
+    if not host.memory.may_keep_between_runs():
         engine().release(model)

@@ -12,14 +12,14 @@ from typing import Any
 import comfy.model_management as mm
 from comfy_execution import cache_provider
 
-from warmstart.backlog import Backlog
+from warmstart.host.jobs import IdleWork
 
 from .jobs import job_queue
 
 _LOOK_EVERY = 0.1  # seconds
 
 
-def attend(backlog: Backlog) -> bool:
+def attend(backlog: IdleWork) -> bool:
     """Call it on the thread that runs jobs. False if the caller must trace for itself."""
     if (queue := job_queue()) is None:
         return False
@@ -35,7 +35,7 @@ def attend(backlog: Backlog) -> bool:
 
 
 class _Attendant(cache_provider.CacheProvider):
-    def __init__(self, backlog: Backlog, queue: Any) -> None:
+    def __init__(self, backlog: IdleWork, queue: Any) -> None:
         self._backlog, self._queue = backlog, queue
         self._turn = threading.Lock()  # no job gets past its start while the other thread has it
 

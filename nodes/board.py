@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from warmstart.standing import standing
-from warmstart.status import ModelReport
-from warmstart.timing import Times
+from warmstart.base.status import ModelReport
 
 from .jobs import Job
+from .standing import standing
+from .timing import Times
 
 _MOST_LINES = 256
 

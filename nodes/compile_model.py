@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from warmstart.options import Options
+from warmstart.base.options import Options
 
 from . import schemas
 from .comfyui import compat

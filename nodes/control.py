@@ -13,16 +13,16 @@ import comfy.model_management
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor, nn
 
-from warmstart.options import Options
-from warmstart.override import Override
-from warmstart.runtime import Run
-from warmstart.timing import size_text
+from warmstart.base.options import Options
+from warmstart.base.override import Override
+from warmstart.runtime.run import Run
 
 from .comfyui.compat import Capability, unless_changed
 from .families import family_of
 from .host import ComfyHost
 from .process import engine, enlist
 from .progress import Progress
+from .timing import size_text
 
 KEY = "warmstart"
 _BYTES_A_LATENT_PIXEL = 32 * 1024  # about what ComfyUI reckons for the models that they steer
@@ -71,7 +71,7 @@ class ControlRun:
         x = kwargs.get("x", args[0] if args else None)
         if isinstance(x, Tensor):
             host.compute_dtype = x.dtype
-            host.estimate = x[:, 0].numel() * _BYTES_A_LATENT_PIXEL
+            host.memory.step_bytes = x[:, 0].numel() * _BYTES_A_LATENT_PIXEL
         what = f"step {size_text(x)}" if isinstance(x, Tensor) else "step"
         way = nullcontext() if progress.measuring else Override(self.model, "forward", run.step)
         try:

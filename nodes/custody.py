@@ -16,8 +16,9 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from warmstart import devices, memory
-from warmstart.engine import Engine
+from warmstart.host import memory
+from warmstart.runtime.engine import Engine
+from warmstart.torchutil import devices
 
 from .comfyui.compat import Capability, capabilities
 from .jobs import between_jobs, job_queue

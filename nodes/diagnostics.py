@@ -11,7 +11,8 @@ from typing import Any
 
 import folder_paths
 
-from warmstart import __version__, toolchain
+from warmstart import __version__
+from warmstart.torchutil import toolchain
 
 from .overview import status
 from .process import cards, overview, store_folder

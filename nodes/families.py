@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from warmstart.families import Family
+from warmstart.model.families import Family
 
 from . import unet_rewrites
 from .comfyui.compat import Absent, class_named

@@ -13,7 +13,7 @@ import comfy.model_management as mm
 import psutil
 import torch
 
-from warmstart import devices
+from warmstart.torchutil import devices
 
 from .jobs import Errands
 from .process import Card

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from warmstart import toolchain
+from warmstart.torchutil import toolchain
 
 from .jobs import server
 from .process import store_folder
@@ -22,11 +22,11 @@ async def _on_startup(app: object) -> None:
 
 
 def _import() -> None:
-    from warmstart import upkeep
-    from warmstart.store import Store
+    from warmstart.store import prune
+    from warmstart.store.store import Store
 
     with suppress(OSError):
-        if upkeep.entries(Store(store_folder())):
-            from warmstart.backlog import import_compiler
+        if prune.entries(Store(store_folder())):
+            from warmstart.compiler.backlog import import_compiler
 
             import_compiler()

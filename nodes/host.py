@@ -1,8 +1,8 @@
 """ComfyUI, as the engine sees it."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,22 @@ import comfy.model_management
 import torch
 from torch import Tensor, nn
 
-from warmstart.backlog import Backlog
-from warmstart.callouts import Exchange
-from warmstart.fingerprint import source_digest
-from warmstart.host import Arguments, Host, Slot
+from warmstart.host import Host
+from warmstart.host.code import Code
+from warmstart.host.jobs import IdleWork, Jobs
+from warmstart.host.layers import Layers
+from warmstart.host.memory import Memory
+from warmstart.host.weights import Slot, WeightSource
+from warmstart.ops.callouts import Exchange
 from warmstart.ops.int8 import HostLinear
+from warmstart.torchutil.arguments import Arguments
+from warmstart.torchutil.environment import source_digest
 from warmstart.weights.formats import Weight
 
 from . import layers, patches, split_patches, stand_ins, weights
 from .comfyui import attention, compat, formats, gguf, pinning
 from .comfyui.compat import Capability, capabilities, relying_on_internals
 from .progress import Progress
-from .refill import Refill
 
 # They move weights and poll for cancels. Their globals are counters and streams.
 _PLUMBING_MODULES = (
@@ -48,21 +52,15 @@ def family_name(patcher: Any) -> str:
 
 
 class ComfyHost(Host):
-    packages = frozenset({"comfy", "comfy_extras"})
-    version = source_digest(*(Path(m.__file__ or "") for m in _ADAPTERS))
-
     def __init__(self, patcher: Any, dtype: torch.dtype | None, progress: Progress) -> None:
         super().__init__(patcher.load_device, dtype)
         self.family = family_name(patcher)
-        self.packages |= gguf.packages(patcher)
-        self.estimate = 0.0  # of the current step's memory
-        self.refill: Refill | None = None  # of a switch that is left for the first step
-        self._arriving: Refill | None = None
-        self._appeal = pinning.Appeal()
-        self._dynamic = bool(patcher.is_dynamic())
-        # A plan outlives its run, and must not keep the MODEL alive.
-        self._patcher, self._progress = weakref.proxy(patcher), progress
+        self.layers, self.code = ComfyLayers(), ComfyCode(patcher)
+        self.weights = ComfyWeights(patcher, self)
+        self.memory, self.jobs = ComfyMemory(self.device), ComfyJobs(progress)
 
+
+class ComfyLayers(Layers):
     def is_bookkeeping(self, attribute: str) -> bool:
         return compat.is_bookkeeping(attribute)
 
@@ -94,8 +92,13 @@ class ComfyHost(Host):
         # With this flag `linear_input_act` calls the layer, and does not fetch its weight itself.
         return {"_full_precision_mm": True}
 
-    def int8_linear(self) -> HostLinear | None:
-        return formats.int8_operator()
+
+class ComfyCode(Code):
+    packages = frozenset({"comfy", "comfy_extras"})
+    version = source_digest(*(Path(m.__file__ or "") for m in _ADAPTERS))
+
+    def __init__(self, patcher: Any) -> None:
+        self.packages |= gguf.packages(patcher)
 
     def cannot_be_traced(self, module_name: str) -> bool:
         return module_name.startswith(_LAUNCHING_MODULES)
@@ -127,10 +130,18 @@ class ComfyHost(Host):
     def shows_activations(self, arguments: Arguments) -> bool:
         return patches.shows_activations(arguments)
 
-    def hold_weights(self) -> AbstractContextManager[Hashable | None]:
-        return pinning.hold(self._patcher, self.device, self.step_memory(), self._appeal)
 
-    def weights_epoch(self) -> Hashable:
+class ComfyWeights(WeightSource):
+    def __init__(self, patcher: Any, host: Host) -> None:
+        self._host, self._device = weakref.proxy(host), host.device
+        self._retry, self._dynamic = pinning.PinRetry(), bool(patcher.is_dynamic())
+        # A plan outlives its run, and must not keep the MODEL alive.
+        self._patcher = weakref.proxy(patcher)
+
+    def hold(self) -> AbstractContextManager[Hashable | None]:
+        return pinning.hold(self._patcher, self._device, self._host.memory.step_bytes, self._retry)
+
+    def epoch(self) -> Hashable:
         with relying_on_internals():
             return pinning.contents(self._patcher)
 
@@ -138,48 +149,45 @@ class ComfyHost(Host):
         return weights.is_steady(slots)
 
     def streaming(self) -> AbstractContextManager[None]:
-        return pinning.streaming(self._patcher, self.device)
-
-    @contextmanager
-    def arriving_weights(self) -> Iterator[bool]:
-        self._arriving, self.refill = self.refill, None
-        try:
-            yield bool(self._arriving)
-        finally:
-            self._arriving = None  # ComfyUI fills any slot that is left
+        return pinning.streaming(self._patcher, self._device)
 
     def in_place(self, slots: Sequence[Slot]) -> list[Weight] | None:
-        return weights.in_place(slots, self.device, self.compute_dtype or torch.float32)
+        return weights.in_place(slots, self._device, self._host.compute_dtype or torch.float32)
 
     def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[list[Weight]]:
-        if self._arriving:
-            self._arriving.fill(slot.module for slot in slots)
-        dtype = self.compute_dtype or torch.float32
-        return weights.lend(slots, self.device, dtype, dynamic=self._dynamic)
+        dtype = self._host.compute_dtype or torch.float32
+        return weights.lend(slots, self._device, dtype, dynamic=self._dynamic)
 
     def origins(self, slot: Slot) -> list[Tensor]:
         return weights.origins(slot)
 
     def moves_between_runs(self, slot: Slot, tensor: Tensor) -> bool:
-        dtype = self.compute_dtype or torch.float32
+        dtype = self._host.compute_dtype or torch.float32
         return weights.moves_between_runs(slot, tensor, dtype, dynamic=self._dynamic)
 
+    def int8_linear(self) -> HostLinear | None:
+        return formats.int8_operator()
+
+
+class ComfyMemory(Memory):
     def reclaim(self, size: float) -> None:
         evict = partial(pinning.evict_idle, self.device, size)
         capabilities.attempt(Capability.MAKING_ROOM, evict, None)
 
-    def evictable_memory(self) -> float:
+    def evictable(self) -> float:
         count = partial(pinning.evictable, self.device)
         return capabilities.attempt(Capability.MAKING_ROOM, count, 0.0)
 
-    def step_memory(self) -> float:
-        return float(self.estimate)
 
-    def attend(self, backlog: Backlog) -> bool:
+class ComfyJobs(Jobs):
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def run_when_idle(self, work: IdleWork) -> bool:
         def attend() -> bool:
             from . import between_jobs
 
-            return between_jobs.attend(backlog)
+            return between_jobs.attend(work)
 
         return capabilities.attempt(Capability.BACKGROUND, attend, False)
 

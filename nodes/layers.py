@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from warmstart.compiler import modules
+from warmstart.torchutil import modules
 
 from .comfyui import gguf
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from warmstart import toolchain
-from warmstart.errors import CacheMiss
-from warmstart.options import Options
+from warmstart.base.errors import CacheMiss
+from warmstart.base.options import Options
+from warmstart.torchutil import toolchain
 
 from . import schemas
 from .comfyui import compat
@@ -82,16 +82,17 @@ class LoadCompiledCache(io.ComfyNode):
 
 def _load(patcher: Any, name: str) -> str | None:
     """For `auto`, only sampling shows what is missing: another family's code may fit too."""
-    from warmstart import fingerprint, manifest
+    from warmstart.store import manifest
+    from warmstart.torchutil import environment
 
-    from .host import ComfyHost, family_name
+    from .host import ComfyCode, family_name
 
     device, caches = patcher.load_device, engine().caches
     if name != AUTO:
-        return caches.load(name, device, ComfyHost.version)
+        return caches.load(name, device, ComfyCode.version)
     dtype = getattr(patcher.model, "get_dtype_inference", str)()
-    name = manifest.cache_name(family_name(patcher), str(dtype), fingerprint.machine(device))
-    caches.load(name, device, ComfyHost.version)
+    name = manifest.cache_name(family_name(patcher), str(dtype), environment.machine(device))
+    caches.load(name, device, ComfyCode.version)
     return None
 
 

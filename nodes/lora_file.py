@@ -9,7 +9,7 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from warmstart.errors import summary
+from warmstart.base.errors import summary
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _ALIGNMENT = 256

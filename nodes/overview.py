@@ -5,15 +5,16 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from warmstart import doctor, toolchain
-from warmstart.standing import standing
-from warmstart.status import IN_BACKGROUND
+from warmstart import doctor
+from warmstart.base.status import IN_BACKGROUND
+from warmstart.torchutil import toolchain
 
 from .comfyui import compat
 from .feed import Parts
 from .gauges import Gauges
 from .jobs import rows_being_measured
 from .process import board, cards, engine, errands, loras, store_folder
+from .standing import standing
 
 _NO_STATUS: dict[str, Any] = {"models": [], "compiles": [], "messages": [], "compiling": 0}
 
@@ -78,9 +79,9 @@ class Overview:
     def _examine(self) -> None:
         checks = doctor.examine(store_folder())
         if not toolchain.torch_problem():
-            from warmstart import fingerprint
+            from warmstart.torchutil import environment
 
-            fingerprint.local_machines()  # it is remembered, so listing the store calls no CUDA
+            environment.local_machines()  # it is remembered, so listing the store calls no CUDA
         self._checks = checks
 
     def store(self) -> dict[str, Any] | None:

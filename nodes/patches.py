@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from torch import nn
 
-from warmstart.callouts import Exchange
-from warmstart.errors import Unsupported
-from warmstart.host import Arguments
-from warmstart.signature import Hidden
+from warmstart.base.errors import Unsupported
+from warmstart.ops.callouts import Exchange
+from warmstart.torchutil.arguments import Arguments, Hidden
 
 from .comfyui import attention, gguf
 from .comfyui.attention import OVERRIDE

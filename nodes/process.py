@@ -10,15 +10,15 @@ import comfy.model_management
 import folder_paths
 import torch
 
-from warmstart import devices
-from warmstart.options import comfyui_store, store_override
+from warmstart.base.options import comfyui_store, store_override
+from warmstart.torchutil import devices
 
 from .comfyui.compat import Capability, capabilities
 from .feed import Feed
 from .jobs import Errands
 
 if TYPE_CHECKING:
-    from warmstart.engine import Engine
+    from warmstart.runtime.engine import Engine
 
     from .board import Board
     from .custody import Custody
@@ -52,7 +52,7 @@ def _default_folder() -> Path:
 
 @_once
 def engine() -> "Engine":
-    from warmstart.engine import Engine
+    from warmstart.runtime.engine import Engine
 
     return Engine(store_folder())
 

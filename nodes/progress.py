@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from warmstart.status import ModelReport
-from warmstart.timing import Stopwatch
+from warmstart.base.status import ModelReport
 
 from .comfyui.compat import Capability, capabilities
 from .jobs import Job, current_job, server
 from .process import board, errands, feed
+from .timing import Stopwatch
 
 
 class Progress:

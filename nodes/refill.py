@@ -16,10 +16,9 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from warmstart import memory
-from warmstart.compiler.modules import copy_all
-from warmstart.host import Host
-from warmstart.pristine import PristineWeights
+from warmstart.host import Host, memory
+from warmstart.torchutil.modules import copy_all
+from warmstart.weights.pristine import PristineWeights
 
 from . import layers, weights
 from .comfyui import formats, pinning
@@ -54,7 +53,7 @@ class Refill:
             for op, name in self._waiting.items()
             if not self._pristine.find(name, _sources(op))
         }
-        room = memory.spare_between_runs(self._host) - 2 * memory.RESERVE if keep and sizes else 0
+        room = self._host.memory.spare_between_runs() - 2 * memory.RESERVE if keep and sizes else 0
         if any(map(layers.is_packed, self._waiting)):
             room = 0
         totals = itertools.accumulate(sizes.values())

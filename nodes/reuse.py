@@ -17,11 +17,11 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
-from warmstart.compiler import modules
-from warmstart.compiler.writes import TensorWatch
-from warmstart.options import Options
-from warmstart.override import Override
-from warmstart.plan import Plan
+from warmstart.base.options import Options
+from warmstart.base.override import Override
+from warmstart.runtime.plan import Plan
+from warmstart.torchutil import modules
+from warmstart.torchutil.writes import TensorWatch
 
 from .comfyui import formats, gguf
 from .comfyui.compat import Capability, Differs, capabilities

@@ -12,7 +12,7 @@ import torch
 from aiohttp import web
 from comfy.cli_args import args
 
-from warmstart import toolchain
+from warmstart.torchutil import toolchain
 
 from .jobs import server
 from .origins import is_foreign
@@ -155,16 +155,16 @@ def _clear(_: object) -> dict[str, Any]:
 
 def _remove(only: str | None) -> dict[str, Any]:
     """An id is only ever compared with those that the store lists."""
-    from warmstart import upkeep
+    from warmstart.store import prune
 
     store = engine().store
-    items = [item for item in upkeep.entries(store) if only in (None, item.id)]
+    items = [item for item in prune.entries(store) if only in (None, item.id)]
     if only is not None and not items:
         raise Refused(404, "the store has no such entry")
-    removed = [item.id for item in upkeep.remove(store, items)]
+    removed = [item.id for item in prune.remove(store, items)]
     if only is None:
-        upkeep.remove(store, upkeep.kernel_files(store))  # Windows keeps those that are loaded
-        upkeep.trim_scratch(0)
+        prune.remove(store, prune.kernel_files(store))  # Windows keeps those that are loaded
+        prune.trim_scratch(0)
     overview().forget_store()
     if stuck := len(items) - len(removed):
         raise Refused(409, f"{stuck} of {len(items)} entries could not be removed")
@@ -187,11 +187,11 @@ async def _export(request: web.Request) -> web.StreamResponse:
 
 
 def _write_bundle(target: Path, ids: list[str]) -> None:
-    from warmstart import bundle, upkeep
-    from warmstart.errors import Unsupported
+    from warmstart.base.errors import Unsupported
+    from warmstart.store import bundle, prune
 
     store = engine().store
-    whole = [item.id for item in upkeep.listing(store, verify=True) if not item.problem]
+    whole = [item.id for item in prune.listing(store, verify=True) if not item.problem]
     if not whole or not set(ids) <= set(whole):
         raise Refused(404, f"the store has no {'such ' if ids else ''}whole entry")
     try:

@@ -8,11 +8,10 @@ from typing import Any
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
-from warmstart.options import Options
-from warmstart.override import Override
-from warmstart.plan import Plan
-from warmstart.runtime import Run
-from warmstart.timing import size_text
+from warmstart.base.options import Options
+from warmstart.base.override import Override
+from warmstart.runtime.plan import Plan
+from warmstart.runtime.run import Run
 
 from .comfyui.compat import Capability, unless_changed
 from .families import family_of
@@ -20,7 +19,7 @@ from .host import ComfyHost
 from .process import engine
 from .progress import Progress
 from .reuse import Loading
-from .switching import Switch
+from .timing import size_text
 
 _MEASURED_CALLS = 6
 
@@ -33,12 +32,10 @@ class Sampling:
         options: Options,
         progress: Progress,
         loading: Loading,
-        switch: Switch,
         steps: int | None,
     ) -> None:
         self._options, self._progress, self._steps = options, progress, steps
         self._loading: Loading | None = loading
-        self._switch: Switch | None = switch
         self._runs: dict[nn.Module, tuple[Run, ComfyHost]] = {}
         self._measured: Counter[str] = Counter()
 
@@ -73,23 +70,17 @@ class Sampling:
         if model not in self._runs:
             host = ComfyHost(patcher, base.get_dtype_inference(), self._progress)
             run = Run(engine(), model, family_of(model), host, self._options, type(base).__name__)
-            host.planned_steps, last = self._steps, self._loading.last
-            if (
-                self._switch is not None
-                and last is not None
-                and last.layers.get("diffusion_model") is model
-            ):
-                host.refill, self._switch = self._switch.deferred, None
+            host.jobs.planned_steps, last = self._steps, self._loading.last
             if last is not None and last.plan is not None and last.plan.model is model:
                 run.resume(last.plan)
             self._runs[model] = run, host
             self._progress.follow(run.report, patcher, host.family)
         run, host = self._runs[model]
-        host.estimate = float(base.memory_required(x.shape))
+        host.memory.step_bytes = float(base.memory_required(x.shape))
         return run, model, bool(patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"))
 
     def close(self) -> list[Plan]:
-        runs, self._runs, self._loading, self._switch = self._runs, {}, None, None
+        runs, self._runs, self._loading = self._runs, {}, None
         self._progress.close()
         return [plan for run, _ in runs.values() if (plan := run.close()) is not None]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from warmstart.options import PRECISIONS, WHEN
+from warmstart.base.options import PRECISIONS, WHEN
 
 CATEGORY = "Warmstart"
 _COSMETIC = ("advanced", "search_aliases")

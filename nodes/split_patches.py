@@ -6,10 +6,10 @@ from typing import Any
 import comfy.ldm.modules.attention as attention
 from torch import Tensor, nn
 
-from warmstart.callouts import Callout, Exchange, Results
-from warmstart.errors import Unsupported
-from warmstart.signature import Hidden
-from warmstart.values import Sealed
+from warmstart.base.errors import Unsupported
+from warmstart.ops.callouts import Callout, Exchange, Results
+from warmstart.torchutil.arguments import Hidden
+from warmstart.torchutil.values import Sealed
 
 from .comfyui.attention import OVERRIDE, unchanged
 from .comfyui.compat import class_named

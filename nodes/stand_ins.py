@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmstart.fusion.marks import RMS_NORM
-from warmstart.fusion.operators import ROPE
-from warmstart.swaps import swapped
+from warmstart.base.swaps import swapped
+from warmstart.compiler.passes.marks import RMS_NORM
+from warmstart.ops.fused import ROPE
 
 from .comfyui import attention
 

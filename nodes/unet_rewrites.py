@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from warmstart.channels_last import (
+from warmstart.model.families import Rewrite
+from warmstart.ops.channels_last import (
     ChannelsLast,
     is_plain_3x3,
     is_pointwise,
@@ -12,7 +13,6 @@ from warmstart.channels_last import (
     to_tokens,
     transposed,
 )
-from warmstart.families import Rewrite
 
 from .comfyui.compat import class_named
 from .layers import is_packed

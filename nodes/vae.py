@@ -4,6 +4,7 @@ Its model and patcher are the original's. Each call runs ComfyUI's own method on
 """
 
 import copy
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,18 +14,18 @@ import comfy.sd
 import torch
 from torch import Tensor, nn
 
-from warmstart.errors import Unsupported, recovering_from_memory
-from warmstart.options import Options
-from warmstart.status import ModelReport
-from warmstart.timing import size_text
+from warmstart.base.errors import Unsupported, recovering_from_memory
+from warmstart.base.options import Options
+from warmstart.base.status import ModelReport
 from warmstart.vae import reports
 from warmstart.vae.speedup import Speedup
 
 from . import vae_families
 from .comfyui import compat
-from .host import ComfyHost
+from .host import ComfyHost, ComfyLayers, ComfyMemory
 from .process import engine
 from .progress import Progress
+from .timing import size_text
 
 _PIECE_ELEMENTS = 2**25  # of pixels in fp32, which are twice the size of what the VAE works on
 
@@ -120,10 +121,22 @@ def _report(vae: Any) -> ModelReport:
 
 
 class VaeHost(ComfyHost):
+    def __init__(self, patcher: Any, dtype: torch.dtype | None, progress: Progress) -> None:
+        super().__init__(patcher, dtype, progress)
+        self.layers, self.memory = _VaeLayers(), _VaeMemory(patcher)
+
+
+class _VaeLayers(ComfyLayers):
     def weight_attributes(self, module: nn.Module) -> Sequence[str]:
         return ()  # weights are borrowed anew for each call
 
-    def free_memory(self) -> float:
+
+class _VaeMemory(ComfyMemory):
+    def __init__(self, patcher: Any) -> None:
+        super().__init__(patcher.load_device)
+        self._patcher = weakref.proxy(patcher)
+
+    def free(self) -> float:
         """With the pages that dynamic VRAM would evict for us."""
         return float(self._patcher.get_free_memory(self.device))
 

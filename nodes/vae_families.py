@@ -12,13 +12,13 @@ import comfy.ops
 from comfy.ldm.models.autoencoder import AutoencoderKL, AutoencodingEngine
 from torch import Tensor, nn
 
-from warmstart.errors import Unsupported
+from warmstart.base.errors import Unsupported
+from warmstart.base.packages import LIBRARIES, package_of
 from warmstart.vae import reading, stages
 from warmstart.vae.coder import Coder
 from warmstart.vae.features import Norm
 from warmstart.vae.reading import exactly, only_silu, require, wraps
 from warmstart.vae.stages import Stage, total_scale
-from warmstart.values import LIBRARIES, package_of
 
 _OPS = comfy.ops.disable_weight_init
 _ATTENTIONS = (image.pytorch_attention, image.xformers_attention, image.normal_attention)

@@ -13,7 +13,7 @@ import comfy.ops
 import torch
 from torch import Tensor
 
-from warmstart.host import Slot
+from warmstart.host.weights import Slot
 from warmstart.weights.formats import Dense, Weight
 
 from .comfyui import formats, gguf, pinning, uploads

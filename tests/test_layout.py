@@ -7,7 +7,7 @@ import sys
 
 from support import CHECKOUT
 
-OWN_IMPORTS = {"pipelines": {"diffusers"}, "batch": {"comfy_cli", "tqdm"}, "cluster": {"ray"}}
+OWN_IMPORTS = {"diffusers": {"diffusers"}, "batch": {"comfy_cli", "tqdm"}, "cluster": {"ray"}}
 
 
 def sources(folder):
@@ -43,12 +43,14 @@ def test_nodes_reach_the_backend_only_as_warmstart():
         ), path
 
 
-def test_only_the_compiler_package_uses_private_torch():
+def test_only_three_packages_use_private_torch():
     private = re.compile(
         r"torch(\.\w+)*\._[a-zA-Z]|torch\.fx\.experimental|\._(modules|parameters)\b"
     )
     for path, text in (sources("backend") | sources("nodes")).items():
-        assert path.parent.name == "compiler" or not private.search(text), path
+        assert {"torchutil", "compiler", "graphs"} & set(
+            path.relative_to(CHECKOUT).parts
+        ) or not private.search(text), path
 
 
 LOAD_AND_COMPARE = """
@@ -80,5 +82,8 @@ def test_loading_the_plugin_changes_nothing_and_imports_no_compiler():
 
 
 def test_the_wheel_lists_every_package():
-    listed = re.findall(r'"warmstart\.(\w+)"', (CHECKOUT / "pyproject.toml").read_text("utf-8"))
-    assert sorted(listed) == sorted(p.parent.name for p in CHECKOUT.glob("backend/*/__init__.py"))
+    listed = re.findall(r'"warmstart\.([\w.]+)",', (CHECKOUT / "pyproject.toml").read_text("utf-8"))
+    assert sorted(listed) == sorted(
+        ".".join(p.relative_to(CHECKOUT).parts[1:-1])
+        for p in CHECKOUT.glob("backend/*/**/__init__.py")
+    )

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..options import comfyui_store, path_in, store_override, user_store
-from ..store import Store
+from ..base.options import comfyui_store, path_in, store_override, user_store
+from ..store.store import Store
 from .client import Client, Lost
 from .launch import OURS, Install
 from .workers import Running, Started, Worker

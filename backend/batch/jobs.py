@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checksum import digest
+from ..base.checksum import digest
 from . import tables, text, values
 from .inputs import Input, Inputs, plain
 from .tables import Row

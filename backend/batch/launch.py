@@ -12,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..base.cleanup import Keeper
 from .client import Client, Lost
-from .keeper import Keeper
 
 _TIME_TO_START = 900.0  # seconds; some packs install things
 _PYTHONS = (

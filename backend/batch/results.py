@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from ..store import DRAFT_NAME, write
+from ..store.store import DRAFT_NAME, write
 from .client import Finished
 from .jobs import Job
 

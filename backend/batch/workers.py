@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..errors import is_out_of_memory
+from ..base.errors import is_out_of_memory
 from .client import Client, Finished, Lost
 from .launch import CannotStart, ComfyUI, Install
 from .workflow import Prompt

@@ -9,7 +9,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
-from ..checksum import digest
+from ..base.checksum import digest
 from . import text
 from .inputs import Input, Inputs
 

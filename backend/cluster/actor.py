@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..batch.keeper import Keeper
+from ..base.cleanup import Keeper
 from ..batch.launch import Install
 from ..batch.workers import SUBFOLDER, Started
 from .exchange import Exchange

@@ -10,8 +10,9 @@ from multiprocessing.connection import Listener
 from pathlib import Path
 from typing import Any
 
-from .. import turns, upkeep
-from ..store import DRAFT_NAME, Store
+from ..base import turns
+from ..store import prune
+from ..store.store import DRAFT_NAME, Store
 from .pool import pack, unpack
 
 _LONGEST_WAIT = 5.0  # seconds
@@ -72,7 +73,7 @@ class Exchange:
         if not (new := self._files() - self._shared):
             return None
         stems = {path.stem for path in new}
-        data = pack(self._store, [e.id for e in upkeep.entries(self._store) if e.id in stems])
+        data = pack(self._store, [e.id for e in prune.entries(self._store) if e.id in stems])
         self._shared |= new
         return data
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..batch.launch import Install
 from ..batch.workers import Worker
-from ..store import Store
-from ..worker_process import cores
+from ..compiler.worker_process import cores
+from ..store.store import Store
 from . import session
 from .actor import Settings
 from .pool import Pool

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from .. import bundle, upkeep
-from ..errors import Unsupported, summary
-from ..store import Store
+from ..base.errors import Unsupported, summary
+from ..store import bundle, prune
+from ..store.store import Store
 
 
 class Pool:
@@ -15,8 +15,8 @@ class Pool:
 
     def __init__(self, store: Store, say: Callable[[str], None]) -> None:
         self._store, self._say = store, say
-        self._limit, self._can_keep = upkeep.limit(), True
-        whole = [item.id for item in upkeep.listing(store, verify=True) if not item.problem]
+        self._limit, self._can_keep = prune.limit(), True
+        whole = [item.id for item in prune.listing(store, verify=True) if not item.problem]
         self.bundles = [pack(store, whole)]
         #: Whoever holds it may compile or measure, and add a bundle.
         self.turn = threading.Lock()

@@ -8,10 +8,10 @@ from typing import Any
 
 import ray
 
+from ..base.errors import summary
 from ..batch.client import Finished, Lost, Rejected
 from ..batch.launch import CannotStart
 from ..batch.workflow import Prompt
-from ..errors import summary
 from .actor import Actor, Settings
 from .pool import Pool
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from ..batch.keeper import Keeper
+from ..base.cleanup import Keeper
 
 LOCAL = "local"
 _OLDEST_RAY = (2, 61)

@@ -1,1 +1,1 @@
-"""The only package that touches private torch APIs. Its modules import the heavy ones late."""
+"""Turns a block into code: a trace here, then Inductor in a worker. Heavy imports come late."""

@@ -16,9 +16,10 @@ from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
 
-from .. import callouts, scratch
-from ..fusion.rehearsal import rehearse
-from . import graph_format
+from ..ops import callouts
+from ..store import scratch
+from . import serialize
+from .prebuild import rehearse
 from .symbols import Symbols
 
 _SETTINGS = {
@@ -87,7 +88,7 @@ def build(job: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
     """Compile `job` into the file `target`. Returns the guards on the job's symbols."""
     torch.use_deterministic_algorithms(job["deterministic"])
     device = torch.device(job["device"])
-    graph_format.import_operators(job["nodes"])
+    serialize.import_operators(job["nodes"])
     symbols = Symbols(in_worker=True)
     by_name = {name: symbols.size(example) for name, example in job["symbols"]}
     tensors = [
@@ -104,7 +105,7 @@ def build(job: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
     def function(*inputs: Any) -> Any:
         given = dict(zip(by_name, inputs[:count], strict=True))
         numbers = [given.get(size, size) for size in job["ints"]]
-        return graph_format.run(job["nodes"], [*numbers, *inputs[count:]])
+        return serialize.run(job["nodes"], [*numbers, *inputs[count:]])
 
     inputs = [*symbols.sizes, *tensors]
     split = any(callouts.OPERATOR in node["target"] for node in job["nodes"])

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
-from ..signature import dense_strides
+from ..torchutil.arguments import dense_strides
 from .recording import FakeMode, record
 
 

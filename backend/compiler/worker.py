@@ -21,7 +21,8 @@ def main() -> None:
     _end_with_parent()
     _import_engine()
     from warmstart.compiler import inductor
-    from warmstart.errors import is_out_of_memory, summary
+
+    from ..base.errors import is_out_of_memory, summary
 
     winners = inductor.record_tuning()
     while True:
@@ -42,8 +43,10 @@ def main() -> None:
 def _do(task: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
     import torch
 
-    from warmstart import devices, kernel_builds
     from warmstart.compiler import inductor
+
+    from ..torchutil import devices
+    from . import kernel_builds
 
     device, kernel_folder = torch.device(task["device"]), Path(task["kernel_folder"])
     devices.select(device)

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ..compiler import vocabulary
-from ..values import SCALARS
+from ..torchutil import vocabulary
+from ..torchutil.values import SCALARS
 
 
 class Use(Enum):

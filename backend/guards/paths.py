@@ -16,9 +16,10 @@ from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from .. import swaps
-from ..compiler import vocabulary
-from ..values import LIBRARIES, cell_value, code_digest, package_of
+from ..base import swaps
+from ..base.packages import LIBRARIES, package_of
+from ..torchutil import vocabulary
+from ..torchutil.values import cell_value, code_digest
 from .allowed import is_constant, is_special, origin
 
 MISSING = Ellipsis, "missing"

@@ -10,9 +10,9 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checksum import digest
-from ..values import Insides
-from ..watch import Watch, views_of
+from ..base.checksum import digest
+from ..base.watch import Watch, views_of
+from ..torchutil.values import Insides
 from . import paths
 from .paths import MISSING, PARTS, PRESENT
 

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..compiler import modules
-from ..errors import Unsupported
+from ..base.errors import Unsupported
+from ..base.packages import package_of
 from ..host import Host
-from ..values import Sealed, is_plain, package_of
+from ..torchutil import modules
+from ..torchutil.values import Sealed, is_plain
 from . import allowed, paths
 from .allowed import Use
 from .paths import EVERY, MISSING, PARTS, PRESENT, join
@@ -138,7 +139,7 @@ class Reach:
         own = {
             name: value
             for name, value in modules.attributes(module)
-            if not self._host.is_bookkeeping(name) and not issubclass(type(value), _LEAVES)
+            if not self._host.layers.is_bookkeeping(name) and not issubclass(type(value), _LEAVES)
         }
         self._add(_Attributes(own), reached)
 
@@ -245,8 +246,8 @@ class Reach:
         module, name = allowed.origin(value)
         if hasattr(value, "cache_info"):
             module, name = value.__module__, value.__name__
-        ours = package_of(module) == "warmstart" or self._host.is_adapter(module)
-        return ours or self._host.is_plumbing(module, name)
+        ours = package_of(module) == "warmstart" or self._host.code.is_adapter(module)
+        return ours or self._host.code.is_plumbing(module, name)
 
     def _open_attributes(self, owner: object, path: str | None) -> None:
         if path is None:

@@ -10,11 +10,12 @@ from typing import Any
 
 from torch import nn
 
-from .. import garbage
-from ..compiler.modules import starts_compiling
-from ..errors import Unsupported
+from ..base.errors import Unsupported
+from ..base.packages import LIBRARIES, package_of
 from ..host import Host
-from ..values import LIBRARIES, Sealed, package_of
+from ..threads import garbage
+from ..torchutil.modules import starts_compiling
+from ..torchutil.values import Sealed
 from . import allowed, paths
 from .allowed import Use
 from .bytecode import Line, lines_of
@@ -26,7 +27,7 @@ _SIDE_PACKAGES = frozenset({"importlib", "_frozen_importlib", "logging", "warnin
 _SIDE_FUNCTIONS = frozenset({"__torch_dispatch__", "__del__"})
 # Their settings are in every key, but the functions that they call can be replaced.
 _LAYERS = ("torch.nn.modules.", "torch.nn.functional", "torch.functional")
-_OWN_LAYERS = ("warmstart.channels_last", "warmstart.vae.")
+_OWN_LAYERS = ("warmstart.ops.channels_last", "warmstart.vae.")
 _MODULE_CALLS = "torch.nn.modules.module"
 
 
@@ -50,7 +51,7 @@ class Recorder:
         """
         self.refusals: list[str] = []
         self._host, self._fake, self._code_only = host, fake, code_only
-        self._packages = {*packages, *host.packages}
+        self._packages = {*packages, *host.code.packages}
         self._reach = Reach(host, twin=fake, code_only=code_only)
         self._sources: dict[str, str] = {}
         self._named: set[str] = set()  # packages that the code asks for by name
@@ -105,7 +106,7 @@ class Recorder:
         is_layer = module.startswith((*_LAYERS, *_OWN_LAYERS)) and module != _MODULE_CALLS
         if not is_layer and (package in LIBRARIES or package.startswith("namedtuple_")):
             return None
-        if self._host.is_adapter(module) or self._is_aside(frame):
+        if self._host.code.is_adapter(module) or self._is_aside(frame):
             return None
         with self._noting_refusals():
             if not is_layer and not self._admit(frame, module):
@@ -125,9 +126,9 @@ class Recorder:
     def _admit(self, frame: types.FrameType, module: str) -> bool:
         """Whether the function is one to follow."""
         function = frame.f_code.co_name
-        if self._fake and self._host.cannot_be_traced(module):
+        if self._fake and self._host.code.cannot_be_traced(module):
             raise Unsupported(f"it launches a kernel that no trace can see ({module}.{function})")
-        plumbing = self._host.is_plumbing(module, function)
+        plumbing = self._host.code.is_plumbing(module, function)
         if not plumbing and package_of(module) not in self._packages:
             if package_of(module) in self._named:
                 return False
@@ -145,7 +146,7 @@ class Recorder:
                 return True
             below = self._code_only and frame is not start
             if below and (
-                package_of(module) in self._named or self._host.is_plumbing(module, function)
+                package_of(module) in self._named or self._host.code.is_plumbing(module, function)
             ):
                 return True
             frame = frame.f_back

@@ -4,8 +4,8 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ..values import cell_value
-from ..watch import Watch, containers_in, views_of
+from ..base.watch import Watch, containers_in, views_of
+from ..torchutil.values import cell_value
 from . import paths
 from .paths import MISSING
 

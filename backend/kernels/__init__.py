@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import toolchain
-from ..errors import Unsupported, summary
-from . import gguf_blocks, reference, rounding
+from ..base.errors import Unsupported, summary
+from ..torchutil import toolchain
+from . import reference
+from .quantised import gguf_blocks, rounding
 
 if TYPE_CHECKING:
     from .launch import Launcher
@@ -35,7 +36,10 @@ class Kernels(NamedTuple):
     unpack: Callable[..., Tensor]
 
 
-_IN_GROUP_NORM = ("gather_moments", "add_with_moments")  # the others have a module of their name
+_MODULES = {  # the others have a module of their name beside this one
+    **dict.fromkeys(("gather_moments", "add_with_moments"), "group_norm"),
+    **{n: f"quantised.{n}" for n in ("quantise", "int8_rows", "int8_product", "widen", "unpack")},
+}
 
 
 @functools.cache
@@ -66,5 +70,4 @@ def load(device: torch.device, cache: Path | None = None) -> Kernels:
 
 
 def _function(name: str) -> Any:
-    module = "group_norm" if name in _IN_GROUP_NORM else name
-    return getattr(importlib.import_module(f".{module}", __name__), name)
+    return getattr(importlib.import_module(f".{_MODULES.get(name, name)}", __name__), name)

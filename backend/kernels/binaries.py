@@ -14,7 +14,7 @@ from typing import Any
 import triton
 from triton.runtime.cache import CacheManager, FileCacheManager
 
-from ..store import find_kernel_file, save_kernel_file
+from ..store.store import find_kernel_file, save_kernel_file
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .. import devices
+from ..torchutil import devices
 from .launch import Launcher
 
 _ROWS, _DEPTH = 128, 64

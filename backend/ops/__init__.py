@@ -1,1 +1,1 @@
-"""Operators that compiled code calls: products with 8-bit weights, and calls in two steps."""
+"""The operators that compiled code and rewritten blocks call. To the compiler they are opaque."""

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..compiler import products
-from ..custom_ops import define
-from ..kernels import rounding
+from ..kernels.quantised import rounding
+from ..torchutil import products
+from .library import define
 
 _ROWS_AT_ONCE = 4096  # rounding takes their copy in fp32
 

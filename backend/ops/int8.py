@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import fingerprint, tuning
-from ..compiler import products
-from ..custom_ops import define, holding
-from ..errors import Unsupported
+from ..base.errors import Unsupported
 from ..kernels import Kernels, references
-from ..kernels.rounding import Rows, RowStep, Tiling
-from ..store import Store
+from ..kernels.quantised.rounding import Rows, RowStep, Tiling
+from ..store.store import Store
+from ..torchutil import environment, products
+from . import tuning
+from .library import define, holding
 
 #: Takes tokens, a weight, its scales, a bias and the size of the rotation's groups, or 0.
 HostLinear = Callable[[Tensor, Tensor, Tensor, Tensor | None, int], Tensor]
@@ -142,7 +142,7 @@ class Int8Tuner:
         run: Callable[[Tiling | None], object],
     ) -> None:
         own = {f"warmstart {it.rows}x{it.columns}x{it.depth}": it for it in candidates}
-        names, question = [_HOST, *own], {**fingerprint.machine(device), "int8": shape}
+        names, question = [_HOST, *own], {**environment.machine(device), "int8": shape}
         choice = tuning.stored(self._store, question, names) or tuning.fastest(
             self._store, question, names, lambda name: run(own.get(name)),
             head_starts=dict.fromkeys(own, _HEAD_START), doubted=list(own), tolerance=_TOLERANCE,

@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 
 from torch import Tensor
 
-from ..custom_ops import define
+from .library import define
 
 
 def _begin(function: str, tensors: Sequence[Tensor], settings: str) -> Tensor:

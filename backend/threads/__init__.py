@@ -1,1 +1,1 @@
-"""Holds the process's other threads still while a CUDA graph is captured. See `hold`."""
+"""Keeps threads out of each other's way: they take turns at steps, and stand still for captures."""

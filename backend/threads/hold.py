@@ -18,9 +18,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from .. import garbage
-from ..errors import ThreadBusy
-from . import waits
+from ..base.errors import ThreadBusy
+from . import garbage, waits
 from .interrupts import Interrupts
 
 # All in seconds.

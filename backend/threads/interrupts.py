@@ -10,7 +10,7 @@ from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
-from ..errors import ThreadBusy
+from ..base.errors import ThreadBusy
 
 #: Gets the frame that is about to go on. True asks to be called at the next instruction too.
 Handler = Callable[[FrameType], bool]

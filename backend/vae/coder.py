@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..errors import OutOfRoom
+from ..base.errors import OutOfRoom
 from .features import Features, Shape
 from .operations import Operations
 from .stages import Stage

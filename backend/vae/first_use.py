@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import checks, fingerprint, turns
-from ..errors import Unsupported
+from ..base import turns
+from ..base.errors import Unsupported
 from ..guards.recorder import Recorder
-from ..store import Store
+from ..store.store import Store
+from ..torchutil import compare, environment
 from . import rounding
 from .coder import Coder
 from .rounding import Forward
@@ -50,8 +51,8 @@ class Trial:
         probe = self._noise(_CHECKED_SIDE)
         eager, ours = (recorder.call(path, probe) for path in (self.eager, self.fast))
         try:
-            known = checks.compare(ours, eager)
-        except checks.Mismatch:
+            known = compare.compare(ours, eager)
+        except compare.Mismatch:
             alike = (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
             probes = (self._noise(_CHECKED_SIDE, seed) for seed in range(_SEEDS))
             if alike and rounding.explains(self.fast, self.eager, probes):
@@ -63,7 +64,7 @@ class Trial:
     def race(self, store: Store, structure_key: str) -> None:
         """Only our wins are stored. A loss may be due to a busy machine, and must not last."""
         about = f"{structure_key[:16]}, {self.kind}, side {self.side}"
-        question = {**fingerprint.machine(self.like.device), "vae": about}
+        question = {**environment.machine(self.like.device), "vae": about}
         # The workers of a batch do not race: one that lost would give other bits than the rest.
         if turns.shared() or store.choice(question) == "kernels":
             return

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..channels_last import transposed
-from ..compiler.modules import convolve
 from ..host import Host
 from ..kernels import Kernels
+from ..ops.channels_last import transposed
+from ..torchutil.modules import convolve
 from . import weights as forms
 from .features import Features, Norm, Shape
 from .stages import Stage, shapes
@@ -40,7 +40,7 @@ class Operations:
 
     def run(self, stages: Sequence[Stage], x: Features) -> Features:
         for stage in stages:
-            self._host.check_cancelled()
+            self._host.jobs.check_cancelled()
             given, x = x, stage.forward(self, x)
             if given is not x:
                 given.take()

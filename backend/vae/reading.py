@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import Unsupported
+from ..base.errors import Unsupported
 from .coder import Coder
 from .features import Norm
 from .stages import Stage, total_scale

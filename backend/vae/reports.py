@@ -3,14 +3,14 @@
 import torch
 from torch import nn
 
-from ..engine import Engine
-from ..status import ModelReport
+from ..base.status import ModelReport
+from ..runtime.engine import Engine
 
 
 def report_for(
     engine: Engine, model: nn.Module, name: str, family: str, device: torch.device
 ) -> ModelReport:
-    report = engine.kept_for(model, name, family, device).report
+    report = engine.state_of(model, name, family, device).report
     report.kind, report.replay = "vae", "off: a VAE has no steps"
     return report
 

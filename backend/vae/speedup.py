@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..classes import Classes
-from ..engine import Engine
-from ..errors import OutOfRoom, Unsupported, drop_frames, recovering_from_memory, summary
+from ..base.errors import OutOfRoom, Unsupported, drop_frames, recovering_from_memory, summary
+from ..base.override import Override
 from ..guards.provenance import Provenance
 from ..guards.recorder import Recorder
 from ..host import Host
 from ..kernels import Kernels
-from ..override import Override
-from ..runtime import rules_everything_out
-from ..structure import Structure
+from ..model.classes import Classes
+from ..model.structure import Structure
+from ..runtime.engine import Engine
+from ..runtime.run import rules_everything_out
 from .coder import Coder, Outcome
 from .first_use import Trial
 from .rounding import Forward
@@ -105,7 +105,7 @@ class Speedup:
         convolutions = self._engine.convolutions(host.device)
         if isinstance(convolutions, str):
             raise Unsupported(convolutions)
-        free = min(host.free_memory(), 2**60)
+        free = min(host.memory.free(), 2**60)
         room = free - reading.overhead(x.dtype)
         run = partial(self._run, host, reading, convolutions.kernels, room)
         trial = Trial(coder, self._decodes, x, lambda given: run(given).result, eager)
@@ -159,7 +159,7 @@ class Speedup:
             except OutOfRoom as error:
                 reason = str(error)
             self._engine.release_all(host.device)
-            host.reclaim(0)
+            host.memory.reclaim(0)
             room = min(room, coder.elements(x.shape) * len(x)) // 2
         raise OutOfRoom(reason)
 

@@ -69,7 +69,7 @@ class VideoOperations(Operations):
     def _stream(self, stages: Sequence[Stage], x: Features) -> Iterator[Features]:
         """A stage may make no frame of one, or two."""
         for index, stage in enumerate(stages, 1):
-            self._host.check_cancelled()
+            self._host.jobs.check_cancelled()
             x = stage.forward(self, x)
             if (count := len(x.tensor)) != 1:
                 for number in range(count):

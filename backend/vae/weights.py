@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..host import Host, Slot
+from ..host import Host
+from ..host.weights import Slot
 from ..weights.formats import tensors_of
 from .features import Norm
 
@@ -17,7 +18,7 @@ Form = Callable[[Tensor], Tensor]
 @contextmanager
 def borrowed(host: Host, slots: Sequence[Slot], dtype: torch.dtype) -> Iterator["Weights"]:
     """One loan for the whole call. A loan for each layer takes as long as a small image does."""
-    with host.lend(slots) as lent:
+    with host.weights.lend(slots) as lent:
         tensors = tensors_of(lent)
         yield Weights(dict(zip(slots, tensors, strict=True)), dtype)
 

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..kernels import Kernels, references, rounding
-from ..kernels.gguf_blocks import BlockType
+from ..kernels import Kernels, references
+from ..kernels.quantised import rounding
+from ..kernels.quantised.gguf_blocks import BlockType
 from ..ops import fp8, int8
 
 

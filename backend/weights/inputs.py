@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..custom_ops import define, holding
-from ..fusion.operators import active_kernels
-from ..signature import Layout, densify
+from ..ops.fused import active_kernels
+from ..ops.library import define, holding
+from ..torchutil.arguments import Layout, densify
 from .formats import Hosted, Packed, Route, Weight, tensors_of
 
 _current: ContextVar["Weights"] = ContextVar("warmstart_weights")

@@ -2,15 +2,14 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from .. import devices, toolchain
-from ..errors import summary
-from ..host import Host, Slot
-from ..kernels import rounding
+from ..base.errors import summary
+from ..kernels.quantised import rounding
+from ..torchutil import devices, toolchain
 from .formats import Fp8, Weight
 
 _LEAST_SIDE, _ALIGNMENT = 512, 16  # in smaller layers, quantising costs what the product saves
@@ -35,18 +34,24 @@ def missing(device: torch.device) -> str | None:
     return None
 
 
-def picks(block: nn.Module, slots: Sequence[Slot], host: Host) -> list[int]:
+def picks(
+    block: nn.Module,
+    slots: Sequence[tuple[nn.Module, str]],
+    is_plain_linear: Callable[[nn.Module], bool],
+) -> list[int]:
     """The positions of the weights that gain from fp8."""
     layers = {
         layer
         for path, layer in block.named_modules()
-        if host.is_plain_linear(layer) and not _MODULATION.search(path)
+        if is_plain_linear(layer) and not _MODULATION.search(path)
     }
     return [
         index
-        for index, slot in enumerate(slots)
-        if slot.module in layers and slot.name == "weight"
-        if all(side >= _LEAST_SIDE and side % _ALIGNMENT == 0 for side in slot.stored().shape)
+        for index, (layer, name) in enumerate(slots)
+        if layer in layers and name == "weight"
+        if all(
+            side >= _LEAST_SIDE and side % _ALIGNMENT == 0 for side in getattr(layer, name).shape
+        )
     ]
 
 

@@ -14,9 +14,9 @@ import comfy.ldm.modules.attention as attention
 import comfy.ops
 from torch import Tensor, nn
 
+from warmstart.base.swaps import Swap
 from warmstart.ops import two_steps
-from warmstart.swaps import Swap
-from warmstart.values import cell_value
+from warmstart.torchutil.values import cell_value
 
 from . import compat
 

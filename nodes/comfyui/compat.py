@@ -19,9 +19,9 @@ from packaging.version import InvalidVersion, Version
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from warmstart import toolchain
-from warmstart.errors import Unsupported, is_out_of_memory, summary
-from warmstart.swaps import Swap
+from warmstart.base.errors import Unsupported, is_out_of_memory, summary
+from warmstart.base.swaps import Swap
+from warmstart.torchutil import toolchain
 
 OLDEST = "0.30.0"
 _Result = TypeVar("_Result")

@@ -18,9 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warmstart.compiler import modules
-from warmstart.errors import is_out_of_memory
-from warmstart.values import SCALARS
+from warmstart.base.errors import is_out_of_memory
+from warmstart.torchutil import modules
+from warmstart.torchutil.values import SCALARS
 from warmstart.weights.formats import Dense, Fp8, Hosted, Int8, Packed, Weight
 
 from . import compat

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warmstart.kernels.gguf_blocks import BlockType
-from warmstart.override import Override
-from warmstart.values import package_of
+from warmstart.base.override import Override
+from warmstart.base.packages import package_of
+from warmstart.kernels.quantised.gguf_blocks import BlockType
 from warmstart.weights.formats import Dense, Gguf, Hosted, Packed
 
 from . import compat

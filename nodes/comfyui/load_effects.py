@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from warmstart.override import Override
-from warmstart.values import SCALARS
+from warmstart.base.override import Override
+from warmstart.torchutil.values import SCALARS
 
 from .compat import Differs
 

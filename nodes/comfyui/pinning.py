@@ -10,15 +10,15 @@ from typing import Any
 import comfy.model_management as mm
 import torch
 
-from warmstart import devices
-from warmstart.memory import RESERVE
+from warmstart.host.memory import RESERVE
+from warmstart.torchutil import devices
 
 from .compat import Capability, capabilities
 
 _RECOUNT = 2.0  # seconds between two of ComfyUI's counts of free VRAM
 
 
-class Appeal:
+class PinRetry:
     """When to ask again for pages that fit but were refused: once a run, after a new count.
 
     A count from the middle of a VAE's call is gigabytes short, and a refusal lasts for the run.
@@ -40,11 +40,11 @@ class Appeal:
 
 @contextmanager
 def hold(
-    patcher: Any, device: torch.device, step_memory: float, appeal: Appeal
+    patcher: Any, device: torch.device, step_memory: float, retry: PinRetry
 ) -> Iterator[Hashable | None]:
     """Pins the whole model for a step. The epoch changes whenever its contents may have."""
     with ExitStack() as stack:
-        pin = partial(_pin, patcher, device, step_memory, appeal, stack)
+        pin = partial(_pin, patcher, device, step_memory, retry, stack)
         yield capabilities.attempt(Capability.PINNING, pin, None)
 
 
@@ -60,7 +60,7 @@ def _vbar(patcher: Any, device: torch.device) -> Any:
 
 
 def _pin(
-    patcher: Any, device: torch.device, step_memory: float, appeal: Appeal, stack: ExitStack
+    patcher: Any, device: torch.device, step_memory: float, retry: PinRetry, stack: ExitStack
 ) -> Hashable:
     if (vbar := _vbar(patcher, device)) is None:
         return (contents(patcher),)
@@ -71,7 +71,7 @@ def _pin(
     surely_free = devices.free_bytes(device) + vbar.loaded_size()  # ten times quicker
     fits = surely_free > needed or patcher.get_free_memory(device) > needed
     serials = vbar.fault(vbar.base_addr, size) if fits else None
-    if serials is None and fits and appeal.is_due():
+    if serials is None and fits and retry.is_due():
         vbar.set_watermark(vbar.max_size)  # ComfyUI lowers it again if VRAM really is short
         serials = vbar.fault(vbar.base_addr, size)
     if serials is None:

@@ -4,8 +4,8 @@ import pytest
 import torch._inductor.config  # noqa: F401  (it reads CXX once, and some tests spoil that)
 
 from support import interpreted, toys
-from warmstart.compile_queue import CompileQueue
-from warmstart.engine import Engine
+from warmstart.compiler.queue import CompileQueue
+from warmstart.runtime.engine import Engine
 
 
 @pytest.fixture(scope="session")

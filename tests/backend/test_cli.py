@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from support import CHECKOUT, stores
-from warmstart import cli, doctor, fingerprint, scratch, upkeep
-from warmstart.store import Store
+from warmstart import cli, doctor
+from warmstart.store import prune, scratch
+from warmstart.store.store import Store
+from warmstart.torchutil import environment
 
-HERE = fingerprint.local_machines()[0]
+HERE = environment.local_machines()[0]
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def test_verify_finds_damage_and_prune_removes_only_that(run, store):
     assert len(run("cache", "prune", "--dry-run")["removed"]) == 3
     assert stores.files(store.root) == before
     run("cache", "prune")
-    assert [item.id for item in upkeep.listing(store)] == [whole]
+    assert [item.id for item in prune.listing(store)] == [whole]
     stores.add_kernel(store, 0)
     assert run("cache", "list")["kernel_bytes"] == 1000
     pruned = run("cache", "prune", "--to", "0MB")

@@ -9,8 +9,8 @@ import support
 support.load_plugin()
 
 from support import stores  # noqa: E402
-from warmstart import upkeep  # noqa: E402
-from warmstart.store import Store  # noqa: E402
+from warmstart.store import prune  # noqa: E402
+from warmstart.store.store import Store  # noqa: E402
 
 with tempfile.TemporaryDirectory() as folder:
     store = Store(Path(folder))
@@ -20,5 +20,5 @@ with tempfile.TemporaryDirectory() as folder:
     def read():
         return [path.read_bytes() for path in store.regions.glob("*.json")]
 
-    for name, work in (("reading", read), ("listing", lambda: upkeep.listing(store))):
+    for name, work in (("reading", read), ("listing", lambda: prune.listing(store))):
         print(f"{name}: {min(timeit.repeat(work, number=1, repeat=5)):.3f} s")

@@ -61,7 +61,7 @@ def _prepared(contender, vae, direction, store):
     from plugin.nodes import vae_families
     from plugin.nodes.progress import Progress
     from plugin.nodes.vae import VaeHost
-    from warmstart.engine import Engine
+    from warmstart.runtime.engine import Engine
     from warmstart.vae.speedup import Speedup
 
     decodes = direction == "decode"

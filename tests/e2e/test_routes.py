@@ -10,10 +10,10 @@ import zipfile
 import pytest
 import torch
 
+from plugin.nodes.timing import size_text
 from support import stores
 from support.workflows import COMPILE, switch, text_to_image, with_controlnet
-from warmstart.store import Store
-from warmstart.timing import size_text
+from warmstart.store.store import Store
 
 CHANGING = ("watch", "cancel", "free", "measure", "store/delete", "store/clear")
 JSON = {"Content-Type": "application/json"}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import support
-from warmstart.engine import Engine
+from warmstart.runtime.engine import Engine
 
 support.import_comfyui()
 

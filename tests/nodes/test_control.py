@@ -4,7 +4,7 @@ import comfy.controlnet
 import pytest
 
 from plugin.nodes import control, process
-from warmstart.options import Options
+from warmstart.base.options import Options
 
 
 @pytest.fixture(scope="module")

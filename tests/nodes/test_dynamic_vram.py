@@ -18,13 +18,13 @@ from plugin.nodes.refill import Refill
 from plugin.nodes.reuse import LastLoads, Loading
 from support import pages, quantised
 from support.workflows import error
-from warmstart.classes import Classes
-from warmstart.families import Family
-from warmstart.options import Options
-from warmstart.plan import Plan
-from warmstart.pristine import PristineWeights
-from warmstart.structure import Structure
+from warmstart.base.options import Options
+from warmstart.model.classes import Classes
+from warmstart.model.families import Family
+from warmstart.model.structure import Structure
+from warmstart.runtime.plan import Plan
 from warmstart.weights.formats import tensors_of
+from warmstart.weights.pristine import PristineWeights
 
 WIDTH, Patcher = 256, comfy.model_patcher.ModelPatcherDynamic
 
@@ -62,11 +62,11 @@ class Jobs:
 
     def ours(self):
         structure = Structure(self.layers, self.host, Classes(self.host))
-        with self.host.hold_weights() as epoch:
-            self.held = epoch and self.host.in_place(structure.slots)
+        with self.host.weights.hold() as epoch:
+            self.held = epoch and self.host.weights.in_place(structure.slots)
             if self.held:
                 return structure.twin(self.held)(self.x)
-            with self.host.lend(structure.slots) as lent:
+            with self.host.weights.lend(structure.slots) as lent:
                 return structure.twin(lent)(self.x)
 
     def check(self, *strengths):
@@ -160,7 +160,7 @@ def test_first_cast_of_a_lora_on_narrower_weights_turns_nothing_off():
     for layer in jobs.layers:
         layer.weight_comfy_model_dtype = torch.float8_e4m3fn  # as the loader's `weight_dtype` does
     jobs.load(1.0)
-    with jobs.host.lend(Structure(jobs.layers, jobs.host, Classes(jobs.host)).slots):
+    with jobs.host.weights.lend(Structure(jobs.layers, jobs.host, Classes(jobs.host)).slots):
         assert not capabilities.off
 
 
@@ -203,7 +203,11 @@ def test_failure_in_the_pages_library_does_not_end_the_job(monkeypatch, method):
     expected = jobs.ours()
     monkeypatch.setattr(pages.Pages, method, fail)
     structure = Structure(jobs.layers, jobs.host, Classes(jobs.host))
-    with jobs.host.hold_weights(), jobs.host.streaming(), jobs.host.lend(structure.slots) as lent:
+    with (
+        jobs.host.weights.hold(),
+        jobs.host.weights.streaming(),
+        jobs.host.weights.lend(structure.slots) as lent,
+    ):
         assert torch.equal(structure.twin(lent)(jobs.x), expected)
     assert any(method in reason for reason in capabilities.off.values())
     assert not any(hasattr(layer, "_prefetch") for layer in jobs.layers)

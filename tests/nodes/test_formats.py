@@ -13,7 +13,7 @@ from plugin.nodes import weights
 from plugin.nodes.comfyui import formats
 from support import quantised
 from support.workflows import error
-from warmstart.host import Slot
+from warmstart.host.weights import Slot
 from warmstart.weights.formats import Dense, Fp8, Hosted, Int8, PackedLinear, Route
 
 CPU, WIDTH = torch.device("cpu"), 256

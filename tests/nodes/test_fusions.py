@@ -18,18 +18,18 @@ from plugin.nodes.host import ComfyHost
 from plugin.nodes.progress import Progress
 from support import quantised
 from support.workflows import error
-from warmstart.blueprint import Blueprint
-from warmstart.callouts import Exchange
-from warmstart.classes import Classes
-from warmstart.compiler import graph_format
-from warmstart.fusion import operators
-from warmstart.fusion.marks import marking
-from warmstart.options import FUSIONS
-from warmstart.request import Request
-from warmstart.signature import Call
-from warmstart.status import Status
-from warmstart.structure import Structure
-from warmstart.tracing import trace
+from warmstart.base.options import FUSIONS
+from warmstart.base.status import Status
+from warmstart.compiler import serialize
+from warmstart.compiler.passes.marks import marking
+from warmstart.compiler.trace import trace
+from warmstart.compiler.trace_input import TraceInput
+from warmstart.model.classes import Classes
+from warmstart.model.structure import Structure
+from warmstart.ops import fused
+from warmstart.ops.callouts import Exchange
+from warmstart.regions.request import Request
+from warmstart.torchutil.arguments import Call
 from warmstart.weights import narrowing
 from warmstart.weights.inputs import Weights
 
@@ -130,19 +130,19 @@ def traced(name, fusions, in_fp8=False, stored=None):
     patcher = ModelPatcher(block, CPU, CPU)
     host = ComfyHost(patcher, torch.float32, Progress(None))
     structure = Structure(block, host, classes := Classes(host))
-    picks = narrowing.picks(block, structure.slots, host) if in_fp8 else []
-    weights = Weights(narrowing.narrowed(host.in_place(structure.slots), picks))
+    picks = narrowing.picks(block, structure.slots, host.layers.is_plain_linear) if in_fp8 else []
+    weights = Weights(narrowing.narrowed(host.weights.in_place(structure.slots), picks))
     if name != "overwriting":
         kwargs["transformer_options"] = {}
-    prepared = host.block_arguments(block, ((), kwargs), Exchange())
+    prepared = host.code.block_arguments(block, ((), kwargs), Exchange())
     request = Request(
         structure, prepared, weights, host=host, classes=classes, flags=(), run=None,
         fusions=fusions,
     )  # fmt: skip
-    nodes = trace(Blueprint(request)).job["nodes"]
+    nodes = trace(TraceInput(request)).job["nodes"]
     with weights.active():
         inputs = [*(x.clone() for x in request.call.tensors), *weights.tensors]
-        result = graph_format.run(nodes, inputs)
+        result = serialize.run(nodes, inputs)
     with torch.inference_mode():
         expected = Call(block(**kwargs)).tensors
     # torch 2.11 traces a dropout as a clone in the same layout, which Inductor removes.
@@ -227,12 +227,12 @@ def test_card_without_fp8_gets_code_in_which_no_tensor_is_fp8(monkeypatch):
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
 def test_neighbouring_weights_make_one_product_with_the_same_bits(order):
     x, together = tokens(9).round(), torch.randn(3, WIDTH, WIDTH).round() / 8
-    weights, fused = [together[index] for index in order], operators.Fused(None, Status())
-    expected = operators.PROJECT_AND_ATTEND(x, None, [w.clone() for w in weights], 2, None)
-    with fused.active():
+    weights, state = [together[index] for index in order], fused.Fused(None, Status())
+    expected = fused.PROJECT_AND_ATTEND(x, None, [w.clone() for w in weights], 2, None)
+    with state.active():
         for _ in range(2):
-            assert torch.equal(operators.PROJECT_AND_ATTEND(x, None, weights, 2, None), expected)
-    assert list(fused.same_bits.values()) == [True]
+            assert torch.equal(fused.PROJECT_AND_ATTEND(x, None, weights, 2, None), expected)
+    assert list(state.same_bits.values()) == [True]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])

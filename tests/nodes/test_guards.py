@@ -17,9 +17,9 @@ from plugin.nodes.host import ComfyHost
 from plugin.nodes.progress import Progress
 from support import interpreted, toys
 from support.workflows import error
-from warmstart.errors import Unsupported
+from warmstart.base.errors import Unsupported
 from warmstart.guards.recorder import Recorder
-from warmstart.plan import Plan
+from warmstart.runtime.plan import Plan
 
 CPU, OPS = torch.device("cpu"), comfy.ops.disable_weight_init
 UNET = dict(

@@ -19,15 +19,17 @@ from plugin.nodes.host import ComfyHost
 from plugin.nodes.progress import Progress
 from support import quantised, toys
 from support.workflows import error
+from warmstart.base.options import Options
 from warmstart.batch.launch import Install
-from warmstart.options import Options
 
 CPU, OPS, WIDTH = torch.device("cpu"), comfy.ops.disable_weight_init, 64
 OVERRIDE = "optimized_attention_override"
 
 
 class Host(ComfyHost):
-    packages = ComfyHost.packages | {__name__.partition(".")[0], "support"}
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.code.packages |= {__name__.partition(".")[0], "support"}
 
 
 class Block(nn.Module):

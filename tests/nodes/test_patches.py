@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from plugin.nodes import patches
-from warmstart.callouts import Exchange
-from warmstart.errors import Unsupported
-from warmstart.signature import Call
+from warmstart.base.errors import Unsupported
+from warmstart.ops.callouts import Exchange
+from warmstart.torchutil.arguments import Call
 
 BLOCK = torch.nn.Identity()
 

@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from plugin.nodes import patches, stand_ins
-from warmstart.callouts import Exchange
 from warmstart.guards.provenance import Provenance
+from warmstart.ops.callouts import Exchange
 
 
 class Calls(TorchFunctionMode, list):

@@ -15,7 +15,8 @@ from plugin.nodes import vae_families
 from support.fast_vae import counters, fast
 from support.workflows import error
 from warmstart import kernels
-from warmstart.host import Host, Slot
+from warmstart.host import Host
+from warmstart.host.weights import Slot
 from warmstart.vae import coder as coders
 from warmstart.vae import first_use, rounding, strips
 from warmstart.vae.features import Features

@@ -15,7 +15,7 @@ import warmstart
 from support.fast_vae import counters, fast
 from support.workflows import error
 from warmstart import kernels
-from warmstart.pipelines import process
+from warmstart.diffusers import process
 from warmstart.vae import speedup
 from warmstart.vae.first_use import Trial
 

@@ -10,7 +10,7 @@ from server import PromptServer
 
 from plugin.nodes import between_jobs, custody
 from support.processes import wait_until
-from warmstart.engine import Engine
+from warmstart.runtime.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 

@@ -8,10 +8,10 @@ from plugin.nodes import layers, unet_rewrites, weights
 from plugin.nodes.host import ComfyHost
 from plugin.nodes.progress import Progress
 from support.toys import Session
-from warmstart.engine import Engine
-from warmstart.errors import Unsupported
-from warmstart.families import Family
-from warmstart.host import Slot
+from warmstart.base.errors import Unsupported
+from warmstart.host.weights import Slot
+from warmstart.model.families import Family
+from warmstart.runtime.engine import Engine
 
 CPU = torch.device("cpu")
 

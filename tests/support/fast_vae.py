@@ -1,7 +1,7 @@
 """VAE Speedup in the tests' own process. Import ComfyUI first."""
 
 from plugin.nodes import vae as adapter
-from warmstart.options import Options
+from warmstart.base.options import Options
 
 
 def fast(vae, measure=False):

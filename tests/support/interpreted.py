@@ -5,9 +5,9 @@ Tracing, guards, the store and the first-call check are the real ones. Only Indu
 
 import json
 
-from warmstart.compile_queue import CompileQueue
-from warmstart.compiler import graph_format, inductor
-from warmstart.engine import Engine
+from warmstart.compiler import inductor, serialize
+from warmstart.compiler.queue import CompileQueue
+from warmstart.runtime.engine import Engine
 
 
 class _Queue(CompileQueue):
@@ -26,7 +26,7 @@ def _load(code):
     def run(*inputs):
         given = dict(zip(names, inputs, strict=False))
         numbers = [given.get(size, size) for size in job["ints"]]
-        return graph_format.run(job["nodes"], [*numbers, *inputs[len(names) :]])
+        return serialize.run(job["nodes"], [*numbers, *inputs[len(names) :]])
 
     return run, []
 

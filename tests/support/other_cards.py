@@ -36,10 +36,9 @@ class Compiling:
 
 def calls(capability, dtype):
     """Each kernel's name and arguments, in the largest forms that models give it."""
-    from warmstart import attention
-    from warmstart.kernels.gguf_blocks import BlockType
-    from warmstart.kernels.rounding import Rows, RowStep
-    from warmstart.ops import int8
+    from warmstart.kernels.quantised.gguf_blocks import BlockType
+    from warmstart.kernels.quantised.rounding import Rows, RowStep
+    from warmstart.ops import attention, int8
 
     def zeros(*shape, dtype=dtype):
         return torch.zeros(shape, dtype=dtype)

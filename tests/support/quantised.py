@@ -26,7 +26,7 @@ def _fp8(weight, *, dtype=torch.float8_e4m3fn, input_bound=None, **settings):
 
 
 def _int8(weight, *, rotate=False, **settings):
-    from warmstart.kernels.rounding import rotated
+    from warmstart.kernels.quantised.rounding import rotated
 
     group = next((n for n in (256, 64, 16) if rotate and weight.shape[1] % n == 0), 0)
     weight = rotated(weight, group)

@@ -5,8 +5,8 @@ import os
 import random
 from pathlib import Path
 
-from warmstart.checksum import digest
-from warmstart.store import save_kernel_file
+from warmstart.base.checksum import digest
+from warmstart.store.store import save_kernel_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 _SAMPLE = json.loads(next((FIXTURES / "store-1/v1/regions").glob("*.json")).read_bytes())

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from warmstart.families import Family
+from warmstart.base.options import Options
 from warmstart.host import Host
-from warmstart.options import Options
-from warmstart.runtime import Run
+from warmstart.model.families import Family
+from warmstart.runtime.run import Run
 
 WIDTH = 16
 GAIN = 1.0
@@ -20,7 +20,14 @@ SEEN = []
 
 
 class ToyHost(Host):
-    packages = frozenset({"support"})
+    """A subclass may define any method of a host's parts, which then takes that one's place."""
+
+    def __init__(self, device, compute_dtype=None):
+        super().__init__(device, compute_dtype)
+        self.code.packages = frozenset({"support"})
+        for part in (self.layers, self.code, self.weights, self.memory, self.jobs):
+            for name in vars(type(part)).keys() & set(dir(self)) - set(dir(ToyHost)):
+                setattr(part, name, getattr(self, name))
 
 
 def activation(x):

@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 from support import batches, processes
 from support.batches import files, results
 from support.workflows import COMPILE, error, text_to_image
-from warmstart import upkeep
-from warmstart.store import Store
+from warmstart.store import prune
+from warmstart.store.store import Store
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="looks at Linux's processes"),
@@ -99,7 +99,7 @@ def test_a_region_is_compiled_once_and_the_other_worker_loads_it(story):
     counters = [worker["counters"] for worker in story.summary["workers"]]
     assert len(counters) == 2 and all(c["eager_calls"] == 0 < c["compiled_calls"] for c in counters)
     assert all(c["compiles"] + c["cache_loads"] == 1 for c in counters)
-    assert len(upkeep.entries(Store(story.store))) == 1
+    assert len(prune.entries(Store(story.store))) == 1
 
 
 def test_a_killed_worker_loses_no_job_and_duplicates_none(story):

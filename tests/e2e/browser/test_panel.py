@@ -16,8 +16,8 @@ from support import installs, stores
 from support.browser import open_frontend
 from support.server import Server
 from support.workflows import COMPILE, error, text_to_image
-from warmstart import bundle
-from warmstart.store import Store
+from warmstart.store import bundle
+from warmstart.store.store import Store
 
 MARKUP = "<img src=x onerror=console.error(1)><b>wan"
 COMPILING = "Compiling 1 of 1"

@@ -10,8 +10,8 @@ import torch
 from support import card, stores
 from support.server import Server
 from support.workflows import COMPILE, error, text_to_image
-from warmstart import bundle, upkeep
-from warmstart.store import Store
+from warmstart.store import bundle, prune
+from warmstart.store.store import Store
 
 pytestmark = pytest.mark.gpu
 
@@ -47,7 +47,7 @@ def test_background_waits_for_vram_and_its_bundle_needs_no_build(model_folder, t
         )
 
     target = Store(tmp_path / "b" / "store")
-    bundle.export(source, tmp_path / "b.zip", [item.id for item in upkeep.listing(source)])
+    bundle.export(source, tmp_path / "b.zip", [item.id for item in prune.listing(source)])
     bundle.import_trusted(target, tmp_path / "b.zip", 2**30)
     for place in map(os.fsencode, (tmp_path / "a", Path(torch.__file__).parents[1])):
         assert not [name for name, data in stores.files(target.root).items() if place in data]

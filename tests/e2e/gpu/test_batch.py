@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from support import batches, models
 from support.workflows import COMPILE, error, text_to_image
-from warmstart import upkeep
-from warmstart.store import Store
+from warmstart.store import prune
+from warmstart.store.store import Store
 
 pytestmark = pytest.mark.gpu
 
@@ -36,7 +36,7 @@ def test_two_workers_share_code_and_choices_and_give_the_same_bits(tmp_path):
     summary = batches.summary(process)
 
     counters = [worker["counters"] for worker in summary["workers"]]
-    keys = [entry.id.partition("-")[0] for entry in upkeep.entries(store)]
+    keys = [entry.id.partition("-")[0] for entry in prune.entries(store)]
     assert len(counters) == 2 and all(c["eager_calls"] == 0 < c["compiled_calls"] for c in counters)
     assert sum(c["compiles"] for c in counters) == len(keys) == len(set(keys))
     assert all(c["compiles"] + c["cache_loads"] == len(keys) for c in counters)

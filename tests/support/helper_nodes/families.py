@@ -77,7 +77,7 @@ def KeepCompiler(latent, seconds):
 @node("LATENT", latent="LATENT")
 def NoTolerance(latent):
     """From now on, every first result that has other bits than eager's counts as a mismatch."""
-    tolerances = sys.modules["warmstart.checks"]._TOLERANCE
+    tolerances = sys.modules["warmstart.torchutil.compare"]._TOLERANCE
     tolerances.update(dict.fromkeys(tolerances, 1e-12))
     return latent
 

@@ -1,0 +1,250 @@
+"""Runs compiles in separate processes, where a crash, a hang or a cancel harms nothing."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..base.errors import Unsupported, summary
+from ..host import Host
+from .worker_process import Worker, cores, machine_bears
+
+_POLL = 0.05
+_CORES_TO_START_EARLY = 4  # with fewer, a worker's imports would slow the sampler
+# Fake tensors share caches across the process, and a host's stand-ins serve one trace at a time.
+_tracing = threading.RLock()
+
+
+class CompileFailed(Unsupported):
+    def __init__(self, cause: str, *, passing: bool = False) -> None:
+        super().__init__(f"compiling failed ({cause})")
+        self.passing = passing  # worth another try in a later run
+
+
+class Cancelled(CompileFailed):
+    def __init__(self) -> None:
+        Unsupported.__init__(self, "compiling was cancelled")
+        self.passing = True
+
+
+@dataclass(eq=False)
+class Job:
+    host: Host
+    #: Makes the worker's task, by tracing. None once it has. See `CompileQueue.prepare`.
+    prepare: Callable[[], dict[str, Any]] | None
+    #: Called on the queue's thread with the code, its guards and the seconds it took.
+    finish: Callable[[bytes, str, float], Any]
+    task: dict[str, Any] | None = None
+    urgent: bool = False  # a sampler waits for it
+    may_crash: bool = True  # and still be tried again
+    cancelled: bool = False
+    started: float = 0.0
+    result: Future[Any] = field(default_factory=Future)
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self.result.exception() if self.result.done() else None
+
+
+class CompileQueue:
+    """Workers start as jobs need them, and end `linger` seconds after their last one."""
+
+    def __init__(self, linger: float = 0.0, time_limit: float = 900.0) -> None:
+        self._linger, self._time_limit = linger, time_limit
+        self._lock = threading.Lock()
+        self._jobs: list[Job] = []
+        self._workers: dict[Worker, Job | None] = {}  # only the queue's thread changes it
+        self._allowed: dict[torch.device, int] = {}
+        self._serving = self._expecting = False
+        self._last_busy = 0.0
+        self.cancels = 0  # a run that sees this rise starts no more compiles
+
+    @property
+    def jobs(self) -> list[Job]:
+        return self._jobs.copy()
+
+    @property
+    def pending(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return [worker.process.pid for worker in self._workers.copy()]
+
+    @property
+    def worker_pid(self) -> int | None:
+        return next(iter(self.worker_pids), None)
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            self._jobs.append(job)
+            try:
+                if not self._serving:
+                    threading.Thread(
+                        target=self._serve, name="warmstart-compile", daemon=True
+                    ).start()
+                self._serving = True
+                return
+            except RuntimeError as error:  # the process may have no more threads
+                failure = CompileFailed(summary(error), passing=True)
+        self._end(job, failure)
+
+    def prepare(self, job: Job) -> None:
+        """Traces the job, unless another thread has or does. Either way it is over afterwards."""
+        if job.prepare is None:  # it need not wait for the trace of another job
+            return
+        with _tracing:
+            if (prepare := job.prepare) is not None and not job.cancelled:
+                try:
+                    job.task = prepare()
+                except Exception as error:
+                    self._end(job, error)
+                job.prepare = None
+
+    def hurry(self, job: Job) -> None:
+        """A sampler waits for it, and may bring more jobs until `rest`."""
+        job.urgent = self._expecting = True
+        self.prepare(job)
+
+    def rest(self) -> None:
+        """No more jobs are expected soon. Those in the queue still finish."""
+        self._expecting = False
+
+    def cancel(self) -> int:
+        """Cancels all compiles, from any thread, and returns their number. Later runs try again."""
+        with self._lock:
+            self.cancels += 1
+            jobs = self.jobs
+        for job in jobs:
+            job.cancelled = True
+        return len(jobs)
+
+    def running_on(self, device: torch.device) -> int:
+        """How many workers are on jobs for that device that nobody waits for."""
+        jobs = self._workers.copy().values()
+        return sum(job is not None and not job.urgent and job.host.device == device for job in jobs)
+
+    def allow(self, device: torch.device, workers: int) -> None:
+        """Limits `running_on` a GPU. Those beyond it are ended first, and their jobs wait."""
+        self._allowed[device], deadline = workers, time.monotonic() + 5
+        while self.running_on(device) > workers and time.monotonic() < deadline:
+            time.sleep(_POLL / 5)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._look_after_all()
+            except BaseException as error:  # samplers wait for this thread, so nothing may end it
+                self._start_afresh(f"the compile queue stopped: {summary(error)}")
+            with self._lock:
+                if not self._jobs and not self._workers:
+                    self._serving = False
+                    return
+            time.sleep(_POLL)
+
+    def _look_after_all(self) -> None:
+        for worker, job in self._workers.copy().items():
+            if job is not None:
+                self._attend(worker, job)
+            elif worker.process.poll() is not None and worker.used:
+                self._dismiss(worker)
+        for job in sorted(self.jobs, key=lambda job: not job.urgent):
+            if job not in self._workers.values():
+                self._place(job)
+        self._keep_idle_workers()
+
+    def _start_afresh(self, cause: str) -> None:
+        while self._workers:
+            with suppress(BaseException):
+                self._workers.popitem()[0].stop()
+        for job in self.jobs:
+            with suppress(BaseException):  # from a callback of its result, which is set by then
+                self._end(job, CompileFailed(cause, passing=job.may_crash))
+
+    def _room_for(self, job: Job, more: int) -> bool:
+        device = job.host.device
+        free = job.urgent or device.type == "cpu"
+        return free or self.running_on(device) + more <= self._allowed.get(device, 0)
+
+    def _place(self, job: Job) -> None:
+        if job.cancelled:
+            self._end(job, Cancelled())
+        elif (task := job.task) is not None and self._room_for(job, 1):
+            try:
+                worker = next(iter(self._idle()), None) or self._hire(yielding=not job.urgent)
+                if worker is not None:
+                    worker.give(task)
+                    self._workers[worker], job.started = job, time.monotonic()
+            except Exception as error:  # such as a full temporary folder
+                self._end(job, CompileFailed(summary(error), passing=True))
+
+    def _attend(self, worker: Worker, job: Job) -> None:
+        self._last_busy = time.monotonic()
+        try:
+            if (found := worker.take()) is None:
+                self._check_on(worker, job)
+                return
+            report, code = found
+            if "error" in report:
+                raise CompileFailed(report["error"], passing=report["out_of_memory"])
+            result = job.finish(code, report["guards"], time.monotonic() - job.started)
+        except Exception as error:
+            self._dismiss(worker)  # its CUDA context may be spoilt
+            known = isinstance(error, CompileFailed)
+            self._end(job, error if known else CompileFailed(summary(error)))
+        else:
+            self._workers[worker] = None
+            self._end(job, result)
+
+    def _check_on(self, worker: Worker, job: Job) -> None:
+        if job.cancelled:
+            raise Cancelled
+        if (status := worker.process.poll()) is not None:
+            raise CompileFailed(f"the compiler ended with status {status}", passing=job.may_crash)
+        if time.monotonic() - job.started > self._time_limit:
+            raise CompileFailed(f"no result after {self._time_limit:.0f} s")
+        if not self._room_for(job, 0):
+            self._dismiss(worker)
+
+    def _keep_idle_workers(self) -> None:
+        """One for each job that is yet to be traced, so that its imports are over by then."""
+        wanted = sum(job.task is None for job in self.jobs)
+        lingering = self._expecting or time.monotonic() < self._last_busy + self._linger
+        for place, worker in enumerate(self._idle()):
+            if not lingering and (worker.used or place >= wanted):
+                self._dismiss(worker)
+        if len(self._idle()) < wanted and cores() >= _CORES_TO_START_EARLY:
+            with suppress(OSError):
+                self._hire(yielding=not self._expecting)
+
+    def _idle(self) -> list[Worker]:
+        return [worker for worker, job in self._workers.items() if job is None]
+
+    def _hire(self, *, yielding: bool) -> Worker | None:
+        if not machine_bears(len(self._workers) + 1):
+            return None
+        worker = Worker(yielding=yielding)
+        self._workers[worker] = None
+        return worker
+
+    def _dismiss(self, worker: Worker) -> None:
+        worker.stop()
+        self._workers.pop(worker, None)
+
+    def _end(self, job: Job, outcome: Any) -> None:
+        with self._lock:
+            if job not in self._jobs:
+                return
+            job.prepare = job.task = None
+            try:
+                if isinstance(outcome, Exception):
+                    job.result.set_exception(outcome.with_traceback(None))
+                else:
+                    job.result.set_result(outcome)
+            finally:
+                self._jobs.remove(job)

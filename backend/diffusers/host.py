@@ -1,0 +1,149 @@
+"""Diffusers, as the engine sees it. For a model of another package it is plain PyTorch."""
+
+import functools
+import sys
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..base.errors import Unsupported
+from ..base.packages import package_of
+from ..host import Host
+from ..host.code import Code
+from ..host.layers import Layers
+from ..host.weights import Slot, WeightSource
+from ..ops.callouts import Exchange
+from ..torchutil.arguments import Arguments
+from ..torchutil.environment import source_digest
+from .adapters import Adapters
+from .lora_layers import OTHER_KIND, is_adapter
+
+# They have no settings of their own, and end in torch's attention function.
+_PROCESSORS = {
+    "diffusers.models.attention_processor": (
+        *("AttnProcessor2_0", "FusedAttnProcessor2_0"),
+        *("JointAttnProcessor2_0", "FusedJointAttnProcessor2_0"),
+    ),
+    "diffusers.models.transformers.transformer_flux": ("FluxAttnProcessor",),
+}
+_DISPATCH = "diffusers.models.attention_dispatch"
+# Estimates of a step's memory, for a UNet and for a transformer of tokens.
+_BYTES_A_LATENT_PIXEL, _BYTES_A_TOKEN = 32 * 1024, 256 * 1024
+
+
+def is_from_diffusers(value: object) -> bool:
+    return any(package_of(kind.__module__) == "diffusers" for kind in type(value).__mro__)
+
+
+class PipelineHost(Host):
+    def __init__(self, device: torch.device, adapters: Adapters | None = None) -> None:
+        super().__init__(device)
+        adapters = adapters or Adapters()
+        self.layers, self.code = PipelineLayers(adapters), PipelineCode()
+        self.weights = PipelineWeights(device, adapters)
+
+    def note_input(self, x: Tensor) -> None:
+        if x.ndim > 3:
+            self.memory.step_bytes = x[:, 0].numel() * _BYTES_A_LATENT_PIXEL
+        else:
+            self.memory.step_bytes = x.shape[:-1].numel() * _BYTES_A_TOKEN
+
+
+class PipelineLayers(Layers):
+    def __init__(self, adapters: Adapters) -> None:
+        self._adapters = adapters
+
+    def is_bookkeeping(self, attribute: str) -> bool:
+        return attribute == "processor"  # the twin's class stands for it
+
+    def weight_attributes(self, module: nn.Module) -> Sequence[str]:
+        return ("processor",) if "processor" in vars(module) else ()
+
+    def plain_layer(self, module: nn.Module) -> nn.Module:
+        return self._adapters.plain_layer(module)
+
+    def twin_class(self, module: nn.Module) -> type[nn.Module]:
+        kinds: Any = type(module), type(processor := vars(module).get("processor"))
+        return _with_processor(*kinds) if _is_stock(processor) else type(module)
+
+    def unsupported(self, module: nn.Module) -> str | None:
+        if is_adapter(module) or package_of(type(module).__module__) == "peft":
+            return f"an adapter could not be merged: {self._adapters.problem or OTHER_KIND}"
+        if "processor" in vars(module) and not _is_stock(processor := vars(module)["processor"]):
+            return f"its attention processor is not a usual one ({type(processor).__name__})"
+        if any(type(w) not in (Tensor, nn.Parameter) for w in module.parameters(recurse=False)):
+            return f"quantised and custom layers are not compiled ({type(module).__name__})"
+        return None
+
+
+class PipelineCode(Code):
+    packages = frozenset({"diffusers", "huggingface_hub"})  # the second decorates some methods
+    version = source_digest(Path(__file__))
+
+    def is_plumbing(self, module_name: str, function: str) -> bool:
+        # `block_arguments` looks at the attention backend, far quicker than a guard would.
+        ours = module_name == _DISPATCH or module_name.startswith("diffusers.utils.")
+        return ours or super().is_plumbing(module_name, function)
+
+    def block_arguments(
+        self, block: nn.Module, arguments: Arguments, exchange: Exchange
+    ) -> Arguments:
+        _require_usual_attention()
+        for child in block.children():
+            if _is_stock(processor := vars(child).get("processor")) and any(
+                vars(processor).values()
+            ):
+                raise Unsupported("another attention backend was chosen")
+        return arguments
+
+    def step_arguments(self, arguments: Arguments) -> Arguments:
+        _require_usual_attention()
+        return arguments
+
+
+class PipelineWeights(WeightSource):
+    def __init__(self, device: torch.device, adapters: Adapters) -> None:
+        self.device, self._adapters = device, adapters
+
+    def hold(self) -> AbstractContextManager[Hashable | None]:
+        return nullcontext(self._adapters.epoch)
+
+    def in_place(self, slots: Sequence[Slot]) -> list[Tensor] | None:
+        weights = [self._adapters.kept_weight(slot) for slot in slots]
+        ready = [w for w in weights if w is not None and w.device == self.device]
+        return ready if len(ready) == len(slots) else None
+
+    def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[list[Tensor]]:
+        if any(slot.stored().device != self.device for slot in slots):
+            raise Unsupported("its weights are offloaded")
+        return nullcontext([self._adapters.weight(slot) for slot in slots])
+
+    def origins(self, slot: Slot) -> list[Tensor]:
+        return [] if self._adapters.has_copy(slot) else [slot.stored()]
+
+    def is_current(self, slots: Sequence[Slot]) -> bool:
+        return self._adapters.is_current(slots)
+
+
+def _is_stock(processor: object) -> bool:
+    return type(processor).__name__ in _PROCESSORS.get(type(processor).__module__, ())
+
+
+@functools.cache
+def _with_processor(kind: type, processor: type) -> Any:
+    return type(kind.__name__, (kind,), {"__module__": kind.__module__, "processor": processor()})
+
+
+def _require_usual_attention() -> None:
+    for module, names in _PROCESSORS.items():
+        for kind in filter(None, (getattr(sys.modules.get(module), name, None) for name in names)):
+            own = getattr(kind.__call__, "__globals__", {}).get("__name__") == module
+            if not own or getattr(kind, "_attention_backend", None):
+                raise Unsupported(f"other code changed {kind.__name__}")
+    registry = getattr(sys.modules.get(_DISPATCH), "_AttentionBackendRegistry", None)
+    if registry is not None and registry.get_active_backend()[0] != "native":
+        raise Unsupported("another attention backend was chosen")

@@ -1,4 +1,0 @@
-"""Rewrites a traced graph where Inductor cannot: around matrix products and attention.
-
-`marks` keeps layers whole in the trace, `patterns` finds them, and `operators` runs the result.
-"""

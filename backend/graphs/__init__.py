@@ -1,0 +1,1 @@
+"""Captures CUDA graphs and replays them. Start with `cache`."""

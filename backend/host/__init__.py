@@ -1,0 +1,25 @@
+"""What the engine asks of the program that owns the model, in five small parts.
+
+Each part's defaults suit plain PyTorch. A host replaces the parts that differ.
+"""
+
+import torch
+
+from .code import Code
+from .jobs import Jobs
+from .layers import Layers
+from .memory import Memory
+from .weights import WeightSource
+
+
+class Host:
+    """One model on one device, for one sampling run."""
+
+    #: What users call this kind of model. It names entries in the store, and is no part of a key.
+    family = ""
+
+    def __init__(self, device: torch.device, compute_dtype: torch.dtype | None = None) -> None:
+        """`compute_dtype` is what the model's layers cast fp8 weights to, if they do."""
+        self.device, self.compute_dtype = device, compute_dtype
+        self.layers, self.code, self.weights = Layers(), Code(), WeightSource()
+        self.memory, self.jobs = Memory(device), Jobs()

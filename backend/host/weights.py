@@ -1,0 +1,67 @@
+"""How the host lends a model's weights, with its LoRAs merged in.
+
+An epoch is a stretch of time in which the weights keep their values and their places. It ends
+with an eviction, a LoRA or a hook.
+"""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ..ops.int8 import HostLinear
+from ..weights.formats import Weight
+
+
+class Slot(NamedTuple):
+    """Where a weight lives: a parameter, a buffer or a tensor attribute."""
+
+    module: nn.Module
+    name: str
+
+    def stored(self) -> Tensor:
+        tensor: Tensor = getattr(self.module, self.name)
+        return tensor
+
+
+class WeightSource:
+    def hold(self) -> AbstractContextManager[Hashable | None]:
+        """Keep all weights in place for a step. Yields their epoch, or None if they do not fit."""
+        return nullcontext(0)
+
+    def epoch(self) -> Hashable:
+        """For copies that replace the weights: it changes with their values, not their places."""
+        return 0
+
+    def is_steady(self, slots: Sequence[Slot]) -> bool:
+        """Whether `lend` gives the same values throughout that epoch."""
+        return True
+
+    def streaming(self) -> AbstractContextManager[None]:
+        """If the host can, it takes the weights out of VRAM, and `lend` leaves none there."""
+        return nullcontext()
+
+    def in_place(self, slots: Sequence[Slot]) -> Sequence[Weight] | None:
+        """The weights, if they stay valid and current for as long as the epoch lasts."""
+        return [slot.stored() for slot in slots]
+
+    def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[Sequence[Weight]]:
+        """The weights as eager would compute with them, on the device, for one call."""
+        return nullcontext([slot.stored() for slot in slots])
+
+    def origins(self, slot: Slot) -> Sequence[Tensor]:
+        """The plain tensors through which other code can change this weight within an epoch."""
+        return [slot.stored()]
+
+    def is_current(self, slots: Sequence[Slot]) -> bool:
+        """In the middle of a step: whether the copies that the host made for them still hold."""
+        return True
+
+    def moves_between_runs(self, slot: Slot, tensor: Tensor) -> bool:
+        """Of a tensor that `in_place` gave. Also true if it is a copy, made for this run."""
+        return False
+
+    def int8_linear(self) -> HostLinear | None:
+        """The host's own operator for int8 weights, against which ours is measured."""
+        return None

@@ -1,0 +1,1 @@
+"""Finds compiled code for a call of a block. Start with `cache`."""

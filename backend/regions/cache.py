@@ -1,0 +1,180 @@
+"""Finds the compiled code for a block's call: in memory, in the store, or by compiling it."""
+
+import threading
+import time
+from collections.abc import Hashable
+from concurrent.futures import wait
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ..base import turns
+from ..base.errors import CacheMiss, NoCode, Unsupported, is_out_of_memory, summary
+from ..base.status import IN_BACKGROUND, Status
+from ..compiler.queue import CompileFailed, CompileQueue, Job
+from ..guards.provenance import Provenance
+from ..model import first_call
+from ..ops import callouts
+from ..store.store import Store
+from ..torchutil import compare
+from .builder import Builder
+from .loader import Loader
+from .request import FIRST_USE, Replay, Request
+from .variant import Variant
+
+
+class Unchecked(Unsupported):
+    """The code is ready for its first call, for which the request needs the host's own block."""
+
+
+class Regions:
+    """All compiled code of a process. It holds no weights and no modules."""
+
+    def __init__(self, store: Store, queue: CompileQueue, status: Status) -> None:
+        self._queue = queue
+        self.loader, self._builder = Loader(store, status), Builder(store, queue, status)
+        self._variants: dict[Hashable, list[Variant]] = {}
+        self._lock = threading.RLock()  # threads that need the same code get it once
+
+    def run(self, request: Request, replay: Replay | None = None) -> tuple[Any, Provenance]:
+        """The block's result, and what it depends on. `Unsupported` leaves the inputs untouched."""
+        if request.run.diverged and (reason := request.run.diverged.get(request.signature)):
+            raise callouts.Diverged(reason)
+        with self._lock:
+            variant = self._ready(request)
+        for tensor in (*request.original.tensors, *request.weights.tensors):
+            if vars(tensor) and (names := variant.provenance.names & vars(tensor).keys()):
+                raise Unsupported(f"the code may read {min(names)} of a tensor, which has no guard")
+        request.run.progress.note_use(variant.from_store)
+        try:
+            return request.execute(variant, replay), variant.provenance
+        except callouts.Diverged as error:
+            request.run.diverged[request.signature] = str(error)
+            raise
+        except Exception as error:
+            if isinstance(error, Unsupported) or is_out_of_memory(error) or variant.mutated:
+                raise
+            reason = f"its compiled code failed ({summary(error)})"
+        variant.fail(reason)
+        raise NoCode(reason)
+
+    def exclusively(self) -> AbstractContextManager[object]:
+        """Inside it no other thread finds, loads or checks code, or is halfway through that."""
+        return self._lock
+
+    def _ready(self, request: Request) -> Variant:
+        variant = self._known(request) or self._new(request)
+        if variant.job is not None:
+            self._collect(variant, variant.job, request)
+            if variant.problem is None and not variant.covers(request.sizes):
+                return self._ready(request)  # it was traced for other sizes
+        if variant.problem is None and variant in request.run.skipped:
+            raise NoCode(IN_BACKGROUND, for_now=True)  # another run has collected it
+        if variant.problem is None and not variant.checked:
+            _check(variant, request)
+        if variant.problem is None:
+            return variant
+        request.run.skipped.add(variant)
+        if variant.manifest is None and not variant.retry:
+            raise Unsupported(variant.problem)
+        raise NoCode(variant.problem, for_now=variant.retry)
+
+    def _known(self, request: Request) -> Variant | None:
+        variants = self._variants.get(request.signature, [])
+        variants[:] = [v for v in variants if not v.is_worth_retrying or v in request.run.skipped]
+        for variant in variants:
+            if variant.covers(request.sizes) and variant.provenance.changed_state() is None:
+                return variant
+        return None
+
+    def _new(self, request: Request) -> Variant:
+        variants, run = self._variants.get(request.signature, []), request.run
+        if reason := run.misses.get((request.signature, request.sizes)):
+            raise _miss(request, reason)
+        variant = self.loader.find(request)
+        if variant is None and run.on_miss != "compile":
+            cause = request.cause
+            cause = self.loader.nearest_difference(request) if cause == FIRST_USE else cause
+            reason = f"the store has no code for {request.label} ({cause})"
+            run.misses[request.signature, request.sizes] = reason
+            raise _miss(request, reason)
+        variant = variant or turns.once(
+            lambda: self.loader.find(request), lambda: self._order(request, variants)
+        )
+        self._variants[request.signature] = [*variants, variant]
+        return variant
+
+    def _order(self, request: Request, siblings: list[Variant]) -> Variant:
+        variant = self._builder.order(request, siblings)
+        if turns.shared() and variant.job is not None and not request.run.background:
+            self._collect(variant, variant.job, request)  # it is saved before the turn ends
+        return variant
+
+    def _collect(self, variant: Variant, job: Job, request: Request) -> None:
+        run = request.run
+        run.progress.note_job(job)
+        late = variant in run.skipped or not job.result.done()
+        if run.background and late and job.failure is None:
+            run.skipped.add(variant)
+            if run.on_miss == "stop":
+                raise CacheMiss(f"{request.label} is still being compiled")
+            raise NoCode(IN_BACKGROUND, for_now=True)
+        try:
+            self._wait_for(job, request)
+        except BaseException:
+            job.cancelled = True
+            variant.job, variant.retry = None, True
+            raise
+        variant.job = None
+        if (failure := job.failure) is not None:
+            passing = isinstance(failure, CompileFailed) and failure.passing
+            variant.fail(summary(failure), retry=variant.retry or passing)
+            return
+        manifest, code, entry = job.result.result()
+        variant.complete(manifest, entry)
+        try:
+            self.loader.install(variant, code, request.host.device)
+        except Exception as error:
+            variant.fail(f"its code did not load ({summary(error)})", retry=is_out_of_memory(error))
+
+    def _wait_for(self, job: Job, request: Request) -> None:
+        if job.result.done():
+            return
+        request.host.jobs.show_progress(f"Tracing {request.label}")
+        request.host.memory.make_room_for_compiler()
+        self._queue.hurry(job)
+        started, shown = time.monotonic(), -1
+        while not job.result.done():
+            request.host.jobs.check_cancelled()
+            if (seconds := int(time.monotonic() - started)) != shown:
+                request.host.jobs.show_progress(
+                    f"Compiling {request.label}, once only: {seconds} s"
+                )
+                shown = seconds
+            wait([job.result], timeout=0.1)
+
+
+def _miss(request: Request, reason: str) -> Exception:
+    return CacheMiss(reason) if request.run.on_miss == "stop" else NoCode(reason, for_now=True)
+
+
+def _check(variant: Variant, request: Request) -> None:
+    if request.own_block is None:
+        raise Unchecked("its compiled code has not been checked yet")
+    try:
+        with callouts.rehearsing():
+            first_call.check(
+                request.call, lambda call: request.with_call(call).execute(variant),
+                request.own_block, request.weights.given,
+            )  # fmt: skip
+        variant.checked = True
+    except first_call.Overflow as error:
+        request.run.diverged[request.signature] = str(error)
+        raise callouts.Diverged(str(error)) from None
+    except compare.Mismatch as error:
+        if variant.entry is not None:
+            variant.entry.remove()
+        variant.fail(f"the compiled code was dropped: {error}")
+        variant.manifest = None  # its twin may be as wrong, so the host's own block runs
+    except Exception as error:
+        reason = f"the first call of its compiled code failed ({summary(error)})"
+        variant.fail(reason, retry=is_out_of_memory(error))

@@ -1,0 +1,68 @@
+"""One compiled form of a region, with the guards that say where it is valid."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ..compiler.queue import CompileFailed, Job
+from ..guards.provenance import Provenance
+from ..store.store import Entry
+from ..torchutil.arguments import fill
+
+
+@dataclass(eq=False)
+class Variant:
+    """At any time it has a `job` under way, loaded `code`, or a `problem`."""
+
+    provenance: Provenance
+    manifest: dict[str, Any] | None = None  # None before the trace, and if that failed
+    failed_for: tuple[int, ...] | None = None  # the sizes, if others might trace
+    job: Job | None = None
+    code: Callable[..., Sequence[Tensor]] | None = None
+    scopes: list[dict[str, Any]] = field(default_factory=list)  # the globals of that code
+    problem: str | None = None
+    retry: bool = False  # the problem may pass, so it holds for one run only
+    entry: Entry | None = None
+    from_store: bool = False
+    checked: bool = False
+    _covered: dict[tuple[int, ...], bool] = field(default_factory=dict)
+
+    @property
+    def mutated(self) -> list[int]:
+        """The positions of the input tensors that the code writes to."""
+        return list(self.manifest["mutated"]) if self.manifest else []
+
+    @property
+    def is_worth_retrying(self) -> bool:
+        failure = self.job and self.job.failure
+        return self.retry or (isinstance(failure, CompileFailed) and failure.passing)
+
+    def fail(self, reason: str, *, retry: bool = False) -> None:
+        self.code, self.problem, self.retry = None, reason, retry
+
+    def covers(self, sizes: tuple[int, ...]) -> bool:
+        if self.manifest is None:
+            return self.failed_for in (None, sizes)
+        if sizes not in self._covered:
+            from ..compiler.symbols import guards_hold
+
+            guards = self.manifest["guards"]
+            self._covered[sizes] = guards_hold(guards["trace"], sizes) and guards_hold(
+                guards["compiler"], [sizes[index] for index in self.manifest["size_arguments"]]
+            )
+        return self._covered[sizes]
+
+    def complete(self, manifest: dict[str, Any], entry: Entry | None) -> None:
+        """The compiler has added guards of its own."""
+        self.manifest, self.entry, self._covered = manifest, entry, {}
+
+    def execute(self, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> Any:
+        outputs = self.launch(sizes, tensors)
+        return fill((self.manifest or {})["output"], outputs)
+
+    def launch(self, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.code is None or self.manifest is None:
+            raise RuntimeError("the variant is not loaded")
+        return self.code(*[sizes[index] for index in self.manifest["size_arguments"]], *tensors)

@@ -1,0 +1,1 @@
+"""Runs a model's steps. Start with `run`, then `blocks`."""

@@ -1,0 +1,347 @@
+"""The parts of a model that run on borrowed weights, each with its own way back to eager."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+from functools import cached_property, partial
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from ..base.errors import (
+    NoCode,
+    OutOfRoom,
+    Unsupported,
+    is_out_of_memory,
+    recovering_from_memory,
+    summary,
+)
+from ..base.packages import package_of
+from ..guards.provenance import Verdict
+from ..guards.recorder import Recorder
+from ..host import Host
+from ..model import first_call
+from ..model.classes import Classes
+from ..model.families import Rewrite
+from ..model.first_call import Block
+from ..model.structure import Structure
+from ..ops import attention, int8
+from ..ops.callouts import Diverged, Exchange
+from ..ops.channels_last import ChannelsLast
+from ..regions.cache import Unchecked
+from ..regions.request import Request, form_of
+from ..torchutil import compare
+from ..torchutil.arguments import Arguments, Call
+from ..torchutil.writes import address
+from ..weights import narrowing
+from ..weights.formats import Packed, Weight, rebuilt, tensors_of
+from ..weights.inputs import Weights
+from .step import Step
+
+Forward = Callable[..., Any]
+
+
+class Bound:
+    """A block's structure together with one loan of weights."""
+
+    def __init__(
+        self, structure: Structure, given: Sequence[Weight], derived: Tensor | None = None
+    ) -> None:
+        """`derived` is what a rewrite asked for."""
+        self._structure, self.given, self.derived = structure, given, derived
+        self.packed = [weight for weight in given if isinstance(weight, Packed)]
+        self.narrow = any(map(_is_fp8, given))
+        self.capturable = all(weight.capturable for weight in self.packed)
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights(self.given)
+
+    @cached_property
+    def twin(self) -> nn.Module:
+        return self._structure.twin(self.given)
+
+    def widened(self, dtype: torch.dtype | None) -> "Bound":
+        """Plain fp8 is cast outside compiled code, so the same code serves it, on every card."""
+        if dtype is None or not self.narrow:
+            return self
+        return Bound(self._structure, [w.to(dtype) if _is_fp8(w) else w for w in self.given])
+
+
+def _is_fp8(weight: Weight) -> TypeGuard[Tensor]:
+    return isinstance(weight, Tensor) and weight.itemsize == 1 and weight.is_floating_point()
+
+
+class Unit:
+    is_block = True  # it appears in the status
+
+    def __init__(self, structure: Structure, classes: Classes) -> None:
+        self.structure, self.module, self._classes = structure, structure.root, classes
+        self._own_classes = classes.watch(map(type, structure.watched))
+        self.held: Bound | None = None  # set while the host keeps the weights in place
+
+    def identity(self) -> tuple[object, ...] | None:
+        """What a graph of it depends on: where its weights are, and their formats. None if there
+        can be no such graph.
+        """
+        if self.held is None or not self.held.capturable:
+            return None
+        tensors = (*tensors_of(self.held.given), self.held.derived)
+        formats = (weight.describe() for weight in self.held.packed)
+        return (*(address(tensor) for tensor in tensors if tensor is not None), *formats)
+
+    def fp8_picks(self, host: Host) -> list[int]:
+        """The positions of the weights that it takes in fp8, at that precision."""
+        return []
+
+    def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
+        """Stands in for the module's `forward`."""
+        raise NotImplementedError
+
+    def _attempt(self, step: Step, fast: Callable[[], Any], slow: Callable[[], Any]) -> Any:
+        step.host.jobs.check_cancelled()
+        try:
+            if self.structure.problem is not None:
+                raise Unsupported(self.structure.problem)
+            if not step.is_pure and (self.structure.changed() or self._own_classes.changed()):
+                raise Unsupported("other code changed it in the middle of a step")
+            return fast()
+        except Unsupported as error:
+            if step.capturing:  # the eager way may run other people's code, a second time
+                raise
+            self._note_slow(step, str(error))
+            step.capture_blocker, short = str(error), isinstance(error, OutOfRoom)
+        if short:
+            step.release_optional_memory()
+        return slow()
+
+    def _borrowed(self, step: Step, *, private: bool) -> AbstractContextManager[Bound]:
+        if self.held is not None and not self.held.narrow:
+            return nullcontext(self.held)
+        return self._loan(step, private)
+
+    @contextmanager
+    def _loan(self, step: Step, private: bool) -> Iterator[Bound]:
+        """Streamed weights share a few buffers, so they must be `private` if other layers run."""
+        with ExitStack() as loan:
+            with recovering_from_memory():
+                bound = self.held
+                if bound is None:
+                    lent = loan.enter_context(step.host.weights.lend(self.structure.slots))
+                    if step.options.precision == "fp8":
+                        lent = narrowing.narrowed(lent, self.fp8_picks(step.host))
+                    if private:
+                        lent = rebuilt(lent, [tensor.clone() for tensor in tensors_of(lent)])
+                        loan.close()
+                    bound = Bound(self.structure, lent)
+                bound = bound.widened(step.host.compute_dtype)
+            yield bound
+
+    def _own_block(
+        self, step: Step, bound: Bound, eager: Forward, inner: Sequence[nn.Module] = ()
+    ) -> Block:
+        """What a first call is compared with. Blocks in the `inner` lists are left out."""
+        replaced: dict[nn.Module, nn.Module] = {blocks: nn.ModuleList() for blocks in inner}
+        if step.options.precision == "fp8":  # the host has no block with such weights
+            return first_call.own_block(bound.twin, bound.twin.forward, replaced)
+        replaced |= {layer: self.structure.opaque_twin(layer) for layer in self.structure.callouts}
+        return first_call.own_block(self.module, eager, replaced)
+
+    def _note_slow(self, step: Step, reason: str) -> None:
+        if self.is_block:
+            step.outcomes[id(self.module)] = reason
+
+
+class _BlockCall:
+    """One call of a region, which eager can take up wherever compiled code left it."""
+
+    def __init__(self, eager: Forward, arguments: Arguments, exchange: Exchange) -> None:
+        self.eager, self.arguments, self.exchange = eager, arguments, exchange
+        self.prepared = arguments
+
+    def finish(self, forward: Forward) -> Any:
+        if not self.exchange.answers:
+            return forward(*self.arguments[0], **self.arguments[1])
+        args, kwargs = Call(self.prepared).rebuild()
+        with self.exchange.active():
+            return forward(*args, **kwargs)
+
+
+class Region(Unit):
+    """A block that runs as compiled code."""
+
+    _fp8_picks: list[int] | None = None
+
+    def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
+        call = _BlockCall(eager, (args, kwargs), Exchange(self.structure.callouts.values()))
+        with closing(call.exchange), nullcontext() if step.capturing else step.pacer.paced():
+            return self._attempt(step, partial(self._run, step, call), partial(call.finish, eager))
+
+    def fp8_picks(self, host: Host) -> list[int]:
+        if self._fp8_picks is None:
+            self._fp8_picks = narrowing.picks(
+                self.module, self.structure.slots, host.layers.is_plain_linear
+            )
+        return self._fp8_picks
+
+    def _run(self, step: Step, call: _BlockCall) -> Any:
+        call.prepared = step.host.code.block_arguments(self.module, call.arguments, call.exchange)
+        if split := tuple(call.exchange.callouts):
+            step.capture_blocker = f"{split[0]} runs inside a block"
+            if step.capturing:
+                raise Unsupported(step.capture_blocker)
+        # Before the loan, which would fetch streamed weights that eager then fetches again.
+        if (known := step.scope.eager_calls) and (reason := known.get(self._key(call))):
+            raise NoCode(reason, for_now=True)
+        with suppress(Unchecked):
+            return self._on_loan(step, call, split=bool(split), checking=False)
+        return self._on_loan(step, call, split=bool(split), checking=True)
+
+    def _on_loan(self, step: Step, call: _BlockCall, *, split: bool, checking: bool) -> Any:
+        known = step.scope.eager_calls
+        with self._borrowed(step, private=split or checking) as bound:
+            try:
+                own = self._own_block(step, bound, call.eager) if checking else None
+                return self._compiled(step, call, bound, own)
+            except (NoCode, Diverged) as error:
+                passing = isinstance(error, NoCode) and error.for_now
+                if passing:
+                    known[self._key(call)] = str(error)
+                if self.held is None or self.structure.unguarded or passing or bound.packed:
+                    raise
+                self._note_slow(step, str(error))
+            # What remains without compiled code: the fastest attention, and a replayable call.
+            with nullcontext() if split else attention.redirected():
+                return call.finish(bound.twin.forward)
+
+    def _key(self, call: _BlockCall) -> Hashable:
+        return id(self), form_of(call.prepared)
+
+    def _compiled(self, step: Step, call: _BlockCall, bound: Bound, own: Block | None) -> Any:
+        if not step.options.uses("regions"):
+            raise NoCode("WARMSTART_DISABLE turns regions off")
+        split = tuple(call.exchange.callouts)
+        request = Request(
+            self.structure, call.prepared, bound.weights, host=step.host, classes=self._classes,
+            flags=step.flags, run=step.scope, fusions=step.fusions, callouts=split,
+            may_stop=bool(split) or self.held is None, own_block=own,
+        )  # fmt: skip
+        replay = None
+        if step.block_graphs and bound is self.held and not self.structure.callouts:
+            replay = partial(step.block_graphs.run, step)
+        before, int8_before = bound.weights.host_calls, step.int8.host_calls
+        with call.exchange.active() if split else nullcontext():
+            result, provenance = step.regions.run(request, replay)
+        step.counts["callouts"] += call.exchange.answered + bound.weights.host_calls - before
+        if by_host := step.int8.host_calls - int8_before:
+            step.counts["callouts"] += by_host
+            step.capture_blocker, step.block_graphs = int8.NOT_CAPTURABLE, None
+        step.counts["compiled_calls"] += 1
+        step.outcomes.setdefault(id(self.module), None)
+        step.provenances.add(provenance)
+        return result
+
+    def _note_slow(self, step: Step, reason: str) -> None:
+        super()._note_slow(step, reason)
+        step.counts["eager_calls"] += 1
+
+
+class Layer(Unit):
+    """A single layer between blocks. It runs as it is, on weights that a replay can trust."""
+
+    is_block = False
+
+    def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
+        fast = partial(self._run, step, eager, (args, kwargs))
+        return self._attempt(step, fast, partial(eager, *args, **kwargs))
+
+    def _run(self, step: Step, eager: Forward, arguments: Arguments) -> Any:
+        if self.held is None:
+            raise Unsupported("its weights are not resident")
+        return self.held.twin.forward(*arguments[0], **arguments[1])
+
+
+class Rewritten(Layer):
+    """A convolution block that runs channels-last, on cuDNN and our own kernels."""
+
+    is_block = True
+
+    def __init__(self, structure: Structure, classes: Classes, rewrite: Rewrite) -> None:
+        super().__init__(structure, classes)
+        self.rewrite = rewrite
+
+    def _run(self, step: Step, eager: Forward, arguments: Arguments) -> Any:
+        ops = step.convolutions
+        if isinstance(ops, str):
+            if self.held is None:
+                raise Unsupported(ops)
+            self._note_slow(step, ops)
+            return super()._run(step, eager, arguments)
+        nested = self.rewrite.inner_list is not None
+        key = self.structure.key, step.host.compute_dtype, step.host.device, _first_dtype(arguments)
+        verdict = step.verdicts.get(key)
+        if verdict is not None and verdict.provenance.changed_state():
+            verdict = None
+        if verdict is not None and verdict.problem is not None:
+            raise Unsupported(verdict.problem)
+        with self._borrowed(step, private=nested or verdict is None) as bound:
+            if verdict is None:
+                verdict = step.verdicts[key] = self._judge(step, ops, bound, eager, arguments)
+                if verdict.problem is not None:
+                    raise Unsupported(verdict.problem)
+            step.provenances.add(verdict.provenance)
+            # Inner blocks may run patches, so they cannot be started again.
+            with nullcontext() if nested else recovering_from_memory():
+                return self._fast(step, ops, bound, arguments)
+
+    def _fast(self, step: Step, ops: ChannelsLast, bound: Bound, arguments: Arguments) -> Tensor:
+        step.counts["kernel_calls"] += 1
+        step.outcomes.setdefault(id(self.module), None)
+        extra = {} if bound.derived is None else {"derived": bound.derived}
+        forward = partial(self.rewrite.forward, ops, bound.twin, **extra)
+        result: Tensor
+        if step.block_graphs and bound is self.held and self.rewrite.worth_a_graph:
+            result = step.block_graphs.rewrites.run(step, forward, arguments, bound.weights)
+        else:
+            result = forward(*arguments[0], **arguments[1])
+        return result.contiguous() if step.usual_layout else result
+
+    def _judge(
+        self, step: Step, ops: ChannelsLast, bound: Bound, eager: Forward, arguments: Arguments
+    ) -> Verdict:
+        if step.capturing:
+            raise Unsupported("a function changed during the capture")
+        inner = [getattr(self.module, name) for name in [self.rewrite.inner_list] if name]
+        hollow = self.structure.twin(bound.given, hollow=True)
+        packages = {package_of(type(layer).__module__) for layer in self.module.modules()}
+        recorder, problem = Recorder(step.host, packages, code_only=True), None
+
+        def fast(call: Call) -> Any:
+            args, kwargs = call.rebuild()
+            return recorder.call(self.rewrite.forward, ops, hollow, *args, **kwargs)
+
+        try:
+            own = partial(recorder.call, self._own_block(step, bound, eager, inner))
+            first_call.check(Call(arguments), fast, own, bound.given)
+        except compare.Mismatch as error:
+            problem = f"its kernels were dropped: {error}"
+        except Exception as error:
+            problem = f"the first call of its kernels failed ({summary(error)})"
+            if recorder.refusals:
+                problem = recorder.refusals[0]
+            elif isinstance(error, Unsupported):
+                raise
+            elif is_out_of_memory(error):
+                raise Unsupported(problem) from None
+        return Verdict(recorder.provenance(), problem)
+
+
+def _first_dtype(arguments: Arguments) -> object:
+    return getattr(next(iter(arguments[0] or arguments[1].values()), None), "dtype", None)

@@ -1,0 +1,190 @@
+"""Splits a call into what compiled code takes as input and what it has baked in."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
+from types import FunctionType, MemberDescriptorType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..base.errors import Unsupported
+from ..base.packages import LIBRARIES, package_of
+from .values import SCALARS, Sealed, describe
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Template = tuple[Any, ...]
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
+
+
+class Hidden(NamedTuple):
+    """An argument that stays out of the signature, so traced code must not use it.
+
+    Traced code gets `stand_in` in its place, if the host knows one that means the same.
+    """
+
+    name: str
+    value: object
+    stand_in: object = None
+
+
+class Layout(NamedTuple):
+    """All about a tensor that selects compiled code, apart from sizes above 1."""
+
+    dtype: torch.dtype
+    device: torch.device
+    small_sizes: tuple[int, ...]  # 0, 1, or 2 for "more"
+    order: tuple[int, ...]  # dimensions from outermost to innermost in memory
+
+
+class Call:
+    """A nest of arguments as a hashable template plus the leaves that may vary."""
+
+    def __init__(self, nest: object, *, symbolic_ints: bool = False) -> None:
+        self.tensors: list[Tensor] = []
+        self.ints: list[int] = []
+        self.hidden: list[Hidden] = []
+        self._symbolic_ints = symbolic_ints
+        self.template = self._flatten(nest)
+
+    def _flatten(self, value: Any) -> Template:
+        kind = type(value)
+        if kind is Hidden:
+            self.hidden.append(value)
+            return ("hidden", value.name)
+        if issubclass(kind, Tensor):
+            for index, seen in enumerate(self.tensors):
+                if seen is value:
+                    return ("tensor", index)
+            self.tensors.append(value)
+            return ("tensor", len(self.tensors) - 1)
+        if kind is int and self._symbolic_ints and value > 1:
+            self.ints.append(value)
+            return ("int",)
+        if kind in (tuple, list, torch.Size):
+            return (kind.__name__, tuple(map(self._flatten, value)))
+        if kind in SCALARS or issubclass(kind, Enum):
+            return ("constant", value, repr(value))  # the text tells 1, 1.0 and True apart
+        if kind is dict and set(map(type, value)) <= {str}:
+            return ("dict", tuple(zip(value, map(self._flatten, value.values()), strict=True)))
+        if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
+            return ("dataclass", kind, self._flatten(vars(value)))
+        if fields := _slots(kind):
+            # Its methods are the block's code, so replacing one makes another signature.
+            methods = tuple(item for item in vars(kind).values() if type(item) is FunctionType)
+            given = {name: getattr(value, name) for name in fields if hasattr(value, name)}
+            return ("record", kind, self._flatten(given), methods)
+        return self._flatten(Hidden(f"an argument of type {kind.__name__}", value))
+
+    def with_tensors(self, tensors: list[Tensor]) -> "Call":
+        other = copy.copy(self)
+        other.tensors = tensors
+        return other
+
+    def rebuild(self) -> Any:
+        """The nest again, in fresh containers."""
+        return fill(self.template, self.tensors, self.ints, [h.value for h in self.hidden])
+
+    def rebuild_sealed(
+        self, tensors: Sequence[Tensor], ints: Iterable[Any], uses: list[str]
+    ) -> Any:
+        """The call as traced code sees it. Each use of a hidden value is added to `uses`."""
+        seals = [Sealed(h.name, uses) if h.stand_in is None else h.stand_in for h in self.hidden]
+        return fill(self.template, tensors, ints, seals)
+
+    def is_like(self, other: "Call") -> bool:
+        """Whether both hold the very same leaves, in the same places."""
+        own, others = ([*c.tensors, *(h.value for h in c.hidden)] for c in (self, other))
+        return self.template == other.template and all(map(operator.is_, own, others))
+
+    def sizes(self) -> tuple[int, ...]:
+        """The numbers that compiled code treats as symbols, in the order that guards use."""
+        return (*self.ints, *(size for t in self.tensors for size in t.shape if size > 1))
+
+
+def in_words(node: Template) -> str:
+    """A template as text that is the same in every process."""
+    kind, *rest = node
+    if kind == "dict":
+        return "{" + ", ".join(f"{key}: {in_words(item)}" for key, item in rest[0]) + "}"
+    if kind in _SEQUENCES:
+        return f"{kind}({', '.join(map(in_words, rest[0]))})"
+    if kind in ("dataclass", "record"):
+        return " ".join([describe(rest[0]), in_words(rest[1]), *map(describe, rest[2:])])
+    return describe(rest[0]) if kind == "constant" else " ".join(map(str, node))
+
+
+def _slots(kind: type) -> Sequence[str]:
+    """The fields of a class that can have no others, unless it is a library's."""
+    members = vars(kind)
+    closed = "__slots__" in members and "__dict__" not in members and kind.__bases__ == (object,)
+    if not closed or package_of(kind.__module__) in LIBRARIES:
+        return ()
+    return [name for name, member in members.items() if type(member) is MemberDescriptorType]
+
+
+def fill(
+    template: Template,
+    tensors: Sequence[Tensor],
+    ints: Iterable[Any] = (),
+    hidden: Iterable[object] = (),
+) -> Any:
+    return _fill(template, tensors, {"int": iter(ints), "hidden": iter(hidden)})
+
+
+def _fill(node: Template, tensors: Sequence[Tensor], leaves: dict[str, Iterator[Any]]) -> Any:
+    kind = node[0]
+    if kind == "tensor":
+        return tensors[node[1]]
+    if kind == "constant":
+        return node[1]
+    if kind in leaves:
+        return next(leaves[kind])
+    if kind == "dict":
+        return {key: _fill(item, tensors, leaves) for key, item in node[1]}
+    if kind == "dataclass":
+        instance = object.__new__(node[1])
+        vars(instance).update(_fill(node[2], tensors, leaves))
+        return instance
+    if kind == "record":
+        instance = object.__new__(node[1])
+        for name, value in _fill(node[2], tensors, leaves).items():
+            object.__setattr__(instance, name, value)  # it may be frozen
+        return instance
+    return _SEQUENCES[kind]([_fill(item, tensors, leaves) for item in node[1]])
+
+
+def dense_strides(sizes: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    strides: list[Any] = [1] * len(sizes)
+    step: Any = 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step = step * sizes[dim]
+    return strides
+
+
+def densify(tensor: Tensor) -> tuple[Tensor, Layout]:
+    """`tensor` with the strides that its layout implies, copied if it has gaps or overlaps.
+
+    So are tokens whose channels are not innermost, as a patch embedding leaves them. A model's
+    first block would otherwise need code of its own, and slow code at that.
+    """
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        raise Unsupported(f"it is given a {type(tensor).__name__}, not a plain dense tensor")
+    order = tuple(range(tensor.ndim))
+    if not tensor.is_contiguous():
+        by_stride = tuple(sorted(order, key=tensor.stride().__getitem__, reverse=True))
+        scattered = tensor.ndim == 3 and by_stride[-1] != 2 and tensor.shape[2] > 1
+        if not scattered and tensor.permute(by_stride).is_contiguous():
+            order = by_stride
+        else:
+            tensor = tensor.contiguous()
+    small_sizes = tuple(min(size, 2) for size in tensor.shape)
+    if 1 in small_sizes:  # the stride of such a dimension is arbitrary
+        strides = tuple(dense_strides(tensor.shape, order))
+        if strides != tensor.stride():
+            tensor = tensor.as_strided(tensor.shape, strides)
+    return tensor, Layout(tensor.dtype, tensor.device, small_sizes, order)

@@ -1,0 +1,84 @@
+"""The environment that compiled code is valid in, as readable facts."""
+
+import functools
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from ..base.checksum import digest
+from . import devices, precision
+
+# These packages decide what a stored graph means, or which guards it was given.
+_ENGINE = (
+    "base", "compiler", "guards", "host", "kernels", "model", "ops", "regions", "torchutil",
+    "weights",
+)  # fmt: skip
+
+
+def of(device: torch.device, host_version: str) -> dict[str, str]:
+    software = {"Warmstart engine": _engine_version(), "host adapter": host_version}
+    return {**machine(device), **software, **dict(precision.flags())}
+
+
+@functools.cache
+def local_machines() -> list[dict[str, str]]:
+    """What is known of each device here without a host: all but its adapter and precision flags."""
+    engine = {"Warmstart engine": _engine_version()}
+    return [machine(device) | engine for device in (*devices.accelerators(), torch.device("cpu"))]
+
+
+def misfit(built: Mapping[str, str]) -> str | None:
+    """Why no device here can use code that was built in this environment, if none can."""
+    alike = [now for now in local_machines() if ("GPU" in now) == ("GPU" in built)]
+    if not alike:
+        return f"built for the GPU {built['GPU']}, and this machine has none"
+    misses = [first_difference({n: built[n] for n in now if n in built}, now) for now in alike]
+    return misses[0] if all(misses) else None
+
+
+def first_difference(built: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    for name in {**now, **built}:
+        if built.get(name) != now.get(name):
+            return f"built with {name} {built.get(name)}, this is {now.get(name)}"
+    return None
+
+
+def source_digest(*files: Path) -> str:
+    return digest(b"".join(file.read_bytes().replace(b"\r\n", b"\n") for file in files))[:12]
+
+
+@functools.cache
+def _engine_version() -> str:
+    here = Path(__file__).parents[1]
+    return source_digest(
+        *(file for name in _ENGINE for file in sorted((here / name).rglob("*.py")))
+    )
+
+
+@functools.cache
+def machine(device: torch.device) -> dict[str, str]:
+    facts = {
+        "torch": str(torch.__version__),
+        "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "OS": f"{platform.system()} {platform.machine()}",
+    }
+    if device.type == "cpu":
+        return facts | {"CPU": torch.backends.cpu.get_cpu_capability()}
+    facts["GPU"] = devices.name(device)
+    if device.type == "cuda":
+        facts["CUDA"] = str(torch.version.cuda or torch.version.hip)
+    return facts | {"Triton": _triton_version()}
+
+
+def _triton_version() -> str:
+    vendors = (f"{old}triton-{kind}" for kind in ("rocm", "xpu") for old in ("", "pytorch-"))
+    for name in ("triton", "triton-windows", *vendors):
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return "none"

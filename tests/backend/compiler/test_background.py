@@ -1,0 +1,258 @@
+"""Compiling that nobody waits for, and the processes that do it."""
+
+import gc
+import os
+import signal
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from support import toys
+from support.processes import is_gone, python, wait_until
+from support.toys import Session, Stack, ToyHost, tokens
+from warmstart.base.status import IN_BACKGROUND
+from warmstart.compiler import worker_process
+from warmstart.compiler.queue import CompileQueue, Job
+from warmstart.model.families import Family, Rewrite
+from warmstart.ops.channels_last import ChannelsLast
+from warmstart.runtime.engine import Engine
+
+CPU = torch.device("cpu")
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+
+
+class Attending(ToyHost):
+    """Like ComfyUI, it has the backlog catch up between jobs. The tests do that for it."""
+
+    def run_when_idle(self, work):
+        return True
+
+
+def run(engine, model, **settings):
+    return Session(engine, model, host=Attending(CPU), background=True, **settings)
+
+
+def assert_eager(step, x=None):
+    x = tokens() if x is None else x
+    assert torch.equal(step(x), step.model(x))
+    assert step.counted["compiled_calls"] == step.counted["kernel_calls"] == 0
+
+
+def finish(engine):
+    engine.backlog.catch_up(idle=False)
+    wait_until(lambda: not engine.queue.pending)
+
+
+def stop(engine):
+    engine.queue.cancel()
+    wait_until(lambda: not engine.queue.pending and not engine.queue.worker_pids)
+
+
+def test_first_run_traces_nothing_and_leaves_no_weight_or_activation_behind(engine):
+    model, x = Stack(), tokens()
+    alive = [weakref.ref(thing) for thing in (model, model.blocks[0], x, *model.parameters())]
+    with run(engine, model) as step:
+        assert_eager(step, x)
+        assert_eager(step, tokens(3, 9))
+    assert (engine.snapshot()["counters"]["traces"], engine.snapshot()["compiling"]) == (0, 1)
+    del model, x, step
+    gc.collect()
+    assert not any(reference() is not None for reference in alive)
+
+    with run(engine, Stack(seed=1)) as step:
+        assert_eager(step)
+        finish(engine)
+        with run(engine, Stack(seed=2)) as later:
+            assert_close(later(tokens()), later.model(tokens()))
+        assert (later.counted["compiled_calls"], later.counted["traces"]) == (2, 0)
+        for x in (tokens(), tokens(4, 5)):  # the run that began without the code never switches
+            assert_eager(step, x)
+
+
+def test_run_with_nothing_ready_stands_aside_but_notes_each_new_kind_of_step(tmp_path):
+    class Counting(Attending):
+        loans = 0
+
+        def hold(self):
+            self.loans += 1
+            return nullcontext(0)
+
+    engine, host = Engine(tmp_path), Counting(CPU)
+    with Session(engine, Stack(), host=host, background=True) as step:
+        for x in (tokens(), tokens(1, 6)) * 3:
+            assert_eager(step, x)
+            assert step.counted["eager_calls"] == 2
+    assert host.loans == engine.queue.pending == 2
+    stop(engine)
+
+
+def test_trace_that_the_host_interrupts_is_done_again(engine):
+    class Interrupting(Attending):
+        interrupts = 1
+
+        def is_adapter(self, module_name):  # it is asked from inside the block
+            self.interrupts -= 1
+            if self.interrupts == 0:
+                raise KeyboardInterrupt
+            return False
+
+    with Session(engine, Stack(), host=Interrupting(CPU), background=True) as step:
+        step(tokens())
+    with pytest.raises(KeyboardInterrupt):
+        finish(engine)
+    finish(engine)
+    with run(engine, Stack()) as step:
+        assert_close(step(tokens()), step.model(tokens()))
+    assert step.counted["compiled_calls"] == 2
+
+
+def test_block_that_cannot_be_traced_says_so_in_the_next_run(engine):
+    model = Stack(toys.Noisy)
+    for reason in (IN_BACKGROUND, "it draws random numbers"):
+        with run(engine, model) as step:
+            step(tokens())
+        finish(engine)
+        assert next(iter(step.report.uncompiled)).startswith(reason)
+
+
+@contextmanager
+def other_precision():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@contextmanager
+def replaced(owner, name, value):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, value)
+        yield
+
+
+@pytest.mark.parametrize(
+    ("change", "traced_in_vain"),
+    [
+        (other_precision, 0),
+        (partial(replaced, toys.Mixing, "forward", toys.Casting.forward), 0),
+        (partial(replaced, toys, "GAIN", 2.0), 1),
+    ],
+)
+def test_what_holds_only_during_a_run_is_traced_during_one(tmp_path, change, traced_in_vain):
+    engine, model, x = Engine(tmp_path), Stack(toys.Mixing), tokens()
+    for traces in (0, traced_in_vain + 1):
+        with change(), run(engine, model) as step:
+            assert_eager(step, x)
+            assert engine.snapshot()["counters"]["traces"] == traces
+        engine.backlog.catch_up(idle=False)
+    stop(engine)
+
+
+def test_convolution_kernels_are_built_by_a_worker_and_known_after_a_restart(engine):
+    rewrite = Rewrite(lambda layer: isinstance(layer, nn.Conv2d), ChannelsLast.conv)
+    family = Family("toy", (nn.Identity,), (rewrite,), replayable=True)
+    model = nn.Sequential(nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3)).requires_grad_(False)
+    image = tokens(2, 8, 5)
+    with run(engine, model, family=family) as step:
+        assert_eager(step, image)
+        finish(engine)
+        assert_eager(step, image)
+    assert engine.snapshot()["models"][0]["compiles_failed"] == 0
+    for later in (engine, Engine(engine.store.root, engine.queue)):
+        with run(later, model, family=family) as step:
+            assert_close(step(image), model(image))
+        assert step.counted["kernel_calls"] == 1
+
+
+@posix
+@pytest.mark.parametrize(
+    ("harm", "cause", "tries"), [("SIGKILL", "ended with status", 3), ("SIGSTOP", "no result", 1)]
+)
+def test_worker_that_crashes_or_hangs_costs_only_the_speed(tmp_path, harm, cause, tries):
+    engine, model = Engine(tmp_path, CompileQueue(time_limit=1)), Stack()
+    for _ in range(tries):
+        with run(engine, model) as step:
+            assert_eager(step)
+        engine.backlog.catch_up(idle=False)
+        wait_until(lambda: engine.queue.running_on(CPU))
+        os.kill(pid := engine.queue.worker_pid, getattr(signal, harm))
+        wait_until(lambda: not engine.queue.pending)
+        assert is_gone(pid) and any(cause in text for text in engine.snapshot()["messages"])
+    with run(engine, model) as step:
+        assert_close(step(tokens()), model(tokens()))
+    assert cause in next(iter(step.report.uncompiled)) and not engine.queue.pending
+
+
+@pytest.mark.parametrize(("cores", "gib", "workers"), [(16, 64, 3), (2, 64, 1), (16, 7, 2)])
+def test_workers_are_as_many_as_cores_and_ram_allow(tmp_path, monkeypatch, cores, gib, workers):
+    monkeypatch.setattr(worker_process, "cores", lambda: cores)
+    monkeypatch.setattr(worker_process, "_free_ram", lambda: gib * 2**30)
+    engine = Engine(tmp_path)
+    with run(engine, Stack()) as step:
+        for scale in (0.1, 0.2, 0.3):
+            step(tokens(), scale)
+    engine.backlog.catch_up(idle=False)
+    wait_until(lambda: engine.queue.running_on(CPU) == workers)
+    pids = engine.queue.worker_pids
+    stop(engine)
+    assert len(pids) == workers and all(map(is_gone, pids))
+
+
+def test_job_for_a_gpu_waits_for_vram_and_gives_it_up():
+    queue, gpu = CompileQueue(), torch.device("cuda", 0)
+    waiting, marker = (Job(ToyHost(gpu), None, print, task={}) for _ in range(2))
+    marker.cancelled = True
+    queue.submit(waiting)
+    queue.submit(marker)
+    wait_until(marker.result.done)  # so the queue has been past the other
+    assert not queue.worker_pids
+    queue.allow(gpu, 1)
+    wait_until(lambda: queue.running_on(gpu))
+    (pid,) = queue.worker_pids
+    queue.allow(gpu, 0)
+    assert is_gone(pid) and queue.jobs == [waiting]
+    queue.cancel()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a frozen worker ends when it thaws")
+def test_even_a_frozen_worker_ends_with_a_parent_that_is_killed():
+    code = """
+from warmstart.worker_process import Worker
+worker = Worker(yielding=True)
+print(worker.process.pid, flush=True)
+worker.process.wait()
+"""
+    with python(code) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        wait_until(lambda: worker.num_threads() > 1)
+        # Any process of its group in this session, or the stopped group would be sent a hang-up.
+        with python("import time; time.sleep(60)", group=worker.pid) as compiler:
+            worker.suspend()
+            parent.kill()
+            assert compiler.wait() == -signal.SIGKILL
+    wait_until(lambda: is_gone(worker.pid), seconds=10)
+
+
+def test_threads_may_call_one_model_or_several_at_once(warm_engine):
+    models = [Stack(seed=seed) for seed in range(2)]
+    calls = [(models[n % 2], tokens(2, 4 + n, seed=n)) for n in range(24)]
+    expected = [model(x) for model, x in calls]
+
+    def call(model, x):
+        with Session(warm_engine, model, background=True) as step:
+            return step(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(call, *zip(*calls, strict=True))), expected)
+    counters = warm_engine.snapshot()["counters"]
+    assert (counters["compiled_calls"], counters["cache_loads"]) == (48, 1)
+    assert not any("forward" in vars(block) for model in models for block in model.blocks)
