@@ -20,9 +20,8 @@ def main() -> None:
     folder = Path(sys.argv[1])
     _end_with_parent()
     _import_engine()
+    from warmstart.base.errors import is_out_of_memory, summary
     from warmstart.compiler import inductor
-
-    from ..base.errors import is_out_of_memory, summary
 
     winners = inductor.record_tuning()
     while True:
@@ -43,10 +42,8 @@ def main() -> None:
 def _do(task: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
     import torch
 
-    from warmstart.compiler import inductor
-
-    from ..torchutil import devices
-    from . import kernel_builds
+    from warmstart.compiler import inductor, kernel_builds
+    from warmstart.torchutil import devices
 
     device, kernel_folder = torch.device(task["device"]), Path(task["kernel_folder"])
     devices.select(device)

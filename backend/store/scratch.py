@@ -1,4 +1,4 @@
-"""Gives Inductor and Triton a folder for our code alone, which `upkeep` can therefore trim.
+"""Gives Inductor and Triton a folder for our code alone, which `prune` can therefore trim.
 
 They put its path on command lines unquoted, and pass it on in whatever encoding is at hand.
 """

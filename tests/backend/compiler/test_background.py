@@ -226,7 +226,7 @@ def test_job_for_a_gpu_waits_for_vram_and_gives_it_up():
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a frozen worker ends when it thaws")
 def test_even_a_frozen_worker_ends_with_a_parent_that_is_killed():
     code = """
-from warmstart.worker_process import Worker
+from warmstart.compiler.worker_process import Worker
 worker = Worker(yielding=True)
 print(worker.process.pid, flush=True)
 worker.process.wait()

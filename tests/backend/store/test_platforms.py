@@ -23,7 +23,7 @@ SAMPLE = """
 from pathlib import Path
 import torch
 from support.toys import Session, Stack, tokens
-from warmstart.engine import Engine
+from warmstart.runtime.engine import Engine
 model, x = Stack().to(sys.argv[2]), tokens(device=sys.argv[2])
 with Session(Engine(Path(sys.argv[1])), model) as step:
     torch.testing.assert_close(step(x), model(x))
@@ -108,12 +108,12 @@ from pathlib import Path
 import torch
 from support import stores
 from support.toys import Session, Stack, tokens
-from warmstart import upkeep
-from warmstart.engine import Engine
+from warmstart.store import prune
+from warmstart.runtime.engine import Engine
 for number in range(1000):
     engine = Engine(Path(sys.argv[1]))
     stores.add(engine.store, number % 20, 50_000)
-    upkeep.evict(engine.store, 2**30)
+    prune.evict(engine.store, 2**30)
     with Session(engine, Stack(), background=True, on_miss="eager") as step:
         torch.testing.assert_close(step(tokens(), 0.5), step.model(tokens(), 0.5))
     if number == 0:
@@ -176,7 +176,7 @@ def test_awkward_paths_in_an_ascii_locale_compile_then_load_and_stay_short(tmp_p
 
 
 def test_private_folder_goes_with_a_process_that_is_killed(tmp_path):
-    code = "from warmstart import scratch\nprint(scratch.folder().parent, flush=True)\n"
+    code = "from warmstart.store import scratch\nprint(scratch.folder().parent, flush=True)\n"
     with python(code + "import time\ntime.sleep(60)", env=caches_in(tmp_path / "a b")) as process:
         folder = Path(process.stdout.readline().strip())
         assert folder.is_dir() and " " not in str(folder)

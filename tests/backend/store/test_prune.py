@@ -191,7 +191,7 @@ def test_any_manifest_is_either_usable_or_called_damaged():
 PRELUDE = """
 from pathlib import Path
 from support import stores
-from warmstart import upkeep
+from warmstart.store import prune
 from warmstart.store import Store
 store = Store(Path(sys.argv[1]))
 """
@@ -222,8 +222,8 @@ dice = random.Random(sys.argv[2])
 for _ in range(150):
     name = stores.add(store, dice.randrange(40), 50_000)
     store.entry(name).read_code()
-    upkeep.evict(store, 2**30)
-    assert not any(item.damage for item in upkeep.listing(store, verify=dice.random() < 0.1))
+    prune.evict(store, 2**30)
+    assert not any(item.damage for item in prune.listing(store, verify=dice.random() < 0.1))
     print(name)
 """
     workers = [process(code, tmp_path, seed) for seed in range(4)]

@@ -23,8 +23,9 @@ from pathlib import Path
 import torch
 from support import plug_in_device
 from support.toys import Session, Stack, tokens
-from warmstart import devices, doctor
-from warmstart.engine import Engine
+from warmstart import doctor
+from warmstart.torchutil import devices
+from warmstart.runtime.engine import Engine
 
 def sample():
     with Session(Engine(Path(sys.argv[1])), plug_in_device.move(Stack())) as step:

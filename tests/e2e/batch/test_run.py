@@ -219,7 +219,7 @@ def test_a_started_comfyui_is_restarted_and_leaves_nothing(
 def test_what_was_started_ends_when_its_owner_is_killed():
     code = """
 import time
-from warmstart.batch.keeper import Keeper
+from warmstart.base.cleanup import Keeper
 keeper = Keeper()
 child = keeper.start([sys.executable, "-c", "import time; time.sleep(600)"])
 print(child.pid, keeper.folder, flush=True)
