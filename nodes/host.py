@@ -18,7 +18,7 @@ from warmstart.host.layers import Layers
 from warmstart.host.memory import Memory
 from warmstart.host.weights import Slot, WeightSource
 from warmstart.ops.callouts import Exchange
-from warmstart.ops.int8 import HostLinear
+from warmstart.ops.context import HostLinear
 from warmstart.torchutil.arguments import Arguments
 from warmstart.torchutil.environment import source_digest
 from warmstart.weights.formats import Weight

@@ -42,7 +42,7 @@ class Progress:
         yield
         if start is None:
             return
-        way = (report.compiled_blocks, report.replay.partition(":")[0])
+        way = (report.compiled_blocks, report.replay_state)
 
         def note(milliseconds: float) -> None:
             if self.measuring:

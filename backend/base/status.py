@@ -4,8 +4,9 @@ import itertools
 import logging
 import threading
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 log = logging.getLogger("warmstart")
@@ -29,6 +30,29 @@ COUNTERS = (
 IN_BACKGROUND = "it is being compiled in the background"
 
 
+class Word(str, Enum):
+    """A state that JSON and messages show by its value."""
+
+    __str__ = str.__str__
+
+
+class State(Word):
+    WAITING = "waiting"  # for its first step to end
+    COMPILED = "compiled"
+    PARTLY_COMPILED = "partly compiled"
+    UNCOMPILED = "uncompiled"
+
+
+class Replay(Word):
+    """Whether a model's latest step had a CUDA graph."""
+
+    UNTRIED = "not tried yet"
+    ON = "on"
+    BY_BLOCK = "by block"
+    WAITING = "waiting"
+    OFF = "off"
+
+
 @dataclass(eq=False)
 class ModelReport:
     """Fields are replaced, never changed in place, so a reader needs no lock."""
@@ -36,11 +60,12 @@ class ModelReport:
     name: str
     family: str
     device: str
-    state: str = "waiting"
+    state: State = State.WAITING
     blocks: int = 0
     compiled_blocks: int = 0
     uncompiled: dict[str, int] = field(default_factory=dict)  # reason: blocks
-    replay: str = "not tried yet"
+    replay_state: Replay = Replay.UNTRIED
+    replay: str = Replay.UNTRIED.value  # the same, with the reason
     graphs: int = 0
     graph_bytes: int = 0
     copy_bytes: int = 0
@@ -52,6 +77,9 @@ class ModelReport:
     title: str = ""  # what users call it; empty until a node has tried to speed it up
     file: str = ""
     times: list[dict[str, Any]] = field(default_factory=list)  # see `timing.Times.rows`
+
+    def note_replay(self, state: Replay, reason: str = "") -> None:
+        self.replay_state, self.replay = state, f"{state}: {reason}" if reason else state.value
 
 
 class Status:
@@ -73,6 +101,31 @@ class Status:
             self._counters["compiles"] += 1
             self._compiles.append(record)
         log.info("Warmstart: compiled %s in %.0f s (%s).", region, seconds, cause)
+
+    def note_skipped(self, report: ModelReport, reason: str) -> None:
+        """A whole step ran as it would without us."""
+        report.state, report.compiled_blocks = State.UNCOMPILED, 0
+        report.uncompiled = {reason: report.blocks}
+        report.note_replay(Replay.OFF, reason)
+        self.count({"eager_calls": 1})
+        self.say_once(f"{report.name} runs uncompiled: {reason}.")
+
+    def note_blocks(
+        self, report: ModelReport, outcomes: Collection[str | None], fp8_layers: int
+    ) -> None:
+        """Each of a step's blocks has None, or the reason why it ran uncompiled."""
+        reasons = Counter(filter(None, outcomes))
+        report.blocks, report.uncompiled = len(outcomes), dict(reasons)
+        report.compiled_blocks = report.blocks - reasons.total()
+        some = State.PARTLY_COMPILED if report.compiled_blocks else State.UNCOMPILED
+        report.state = some if reasons else State.COMPILED
+        report.fp8_layers = fp8_layers
+        report.detail = f"{fp8_layers} layers in fp8" if fp8_layers else ""
+        for reason, count in reasons.items():
+            self.say_once(
+                f"{count} of {report.blocks} blocks of {report.name} run uncompiled: {reason}.",
+                logging.INFO if reason == IN_BACKGROUND else logging.WARNING,
+            )
 
     def say_once(self, message: str, level: int = logging.WARNING) -> None:
         if self.note(message):

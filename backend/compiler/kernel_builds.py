@@ -1,6 +1,7 @@
 """Has Triton build our own kernels in a worker, so that a run in the background does not wait."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,9 +11,9 @@ import torch
 from torch import nn
 
 from .. import kernels
-from ..base.status import IN_BACKGROUND
+from ..base.errors import NoCode
+from ..base.options import Options
 from ..host import Host
-from ..regions.request import RunScope
 from ..store.store import KERNELS_BUILT, Store
 from ..torchutil import environment, toolchain
 from .queue import Cancelled, CompileQueue, Job
@@ -21,7 +22,7 @@ from .queue import Cancelled, CompileQueue, Job
 Norms = Sequence[Sequence[int]]
 
 
-def norms_of(model: nn.Module) -> Norms:
+def _norms_of(model: nn.Module) -> Norms:
     layers = (layer for layer in model.modules() if isinstance(layer, nn.GroupNorm))
     return tuple(sorted({(layer.num_channels, layer.num_groups) for layer in layers}))
 
@@ -32,29 +33,31 @@ class KernelBuilds:
     def __init__(self, store: Store, queue: CompileQueue) -> None:
         self._store, self._queue = store, queue
         self._jobs: dict[object, Job | None] = {}  # None once there is nothing to wait for
+        self._norms = weakref.WeakKeyDictionary[nn.Module, Norms]()
 
-    def obstacle(self, host: Host, dtype: torch.dtype, norms: Norms, run: RunScope) -> str | None:
-        """Why this run goes without the kernels, if it does."""
+    def pending(
+        self, model: nn.Module, host: Host, dtype: torch.dtype, options: Options
+    ) -> Job | None:
+        """The build that a run in the background goes on without, if there is one."""
+        if (norms := self._norms.get(model)) is None:
+            norms = self._norms[model] = _norms_of(model)
         key = (host.device, dtype, norms)
         if (job := self._jobs.get(key)) is not None and isinstance(job.failure, Cancelled):
             del self._jobs[key]
-        if key not in self._jobs or (job is not None and not run.background):
+        if key not in self._jobs or (job is not None and not options.background):
             name = str(dtype).removeprefix("torch.")
             forms = f"{_version()} {name} {norms}"
             question = environment.machine(host.device) | {"kernels": forms}
             if self._store.choice(question) or toolchain.missing_for_kernels(host.device):
                 self._jobs[key] = None
-            elif not run.background:
+            elif not options.background:
                 self._note(question)  # this run builds them as it goes
                 self._jobs[key] = None
-            elif run.on_miss != "compile":
-                return "the store has no convolution kernels for this model"
+            elif options.on_miss != "compile":
+                raise NoCode("the store has no convolution kernels for this model", for_now=True)
             else:
                 self._jobs[key] = self._order(host, question, {"dtype": name, "norms": norms})
-        if (job := self._jobs[key]) is None or job.result.done():
-            return None
-        run.progress.note_job(job)
-        return IN_BACKGROUND
+        return job if (job := self._jobs[key]) and not job.result.done() else None
 
     def _order(self, host: Host, question: dict[str, str], task: dict[str, Any]) -> Job:
         task |= {"device": str(host.device), "kernel_folder": str(self._store.kernel_folder)}

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from .. import kernels
 from ..kernels.quantised.gguf_blocks import BlockType
 from ..ops import attention, int8
+from ..ops.attention_backends import suits_own_kernel
 from ..ops.fused import GEGLU, PROJECT_AND_ATTEND, QUANTISE, ROPE
 from ..weights.formats import Fp8, Gguf, Route, Weight
 from .passes.nodes import value
@@ -52,7 +53,7 @@ def _calls(node: fx.Node, device: torch.device) -> _Calls:
         yield _KERNELS[node.target], fx.node.map_arg(node.args, _zeros)
     elif node.target in (attention.OPERATOR, PROJECT_AND_ATTEND):
         heads = _zeros(node)
-        if attention.suits_own_kernel(heads, heads, heads):
+        if suits_own_kernel(heads, heads, heads):
             yield "attend", [*[heads.transpose(1, 2)] * 3, 1.0]
     elif node.target is int8.FUSED:
         arguments: Any = fx.node.map_arg(node.args, _few_zeros)

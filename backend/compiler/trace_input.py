@@ -8,27 +8,37 @@ import torch
 from torch import Tensor, nn
 
 from ..guards.recorder import Recorder
+from ..host import Host
+from ..model.structure import Structure
 from ..ops.callouts import OpaqueLinear, linear_callout
-from ..regions.request import Request
 from ..torchutil import modules
+from ..torchutil.arguments import Call, Layout
 from ..weights.formats import hollow, rebuilt
+from ..weights.inputs import Weights
 from .prebuild import unpacked_forms
 
 
 class TraceInput:
     """It serves one trace, which may come after the model is gone."""
 
-    def __init__(self, request: Request) -> None:
-        structure = request.structure
-        self.host, self.layouts = request.host, request.layouts
-        self.fusions, self.unpacked = request.fusions, unpacked_forms(request.weights.given)
-        self.recorder = Recorder(request.host, structure.packages, fake=True)
-        self.weight_shapes = [list(weight.shape) for weight in request.weights.tensors]
-        shapes = [torch.empty(tensor.shape, device="meta") for tensor in request.call.tensors]
-        self.call = request.call.with_tensors(shapes)
-        self.call.hidden = [hidden._replace(value=None) for hidden in request.call.hidden]
+    def __init__(
+        self,
+        structure: Structure,
+        call: Call,
+        weights: Weights,
+        layouts: Sequence[Layout],
+        host: Host,
+        fusions: tuple[str, ...],
+    ) -> None:
+        """`layouts` are those of the call's tensors, and then of the weights."""
+        self.host, self.layouts = host, layouts
+        self.fusions, self.unpacked = fusions, unpacked_forms(weights.given)
+        self.recorder = Recorder(host, structure.packages, fake=True)
+        self.weight_shapes = [list(weight.shape) for weight in weights.tensors]
+        self.call = call.with_tensors([torch.empty(x.shape, device="meta") for x in call.tensors])
+        self.call.hidden = [hidden._replace(value=None) for hidden in call.hidden]
 
-        self._weights = hollow(request.weights.traced)
+        self._weights = hollow(weights.traced)
         numbers = {id(weight): index for index, weight in enumerate(self._weights)}
         self._twin = structure.twin(self._weights, self.recorder.refusals)
         widths = {c.name: getattr(m, "out_features", None) for m, c in structure.callouts.items()}

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..base.options import Options
+from ..runtime.fallback import rules_everything_out
 from ..runtime.plan import Plan
-from ..runtime.run import Run, rules_everything_out
+from ..runtime.run import Run
 from ..threads.turn import BUSY
 from ..torchutil import devices, modules
 from ..torchutil.arguments import Call

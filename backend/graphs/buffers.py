@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..base.errors import Unsupported
 from ..ops import callouts
 
-#: Given a callout's site, arguments and numbers, and the tensors that its results belong in.
-AtCallout = Callable[[str, list[Tensor], list[int], list[Tensor]], None]
+
+class Stop(NamedTuple):
+    """A callout, with the tensors that its results belong in."""
+
+    site: str
+    arguments: list[Tensor]
+    numbers: list[int]
+    results: list[Tensor]
+
+
+AtCallout = Callable[[Stop], None]
 
 
 class Buffers:
@@ -70,7 +79,7 @@ class _Serving(TorchDispatchMode):
             site, tensors, numbers = args
             forms = callouts.results_like(site, [tensors[0].to("meta")], numbers)
             results = [self._buffers.take(t.shape, t.stride(), t.dtype) for t in forms]
-            self._at_callout(site, tensors, numbers, results)
+            self._at_callout(Stop(site, tensors, numbers, results))
             return results
         given = {_storage(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
 

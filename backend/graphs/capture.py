@@ -2,15 +2,17 @@
 
 import ctypes
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from ..base.errors import drop_frames
+from ..base.errors import Unsupported, drop_frames
 from ..threads import garbage
+from ..threads.hold import other_threads_held
 from ..torchutil import devices
 
 
@@ -20,6 +22,51 @@ class VoidCapture(RuntimeError):
     Under cudaMallocAsync the next capture would be given the addresses of this one's tensors,
     which can never be freed.
     """
+
+
+class Piece(Protocol):
+    def replay(self) -> None: ...
+
+
+#: It may call its argument to end one graph and begin the next.
+Recording = Callable[[Callable[[], None]], None]
+
+
+def missing(device: torch.device) -> str | None:
+    return None if device.type == "cuda" else "it needs a CUDA device"
+
+
+class Capturer:
+    """Makes all captures on one device, on one stream, while all other threads stand still."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream: torch.cuda.Stream | None = None
+        self._thread = threading.local()
+        self._spoilt = False
+
+    def capture(self, work: Recording, sibling: Any) -> list[Piece]:
+        if self._spoilt:
+            raise Unsupported("the driver discarded an earlier one. Restart to try again")
+        devices.synchronize(self.device)  # so that no other thread is waiting for our kernels
+        try:
+            with other_threads_held():
+                if self._stream is None or not hasattr(self._thread, "has_workspaces"):
+                    self._stream = capture_stream(self.device, self._stream)
+                    self._thread.has_workspaces = True
+                return [*capture(work, self._stream, sibling)]
+        except VoidCapture:
+            self._spoilt = True
+            raise
+
+    @contextmanager
+    def dropping_graphs(self, any_exist: bool) -> Iterator[None]:
+        """No replay is under way inside it, and afterwards the driver has their memory back."""
+        if any_exist:
+            devices.synchronize(self.device)
+        yield
+        if any_exist:
+            return_graph_memory(self.device)
 
 
 def capture_stream(
@@ -35,13 +82,11 @@ def capture_stream(
 
 
 def capture(
-    work: Callable[[Callable[[], None]], None],
-    stream: torch.cuda.Stream,
-    sibling: torch.cuda.CUDAGraph | None,
+    work: Recording, stream: torch.cuda.Stream, sibling: torch.cuda.CUDAGraph | None
 ) -> list[torch.cuda.CUDAGraph]:
-    """Record `work`, which may call its argument to end one graph and begin the next.
+    """`work` must keep no tensor that it allocates beyond the end of a graph.
 
-    It must keep no tensor that it allocates beyond the end of a graph. Shares `sibling`'s memory.
+    The graphs share `sibling`'s memory.
     No other thread may run meanwhile: the switches that it sets are the whole process's.
     """
     graphs: list[torch.cuda.CUDAGraph] = []

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..ops.int8 import HostLinear
+from ..ops.context import HostLinear
 from ..weights.formats import Weight
 
 

@@ -4,10 +4,8 @@ The compiler treats the operator as opaque, so the choice is no part of compiled
 kernels' conditions on sizes add no guards.
 """
 
-import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,108 +13,70 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..kernels import Kernels, reference
-from ..store.store import Store
-from ..torchutil import attention_kernels, environment
-from . import tuning
-from .library import define, holding
+from ..torchutil import attention_kernels
+from . import context
+from .attention_backends import CUDNN, EFFICIENT, FLASH, Attention, AttentionBackend, PromptKernel
+from .library import define
+from .tuning import Candidate, Question
 
-# The first is ComfyUI's own choice. Each falls back to the others for inputs that it rejects.
-_BACKENDS = ("flash", "cudnn", "efficient")
-_ORDERS = {first: (first, *(name for name in _BACKENDS if name != first)) for first in _BACKENDS}
-_DEFAULT, _OWN = "flash", "warmstart"
 # cuDNN plans for 70 ms at each new size, and builds each kernel for 0.5 s on each machine. So it
 # must win by a margin, and is not tried where the first product has few multiplications.
-_HEAD_STARTS = {_DEFAULT: 10.0, _OWN: 12.0}  # microseconds; ours is also the quickest to launch
+_HEAD_STARTS = {FLASH.name: 10.0, PromptKernel.name: 12.0}  # microseconds; ours launches quickest
 _LEAST_WORK = 2**31
 _FEW_KEYS = 512  # up to here it is attention to a prompt, which favours other kernels
-
-_tuner: ContextVar["tuple[AttentionTuner, bool] | None"] = ContextVar("warmstart", default=None)
-
-
-def own_heads(capability: tuple[int, int]) -> tuple[int, ...]:
-    """Those of the UNets. The widest needs more shared memory than a consumer card has."""
-    return (40, 64, 80, 160) if capability in ((8, 0), (9, 0), (10, 0)) else (40, 64, 80)
+_TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}  # of our own kernel, against torch's
 
 
-@functools.cache
-def _own_heads_on(device: torch.device) -> tuple[int, ...]:
-    return own_heads(torch.cuda.get_device_capability(device))
+def attend(*arguments: Any) -> Tensor:
+    """Takes the fields of `Attention`."""
+    call, now = Attention(*arguments), context.current.get()
+    if now and now.attention and now.attention.supports(call):
+        if not now.attention.capturable:
+            now.uncapturable = f"no CUDA graph can hold {now.attention.name} attention"
+        result = now.attention.run(call)
+    elif not call.q.is_cuda:
+        result = attention_kernels.by_default(*call)
+    else:
+        result = (fastest(now, call) if now and now.options.uses("attention") else FLASH).run(call)
+    return _tokens_outermost(result)
 
 
-def suits_own_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    alike = q.shape[1::2] == k.shape[1::2] == v.shape[1::2] and q.dtype.itemsize == 2
-    return alike and q.shape[3] in _own_heads_on(q.device) and 0 < k.shape[2] <= reference.MOST_KEYS
+def fastest(now: context.OperatorContext, call: Attention) -> AttentionBackend:
+    """Of the exact ones. It is measured once for each class of shapes."""
+    q, k, masked = call.q, call.k, call.mask is not None
+    small = q.numel() * k.shape[2] < _LEAST_WORK
+    backends: list[AttentionBackend] = [FLASH] if small else [FLASH, CUDNN, EFFICIENT]
+    kernels = now.own_kernels(q.device) if k.shape[2] <= _FEW_KEYS else None
+    if own := kernels is not None and (prompt := PromptKernel(kernels)).supports(call):
+        backends.append(prompt)
+    if len(backends) == 1:
+        return FLASH
+    shape = f"{q.dtype}, heads of {q.shape[3]}, {'few' if k.shape[2] <= _FEW_KEYS else 'many'} keys"
+    shape += ", masked" * masked + ", small" * small + ", own kernel too" * own
+    question, by_name = Question("attention", q.device, shape), {it.name: it for it in backends}
+    if (choice := now.tuner.choices.get(question)) is None:
+        candidates = {name: _candidate(backend, call) for name, backend in by_name.items()}
+        choice = now.tuner.choose(question, candidates, partial(_build_both_kernels, call))
+    return by_name[choice]
 
 
-class AttentionTuner:
-    """Measures once for each class of shapes. The store keeps the choice, and so the bits."""
-
-    def __init__(
-        self, store: Store, kernels: Callable[[torch.device], Kernels | None] = lambda _: None
-    ) -> None:
-        self._store, self.kernels = store, kernels
-        self.choices: dict[tuple[torch.device, str], str] = {}
-
-    def active(self, *, own_kernel: bool = True) -> AbstractContextManager[None]:
-        return holding(_tuner, (self, own_kernel))
-
-    def choose(
-        self, q: Tensor, k: Tensor, masked: bool, own: bool, run: Callable[[str], Tensor]
-    ) -> str:
-        """With `own`, Warmstart's kernel is among the candidates."""
-        small = q.numel() * k.shape[2] < _LEAST_WORK
-        if small and not own:
-            return _DEFAULT
-        keys = "few" if k.shape[2] <= _FEW_KEYS else "many"
-        shape = f"{q.dtype}, heads of {q.shape[3]}, {keys} keys"
-        shape += ", masked" * masked + ", small" * small + ", own kernel too" * own
-        if (q.device, shape) not in self.choices:
-            if torch.cuda.is_current_stream_capturing():
-                return _DEFAULT
-            names = [*([_DEFAULT] if small else _BACKENDS), *[_OWN] * own]
-            question = {**environment.machine(q.device), "attention": shape}
-            if (choice := tuning.stored(self._store, question, names)) is None:
-                choice = tuning.fastest(
-                    self._store, question, names, run, head_starts=_HEAD_STARTS, doubted=[_OWN]
-                )
-                if choice == "cudnn" and not masked:
-                    _build_both_kernels(q, k)
-            self.choices = {**self.choices, (q.device, shape): choice}
-        return self.choices[q.device, shape]
+def _candidate(backend: AttentionBackend, call: Attention) -> Candidate:
+    tolerance = _TOLERANCE[call.q.dtype] if isinstance(backend, PromptKernel) else None
+    head_start = _HEAD_STARTS.get(backend.name, 0.0)
+    return Candidate(lambda: _tokens_outermost(backend.run(call)), head_start, tolerance)
 
 
-def _build_both_kernels(q: Tensor, k: Tensor) -> None:
+def _build_both_kernels(call: Attention, choice: str) -> None:
     """cuDNN has one kernel for token counts that are multiples of 128 and one for the rest.
 
     Once the driver's cache has both, neither holds up a later size. A machine that was given its
     choice in a bundle builds only what it uses, since it may serve one size for one job.
     """
-    if k.shape[2] > _FEW_KEYS:
+    keys = call.k.shape[2]
+    if choice == CUDNN.name and call.mask is None and keys > _FEW_KEYS:
         with suppress(RuntimeError):
-            sample = q.new_zeros(1, 1, 129 if k.shape[2] % 128 == 0 else 128, q.shape[3])
-            attention_kernels.attend(["cudnn"], sample, sample, sample, None, False, None)
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
-) -> Tensor:
-    def run(name: str) -> Tensor:
-        if name == _OWN:
-            tokens = (x.transpose(1, 2) for x in (q, k, v))
-            result: Tensor = kernels.attend(*tokens, q.shape[3] ** -0.5 if scale is None else scale)
-            return result.transpose(1, 2)
-        result = attention_kernels.attend(_ORDERS[name], q, k, v, mask, causal, scale)
-        return _tokens_outermost(result)
-
-    if not q.is_cuda:
-        return _tokens_outermost(attention_kernels.by_default(q, k, v, mask, causal, scale))
-    if (active := _tuner.get()) is None:
-        return run(_DEFAULT)
-    tuner, own = active
-    own = own and mask is None and not causal and suits_own_kernel(q, k, v)
-    kernels: Any = tuner.kernels(q.device) if own else None
-    return run(tuner.choose(q, k, mask is not None, kernels is not None, run))
+            sample = call.q.new_zeros(1, 1, 129 if keys % 128 == 0 else 128, call.q.shape[3])
+            attention_kernels.attend([CUDNN.name], *Attention(sample, sample, sample))
 
 
 def _tokens_outermost(x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Splits a region around Python that cannot be compiled: a patch, or another pack's layer.
 
-The trace sees one opaque operator there. Compiled code calls it, and it calls the Python.
+The trace sees one opaque operator there. Compiled code calls it, and it calls the Python. The
+code depends on where the calls are, not on what they do, so all patches of a kind share it.
 """
 
 import functools
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 from ..base.errors import Unsupported, is_out_of_memory
 from ..torchutil.arguments import Call, fill
-from .library import define, holding
+from .library import Holding, define
 
 Results = tuple[Any, ...]
 OPERATOR = "warmstart.call_out"
@@ -62,7 +63,7 @@ class Exchange:
         self.answers.clear()
 
     def active(self) -> AbstractContextManager[None]:
-        return holding(_current, self)
+        return Holding(_current, self)
 
     def call(self, callout: Callout, args: Sequence[Any]) -> Results:
         """From the block's own Python, which takes over what compiled code was already told."""

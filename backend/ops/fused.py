@@ -1,72 +1,25 @@
 """The operators that patterns put in a graph. The compiler treats them as opaque."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..base.errors import is_out_of_memory, summary
-from ..base.status import Status
-from ..kernels import Kernels, references
+from ..kernels import references
 from ..kernels.quantised import rounding
 from ..torchutil import products
-from . import attention
-from .library import define, holding
-
-_current: ContextVar["Fused | None"] = ContextVar("warmstart_fused", default=None)
-_with_kernels = ContextVar("warmstart_kernels", default=False)
-
-
-class Fused:
-    """What the operators use while it is active. Without it they run their references."""
-
-    def __init__(self, kernels: Callable[[torch.device], Kernels | None], status: Status) -> None:
-        self._kernels, self._status = kernels, status
-        self._failed: set[tuple[str, torch.device]] = set()
-        self._guarded: dict[torch.device, Kernels] = {}
-        #: By shape: whether one product over several weights has the bits of one for each.
-        self.same_bits: dict[Hashable, bool] = {}
-
-    @contextmanager
-    def active(self, with_kernels: bool = True) -> Iterator[None]:
-        with holding(_current, self), holding(_with_kernels, with_kernels):
-            yield
-
-    def kernels(self, device: torch.device) -> Kernels:
-        if device not in self._guarded:
-            self._guarded[device] = Kernels(
-                *(partial(self._call, name, device) for name in Kernels._fields)
-            )
-        return self._guarded[device]
-
-    def _call(self, name: str, device: torch.device, *args: Any) -> Any:
-        """A kernel that Triton cannot build here costs its own gain, and not the block's."""
-        kernels = None if (name, device) in self._failed else self._kernels(device)
-        if kernels is not None:
-            try:
-                return getattr(kernels, name)(*args)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                self._failed.add((name, device))
-                self._status.say_once(f"the {name} kernel is not used: {summary(error)}.")
-        return getattr(references(), name)(*args)
-
-
-def active_kernels(device: torch.device) -> Kernels:
-    fused = _current.get()
-    return fused.kernels(device) if fused and _with_kernels.get() else references()
+from . import attention, context
+from .library import define
 
 
 def _kernel(name: str) -> Callable[..., Any]:
     def run(first: Any, *rest: Any) -> Any:
         x = first if isinstance(first, Tensor) else first[-1]
-        return getattr(active_kernels(x.device) if x.numel() else references(), name)(first, *rest)
+        return getattr(
+            context.kernels_or_references(x.device) if x.numel() else references(), name
+        )(first, *rest)
 
     return run
 
@@ -81,27 +34,27 @@ def _project(x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
     A picture must not depend on where its weights lie, so each shape is checked once.
     """
     order = sorted(range(len(weights)), key=lambda index: weights[index].data_ptr())
-    fused, kind = _current.get(), (x.device, x.dtype, x.shape, weights[0].shape, len(weights))
-    same = None if fused is None else fused.same_bits.get(kind)
+    now, kind = context.current.get(), (x.device, x.dtype, x.shape, weights[0].shape, len(weights))
+    same = None if now is None else now.tuner.same_bits.get(kind)
     joined = None if same is False else products.joined([weights[index] for index in order])
-    if fused is None or joined is None or (same is None and products.is_capturing(x)):
+    if now is None or joined is None or (same is None and products.is_capturing(x)):
         return [F.linear(x, weight) for weight in weights]
     pieces = F.linear(x, joined).chunk(len(weights), -1)
     together = [pieces[order.index(index)] for index in range(len(weights))]
     if same:
         return together
     apart = [F.linear(x, weight) for weight in weights]
-    fused.same_bits[kind] = all(map(torch.equal, together, apart))
+    now.tuner.same_bits[kind] = all(map(torch.equal, together, apart))
     return apart
 
 
 def _project_and_attend(
-    x: Tensor, context: Tensor | None, weights: Sequence[Tensor], heads: int, scale: float | None
+    x: Tensor, prompt: Tensor | None, weights: Sequence[Tensor], heads: int, scale: float | None
 ) -> Tensor:
-    if context is None:
+    if prompt is None:
         projected = _project(x, weights)
     else:
-        projected = [F.linear(x, weights[0]), *_project(context, weights[1:])]
+        projected = [F.linear(x, weights[0]), *_project(prompt, weights[1:])]
     q, k, v = (tensor.unflatten(2, (heads, -1)).transpose(1, 2) for tensor in projected)
     return attention.attend(q, k, v, None, False, scale)
 

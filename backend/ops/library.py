@@ -1,9 +1,8 @@
 """Defines the operators that compiled code calls, and hands them what a graph cannot carry."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -20,10 +19,14 @@ def define(schema: str, run: Callable[..., Any], like: Callable[..., Any] | None
     return getattr(torch.ops.warmstart, name).default
 
 
-@contextmanager
-def holding(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+class Holding(Generic[_Value]):
+    """Sets a context variable for a `with` block. As a generator it would take twice as long."""
+
+    def __init__(self, variable: ContextVar[_Value], value: _Value) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *_: object) -> None:
+        self._variable.reset(self._token)

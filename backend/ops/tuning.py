@@ -1,64 +1,81 @@
 """Picks the fastest of several ways to do a thing. The store keeps the choice, and so the bits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
-from ..base import turns
 from ..base.errors import is_out_of_memory
 from ..store.store import Store
-from ..torchutil import compare
+from ..torchutil import compare, environment
 from ..torchutil.devices import stall
 
-
-def stored(store: Store, question: dict[str, str], names: Sequence[str]) -> str | None:
-    choice = store.choice(question)
-    return choice if choice in names else None
+_REPEATS = 3
 
 
-def fastest(
-    store: Store,
-    question: dict[str, str],
-    names: Sequence[str],
-    run: Callable[[str], object],
-    *,
-    head_starts: Mapping[str, float],
-    doubted: Sequence[str],
-    tolerance: float | None = None,
-) -> str:
-    """For a question that the store has no answer to. Head starts are in microseconds.
+class Question(NamedTuple):
+    topic: str  # "attention" or "int8"
+    device: torch.device
+    shape: str  # a class of shapes, in words
 
-    Each `doubted` way must also give the result of the first.
-    """
 
-    def check(name: str, result: object) -> None:
-        if name in doubted:
-            compare.compare(result, run(names[0]), tolerance)
+class Candidate(NamedTuple):
+    run: Callable[[], object]
+    head_start: float = 0.0  # microseconds by which it may be slower and still win
+    #: If set, it must give the first candidate's result to within this share.
+    tolerance: float | None = None
 
-    def measure() -> str:
-        times = {name: _microseconds(partial(run, name), partial(check, name)) for name in names}
-        choice = min(names, key=lambda name: times[name] - head_starts.get(name, 0))
-        with suppress(OSError):
-            store.save_choice(question, choice, {n: min(t, 1e9) for n, t in times.items()})
+
+class Tuner:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        #: Replaced, never changed in place, since any thread may read it.
+        self.choices: dict[Question, str] = {}
+        #: By shape: whether one product over several weights has the bits of one for each.
+        self.same_bits: dict[Hashable, bool] = {}
+
+    def choose(
+        self,
+        question: Question,
+        candidates: Mapping[str, Candidate],
+        after_measuring: Callable[[str], None] = lambda _: None,
+    ) -> str:
+        """For a question that is not in `choices`. In a capture, the first candidate has to do."""
+        first = next(iter(candidates))
+        if torch.cuda.is_current_stream_capturing():
+            return first
+        key = {**environment.machine(question.device), question.topic: question.shape}
+        choice = self._store.choice(key)
+        if choice is None or choice not in candidates:
+            times = {name: _microseconds(it, candidates[first]) for name, it in candidates.items()}
+            choice = min(times, key=lambda name: times[name] - candidates[name].head_start)
+            with suppress(OSError):
+                self._store.save_choice(key, choice, {n: min(t, 1e9) for n, t in times.items()})
+            after_measuring(choice)
+        self.choices = {**self.choices, question: choice}
         return choice
 
-    return turns.once(partial(stored, store, question, names), measure)
+    def snapshot(self) -> dict[str, dict[str, str]]:
+        topics: dict[str, dict[str, str]] = {"attention": {}, "int8": {}}
+        for (topic, device, shape), choice in self.choices.items():
+            topics[topic][f"{device}: {shape}"] = choice
+        return topics
 
 
-def _microseconds(
-    run: Callable[[], object], check: Callable[[object], None], repeats: int = 3
-) -> float:
+def _microseconds(candidate: Candidate, first: Candidate) -> float:
     """The quickest call. The choice is stored, so another process's turn must not count."""
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
     try:
-        check(run())
+        if candidate.tolerance is None:
+            candidate.run()
+        else:
+            compare.compare(candidate.run(), first.run(), candidate.tolerance)
         stall(milliseconds=2)
         marks[0].record()
         for mark in marks[1:]:
-            run()
+            candidate.run()
             mark.record()
     except Exception as error:  # Triton has errors of its own for a kernel that does not fit
         if is_out_of_memory(error):  # which says nothing about the next time

@@ -14,7 +14,7 @@ from ..store import prune
 from ..store.store import Entry, Store
 from ..torchutil import precision, toolchain
 from .request import Request
-from .variant import Variant
+from .variant import Stage, Variant
 
 # A value that changes on every call would otherwise compile on every call.
 MAX_VARIANTS = 8
@@ -34,7 +34,7 @@ class Builder:
         """A variant whose job is in the queue. In the background it is not even traced yet."""
         kind, run = request.kind, request.run
         if lack := toolchain.missing(request.host.device):
-            return Variant(Provenance({}, {}), _ANY_SIZE, problem=lack)
+            return Variant(Provenance({}, {}), _ANY_SIZE, stage=Stage.FAILED, problem=lack)
         if self._queue.cancels != run.cancels:
             raise NoCode(str(Cancelled()), for_now=True)
         if max(self._compiled[kind], run.traces[kind]) >= MAX_VARIANTS:
@@ -42,7 +42,7 @@ class Builder:
         if siblings:
             changed = siblings[-1].provenance.changed_state()
             request.cause = changed or "the code so far is not valid for these sizes"
-            if changed and not siblings[-1].checked:
+            if changed and siblings[-1].stage is not Stage.READY:
                 self._only_in_step.add(kind)
         run.traces[kind] += 1
         self._attempts[kind] += 1
@@ -50,7 +50,7 @@ class Builder:
         variant = Variant(Provenance({}, {}))
         classes, flags = request.classes, request.flags
         try:
-            source = TraceInput(request)
+            source = request.trace_input()
         except Exception as error:  # its attributes can be any Python at all
             variant.fail(f"tracing failed ({summary(error)})")
             return variant
@@ -70,7 +70,7 @@ class Builder:
         job.may_crash = self._attempts[kind] < _MAX_CRASHES
         job.result.add_done_callback(partial(self._tell, job, request.label))
         self._queue.submit(job)
-        if run.background and kind in self._only_in_step:
+        if run.options.background and kind in self._only_in_step:
             self._queue.prepare(job)
         return variant
 

@@ -7,19 +7,18 @@ from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..base import turns
 from ..base.errors import CacheMiss, NoCode, Unsupported, is_out_of_memory, summary
 from ..base.status import IN_BACKGROUND, Status
-from ..compiler.queue import CompileFailed, CompileQueue, Job
+from ..compiler.queue import Cancelled, CompileFailed, CompileQueue, Job
 from ..guards.provenance import Provenance
 from ..model import first_call
-from ..ops import callouts
+from ..ops import callouts, context
 from ..store.store import Store
 from ..torchutil import compare
 from .builder import Builder
 from .loader import Loader
-from .request import FIRST_USE, Replay, Request
-from .variant import Variant
+from .request import FIRST_USE, Replayer, Request
+from .variant import Stage, Variant
 
 
 class Unchecked(Unsupported):
@@ -35,7 +34,7 @@ class Regions:
         self._variants: dict[Hashable, list[Variant]] = {}
         self._lock = threading.RLock()  # threads that need the same code get it once
 
-    def run(self, request: Request, replay: Replay | None = None) -> tuple[Any, Provenance]:
+    def run(self, request: Request, replay: Replayer | None = None) -> tuple[Any, Provenance]:
         """The block's result, and what it depends on. `Unsupported` leaves the inputs untouched."""
         if request.run.diverged and (reason := request.run.diverged.get(request.signature)):
             raise callouts.Diverged(reason)
@@ -65,13 +64,13 @@ class Regions:
         variant = self._known(request) or self._new(request)
         if variant.job is not None:
             self._collect(variant, variant.job, request)
-            if variant.problem is None and not variant.covers(request.sizes):
+            if variant.stage is not Stage.FAILED and not variant.covers(request.sizes):
                 return self._ready(request)  # it was traced for other sizes
-        if variant.problem is None and variant in request.run.skipped:
+        if variant.stage is not Stage.FAILED and variant in request.run.skipped:
             raise NoCode(IN_BACKGROUND, for_now=True)  # another run has collected it
-        if variant.problem is None and not variant.checked:
+        if variant.stage is Stage.UNCHECKED:
             _check(variant, request)
-        if variant.problem is None:
+        if variant.stage is Stage.READY:
             return variant
         request.run.skipped.add(variant)
         if variant.manifest is None and not variant.retry:
@@ -91,38 +90,31 @@ class Regions:
         if reason := run.misses.get((request.signature, request.sizes)):
             raise _miss(request, reason)
         variant = self.loader.find(request)
-        if variant is None and run.on_miss != "compile":
+        if variant is None and run.options.on_miss != "compile":
             cause = request.cause
             cause = self.loader.nearest_difference(request) if cause == FIRST_USE else cause
             reason = f"the store has no code for {request.label} ({cause})"
             run.misses[request.signature, request.sizes] = reason
             raise _miss(request, reason)
-        variant = variant or turns.once(
-            lambda: self.loader.find(request), lambda: self._order(request, variants)
-        )
+        variant = variant or self._builder.order(request, variants)
         self._variants[request.signature] = [*variants, variant]
-        return variant
-
-    def _order(self, request: Request, siblings: list[Variant]) -> Variant:
-        variant = self._builder.order(request, siblings)
-        if turns.shared() and variant.job is not None and not request.run.background:
-            self._collect(variant, variant.job, request)  # it is saved before the turn ends
         return variant
 
     def _collect(self, variant: Variant, job: Job, request: Request) -> None:
         run = request.run
         run.progress.note_job(job)
         late = variant in run.skipped or not job.result.done()
-        if run.background and late and job.failure is None:
+        if run.options.background and late and job.failure is None:
             run.skipped.add(variant)
-            if run.on_miss == "stop":
+            if run.options.on_miss == "stop":
                 raise CacheMiss(f"{request.label} is still being compiled")
             raise NoCode(IN_BACKGROUND, for_now=True)
         try:
             self._wait_for(job, request)
         except BaseException:
             job.cancelled = True
-            variant.job, variant.retry = None, True
+            variant.job = None
+            variant.fail(str(Cancelled()), retry=True)
             raise
         variant.job = None
         if (failure := job.failure) is not None:
@@ -154,19 +146,21 @@ class Regions:
 
 
 def _miss(request: Request, reason: str) -> Exception:
-    return CacheMiss(reason) if request.run.on_miss == "stop" else NoCode(reason, for_now=True)
+    return (
+        CacheMiss(reason) if request.run.options.on_miss == "stop" else NoCode(reason, for_now=True)
+    )
 
 
 def _check(variant: Variant, request: Request) -> None:
     if request.own_block is None:
         raise Unchecked("its compiled code has not been checked yet")
     try:
-        with callouts.rehearsing():
+        with callouts.rehearsing(), context.exact():
             first_call.check(
                 request.call, lambda call: request.with_call(call).execute(variant),
                 request.own_block, request.weights.given,
             )  # fmt: skip
-        variant.checked = True
+        variant.stage = Stage.READY
     except first_call.Overflow as error:
         request.run.diverged[request.signature] = str(error)
         raise callouts.Diverged(str(error)) from None

@@ -61,7 +61,7 @@ class Loader:
         if sizes is not None and not variant.covers(sizes):
             raise Unsupported("the stored code is not valid for these sizes")
         if loaded := self._loaded.get(manifest["code_sha256"]):
-            variant.code, variant.scopes = loaded
+            variant.install(*loaded)
         else:
             self._read(variant, entry, device)
         return variant
@@ -88,7 +88,7 @@ class Loader:
 
             kernel_builds.start_triton(device, self._store.kernel_folder)
             self._loaded[checksum] = inductor.load(code)
-        variant.code, variant.scopes = self._loaded[checksum]
+        variant.install(*self._loaded[checksum])
 
     def nearest_difference(self, request: Request) -> str:
         """For a key that the store lacks: how the most similar entry differs."""

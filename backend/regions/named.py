@@ -16,7 +16,7 @@ _MOST_READ = 16 * 2**20  # bytes of manifests, for one call of `names`
 
 
 class Caches:
-    """A cache is all entries of one family, precision and GPU."""
+    """A cache is all entries of one family, precision and GPU. Its name is never used as a path."""
 
     def __init__(self, store: Store, loader: Loader) -> None:
         self._store, self._loader = store, loader

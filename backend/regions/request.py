@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ..base.checksum import digest
 from ..base.errors import Unsupported, recovering_from_memory
-from ..base.options import OnMiss
+from ..base.options import Options
+from ..compiler.trace_input import TraceInput
 from ..host import Host
 from ..model.classes import Classes
 from ..model.structure import Structure
 from ..torchutil import environment
-from ..torchutil.arguments import Arguments, Call, Layout, densify, in_words
+from ..torchutil.arguments import Arguments, Call, densify, in_words
 from ..torchutil.precision import Flags
 from ..weights.inputs import Weights, layout_text
 from .progress import CompileProgress
@@ -28,12 +29,12 @@ FIRST_USE = "first use"
 class RunScope:
     """Stands for one sampling run, without keeping its model alive."""
 
-    background: bool
+    options: Options
+    fusions: tuple[str, ...]
     progress: CompileProgress
     cancels: int  # the queue's count when the run began
-    on_miss: OnMiss = "compile"
     model: int | None = None  # the id of its report
-    #: It began without these, and so goes on without them.
+    #: It began without these, and goes on without them, so that its picture has one set of bits.
     skipped: set[Variant] = field(default_factory=set)
     misses: dict[Hashable, str] = field(default_factory=dict)  # by signature and sizes
     eager_calls: dict[Hashable, str] = field(default_factory=dict)  # by block and arguments
@@ -42,7 +43,7 @@ class RunScope:
 
 
 #: Takes the place of `Variant.execute`, and is given the inputs and the weights apart.
-Replay = Callable[[Variant, tuple[int, ...], list[Tensor], Weights], Any]
+Replayer = Callable[[Variant, tuple[int, ...], list[Tensor], Weights], Any]
 
 
 class Request:
@@ -56,7 +57,6 @@ class Request:
         classes: Classes,
         flags: Flags,
         run: RunScope,
-        fusions: tuple[str, ...] = (),
         callouts: tuple[str, ...] = (),
         may_stop: bool = False,
         own_block: Callable[[Call], object] | None = None,
@@ -64,12 +64,12 @@ class Request:
         """With `may_stop`, a call that ends halfway leaves its inputs as they were."""
         self._may_stop, self.own_block = may_stop, own_block
         self.structure, self.host, self.run = structure, host, run
-        self.classes, self.flags, self.fusions = classes, flags, fusions
+        self.classes, self.flags, self.fusions = classes, flags, run.fusions
         self.weights = weights
         self.cause = FIRST_USE  # of a compile, should one be needed
         self._take(Call(arguments, symbolic_ints=True))
         self.sizes = self.call.sizes()
-        self.kind = (structure.key, weights.signature, self._input_layouts, callouts, fusions)
+        self.kind = (structure.key, weights.signature, self._input_layouts, callouts, run.fusions)
         self.signature = (self.kind, self.call.template, flags)
 
     def _take(self, call: Call) -> None:
@@ -84,11 +84,11 @@ class Request:
         other._take(call)
         return other
 
-    def execute(self, variant: Variant, replay: Replay | None = None) -> Any:
+    def execute(self, variant: Variant, replay: Replayer | None = None) -> Any:
         with self.weights.active():
             return self._execute(variant, replay)
 
-    def _execute(self, variant: Variant, replay: Replay | None) -> Any:
+    def _execute(self, variant: Variant, replay: Replayer | None) -> Any:
         given, dense = self.original.tensors, self.call.tensors
         mutated = variant.mutated
         if replay is not None and not mutated:
@@ -122,9 +122,9 @@ class Request:
                     tensor.copy_(before)
                 raise
 
-    @property
-    def layouts(self) -> list[Layout]:
-        return [*self._input_layouts, *self.weights.layouts]
+    def trace_input(self) -> TraceInput:
+        layouts = [*self._input_layouts, *self.weights.layouts]
+        return TraceInput(self.structure, self.call, self.weights, layouts, self.host, self.fusions)
 
     @property
     def label(self) -> str:

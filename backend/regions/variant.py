@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor
@@ -12,21 +13,26 @@ from ..store.store import Entry
 from ..torchutil.arguments import fill
 
 
+class Stage(Enum):
+    COMPILING = auto()  # it has a `job`
+    UNCHECKED = auto()  # it has `code`, which has not been compared with the host's block
+    READY = auto()
+    FAILED = auto()  # it has a `problem`
+
+
 @dataclass(eq=False)
 class Variant:
-    """At any time it has a `job` under way, loaded `code`, or a `problem`."""
-
     provenance: Provenance
     manifest: dict[str, Any] | None = None  # None before the trace, and if that failed
     failed_for: tuple[int, ...] | None = None  # the sizes, if others might trace
+    stage: Stage = Stage.COMPILING
     job: Job | None = None
     code: Callable[..., Sequence[Tensor]] | None = None
     scopes: list[dict[str, Any]] = field(default_factory=list)  # the globals of that code
-    problem: str | None = None
+    problem: str = ""
     retry: bool = False  # the problem may pass, so it holds for one run only
     entry: Entry | None = None
     from_store: bool = False
-    checked: bool = False
     _covered: dict[tuple[int, ...], bool] = field(default_factory=dict)
 
     @property
@@ -40,7 +46,10 @@ class Variant:
         return self.retry or (isinstance(failure, CompileFailed) and failure.passing)
 
     def fail(self, reason: str, *, retry: bool = False) -> None:
-        self.code, self.problem, self.retry = None, reason, retry
+        self.stage, self.code, self.problem, self.retry = Stage.FAILED, None, reason, retry
+
+    def install(self, code: Callable[..., Sequence[Tensor]], scopes: list[dict[str, Any]]) -> None:
+        self.stage, self.code, self.scopes = Stage.UNCHECKED, code, scopes
 
     def covers(self, sizes: tuple[int, ...]) -> bool:
         if self.manifest is None:
@@ -59,10 +68,7 @@ class Variant:
         self.manifest, self.entry, self._covered = manifest, entry, {}
 
     def execute(self, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> Any:
-        outputs = self.launch(sizes, tensors)
-        return fill((self.manifest or {})["output"], outputs)
-
-    def launch(self, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.code is None or self.manifest is None:
             raise RuntimeError("the variant is not loaded")
-        return self.code(*[sizes[index] for index in self.manifest["size_arguments"]], *tensors)
+        numbers = [sizes[index] for index in self.manifest["size_arguments"]]
+        return fill(self.manifest["output"], self.code(*numbers, *tensors))

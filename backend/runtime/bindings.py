@@ -9,7 +9,7 @@ from ..host import Host
 from .blocks import Unit
 from .engine import Engine, ModelState
 from .plan import Plan
-from .supply import Binding, unbind
+from .supply import Supply, unbind
 
 
 class WeightBindings:
@@ -19,8 +19,8 @@ class WeightBindings:
     handed nothing borrows its own weights for each call.
     """
 
-    def __init__(self, engine: Engine, kept: ModelState, host: Host, options: Options) -> None:
-        self._engine, self._kept, self._host, self._options = engine, kept, host, options
+    def __init__(self, engine: Engine, state: ModelState, host: Host, options: Options) -> None:
+        self._engine, self._state, self._host, self._options = engine, state, host, options
         self.resident = False  # every unit has its weights, as a capture needs
         self.low_memory = False  # memory ran out, so nothing is held or copied any more
         #: The plan and the epoch of the weights: those of this step, and those that the units have.
@@ -30,7 +30,7 @@ class WeightBindings:
     def hold(self, plan: Plan, step_end: ExitStack) -> None:
         """Has the host keep the weights in place, if they fit. Raises `Unsupported`."""
         epoch = self._epoch(step_end)
-        if epoch is None or (self._kept.holds_memory and self._host.memory.under_pressure()):
+        if epoch is None or (self._state.holds_memory and self._host.memory.under_pressure()):
             self._give_way(plan)
         self._held = None if epoch is None else (plan.token, epoch)
 
@@ -40,7 +40,7 @@ class WeightBindings:
         Without `whole`, weights that were written to are left for `renew`.
         """
         if whole and self._is_filled() and plan.origins.changed():
-            self._kept.filled_for = None
+            self._state.filled_for = None
         if self._held is not None and not self._is_filled():
             self._bind(plan, repack)
         return self._is_filled()
@@ -60,7 +60,7 @@ class WeightBindings:
         if not self.low_memory:
             self._supply(plan, [unit], repack, filled=False)
         if unit.identity() != before:  # the next step sees which graphs still hold
-            self._kept.filled_for = None
+            self._state.filled_for = None
 
     def release_optional_memory(self) -> None:
         """Gives up all optional memory on the device, for the rest of the run."""
@@ -73,7 +73,7 @@ class WeightBindings:
         if plan is not None:
             self._take_back(plan)
         if not self._host.memory.may_keep_between_runs():
-            self._kept.release()
+            self._state.release()
 
     def _epoch(self, step_end: ExitStack) -> Hashable | None:
         if self.low_memory:
@@ -83,34 +83,33 @@ class WeightBindings:
         return step_end.enter_context(self._host.weights.hold())
 
     def _is_filled(self) -> bool:
-        return self._held is not None and self._held == self._kept.filled_for
+        return self._held is not None and self._held == self._state.filled_for
 
     def _bind(self, plan: Plan, repack: bool) -> None:
-        kept = self._kept
-        filled, kept.filled_for = self._is_filled(), None
+        state = self._state
+        filled, state.filled_for = self._is_filled(), None
         if not self._supply(plan, plan.units, repack, filled=filled):
             return
         if self._options.precision != "fp8" or not filled:
-            kept.derived.commit()
+            state.copies.commit()
         identity = plan.identity()
-        if not kept.graphs.keep_only(identity):
-            kept.block_graphs.release()
-        self._handed_out = kept.filled_for = self._held
+        state.keep_graphs_for(identity)
+        self._handed_out = state.filled_for = self._held
         self.resident = identity is not None
 
     def _supply(self, plan: Plan, units: Sequence[Unit], repack: bool, *, filled: bool) -> bool:
         """With `filled`, our copies already have the weights of this epoch. False if it failed."""
-        kept = self._kept
-        binding = Binding(plan, self._host, kept.derived)
+        state = self._state
+        supply = Supply(plan, self._host, state.copies)
         try:
             if self._options.precision == "fp8":
-                kept.pristine.release()
+                state.pristine.release()
                 if not filled:
-                    binding.copy_in_fp8(units)
-                binding.bind_in_fp8(units)
+                    supply.copy_in_fp8(units)
+                supply.bind_in_fp8(units)
             else:
-                kept.derived.groups.clear()
-                binding.bind(units, repack=repack)
+                state.copies.groups.clear()
+                supply.bind(units, repack=repack)
         except Exception as error:
             if not isinstance(error, Unsupported) and not is_out_of_memory(error):
                 raise

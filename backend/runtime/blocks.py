@@ -1,10 +1,9 @@
-"""The parts of a model that run on borrowed weights, each with its own way back to eager."""
+"""Runs the parts of a model on borrowed weights: as compiled code, rewritten, or as they are."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import (
     AbstractContextManager,
     ExitStack,
-    closing,
     contextmanager,
     nullcontext,
     suppress,
@@ -24,6 +23,8 @@ from ..base.errors import (
     summary,
 )
 from ..base.packages import package_of
+from ..graphs.cache import Key, Outcome, Work, form_of_tensor
+from ..graphs.region import RegionWork
 from ..guards.provenance import Verdict
 from ..guards.recorder import Recorder
 from ..host import Host
@@ -32,24 +33,28 @@ from ..model.classes import Classes
 from ..model.families import Rewrite
 from ..model.first_call import Block
 from ..model.structure import Structure
-from ..ops import attention, int8
+from ..ops import attention
 from ..ops.callouts import Diverged, Exchange
 from ..ops.channels_last import ChannelsLast
 from ..regions.cache import Unchecked
 from ..regions.request import Request, form_of
+from ..regions.variant import Variant
 from ..torchutil import compare
 from ..torchutil.arguments import Arguments, Call
 from ..torchutil.writes import address
 from ..weights import narrowing
 from ..weights.formats import Packed, Weight, rebuilt, tensors_of
 from ..weights.inputs import Weights
-from .step import Step
+from .fallback import or_eager
+from .step import Mode, Step
 
 Forward = Callable[..., Any]
+# Elements. Beyond them the GPU takes longer over a block than Python does, so no graph would pay.
+_LARGEST_REGION_INPUT, _LARGEST_REWRITE_INPUT = 2**23, 2**24
 
 
-class Bound:
-    """A block's structure together with one loan of weights."""
+class BoundWeights:
+    """A block's structure together with the weights that the host has lent it."""
 
     def __init__(
         self, structure: Structure, given: Sequence[Weight], derived: Tensor | None = None
@@ -68,24 +73,41 @@ class Bound:
     def twin(self) -> nn.Module:
         return self._structure.twin(self.given)
 
-    def widened(self, dtype: torch.dtype | None) -> "Bound":
+    def widened(self, dtype: torch.dtype | None) -> "BoundWeights":
         """Plain fp8 is cast outside compiled code, so the same code serves it, on every card."""
         if dtype is None or not self.narrow:
             return self
-        return Bound(self._structure, [w.to(dtype) if _is_fp8(w) else w for w in self.given])
+        return BoundWeights(self._structure, [w.to(dtype) if _is_fp8(w) else w for w in self.given])
 
 
 def _is_fp8(weight: Weight) -> TypeGuard[Tensor]:
     return isinstance(weight, Tensor) and weight.itemsize == 1 and weight.is_floating_point()
 
 
+class _BlockCall:
+    """One call of a block, which eager can take up wherever compiled code left it."""
+
+    def __init__(self, eager: Forward, arguments: Arguments, exchange: Exchange) -> None:
+        self.eager, self.arguments, self.exchange = eager, arguments, exchange
+        self.prepared = arguments
+
+    def finish(self, forward: Forward) -> Any:
+        if not self.exchange.answers:
+            return forward(*self.arguments[0], **self.arguments[1])
+        args, kwargs = Call(self.prepared).rebuild()
+        with self.exchange.active():
+            return forward(*args, **kwargs)
+
+
 class Unit:
+    """A part of a model that is run as one."""
+
     is_block = True  # it appears in the status
 
     def __init__(self, structure: Structure, classes: Classes) -> None:
         self.structure, self.module, self._classes = structure, structure.root, classes
         self._own_classes = classes.watch(map(type, structure.watched))
-        self.held: Bound | None = None  # set while the host keeps the weights in place
+        self.held: BoundWeights | None = None  # set while the host keeps the weights in place
 
     def identity(self) -> tuple[object, ...] | None:
         """What a graph of it depends on: where its weights are, and their formats. None if there
@@ -103,75 +125,75 @@ class Unit:
 
     def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
         """Stands in for the module's `forward`."""
+        step.run.host.jobs.check_cancelled()
+        call = _BlockCall(eager, (args, kwargs), Exchange(self.structure.callouts.values()))
+        try:
+            fast, note = partial(self._guarded, step, call), partial(self._note_eager, step)
+            return or_eager(fast, note, partial(call.finish, eager))
+        finally:
+            call.exchange.close()
+
+    def _guarded(self, step: Step, call: _BlockCall) -> Any:
+        if self.structure.problem is not None:
+            raise Unsupported(self.structure.problem)
+        if step.mode is Mode.OPEN and (self.structure.changed() or self._own_classes.changed()):
+            raise Unsupported("other code changed it in the middle of a step")
+        return self._run(step, call)
+
+    def _run(self, step: Step, call: _BlockCall) -> Any:
         raise NotImplementedError
 
-    def _attempt(self, step: Step, fast: Callable[[], Any], slow: Callable[[], Any]) -> Any:
-        step.host.jobs.check_cancelled()
-        try:
-            if self.structure.problem is not None:
-                raise Unsupported(self.structure.problem)
-            if not step.is_pure and (self.structure.changed() or self._own_classes.changed()):
-                raise Unsupported("other code changed it in the middle of a step")
-            return fast()
-        except Unsupported as error:
-            if step.capturing:  # the eager way may run other people's code, a second time
-                raise
-            self._note_slow(step, str(error))
-            step.capture_blocker, short = str(error), isinstance(error, OutOfRoom)
-        if short:
-            step.release_optional_memory()
-        return slow()
+    def _note_eager(self, step: Step, error: Unsupported) -> None:
+        if step.mode is Mode.CAPTURE:  # eager may run other people's code, a second time
+            raise error
+        self._note_slow(step, error)
+        step.capture_blocker = str(error)
+        if isinstance(error, OutOfRoom):
+            step.run.release_optional_memory()
 
-    def _borrowed(self, step: Step, *, private: bool) -> AbstractContextManager[Bound]:
+    def _note_slow(self, step: Step, error: Unsupported) -> None:
+        if self.is_block:
+            step.outcomes[id(self.module)] = str(error)
+            if isinstance(error, NoCode) and error.for_now:
+                step.awaited.add(str(error))
+
+    def _through_graphs(
+        self, step: Step, key: Key, work: Work, inputs: Sequence[Tensor]
+    ) -> Outcome:
+        run = step.run
+        return run.graphs.run(key, work, inputs, run.host, lambda: run.operators.uncapturable)
+
+    def _borrowed(self, step: Step, *, private: bool) -> AbstractContextManager[BoundWeights]:
         if self.held is not None and not self.held.narrow:
             return nullcontext(self.held)
-        return self._loan(step, private)
+        return self._lent(step, private)
 
     @contextmanager
-    def _loan(self, step: Step, private: bool) -> Iterator[Bound]:
+    def _lent(self, step: Step, private: bool) -> Iterator[BoundWeights]:
         """Streamed weights share a few buffers, so they must be `private` if other layers run."""
-        with ExitStack() as loan:
+        with ExitStack() as stack:
             with recovering_from_memory():
                 bound = self.held
                 if bound is None:
-                    lent = loan.enter_context(step.host.weights.lend(self.structure.slots))
-                    if step.options.precision == "fp8":
-                        lent = narrowing.narrowed(lent, self.fp8_picks(step.host))
+                    lent = stack.enter_context(step.run.host.weights.lend(self.structure.slots))
+                    if step.run.scope.options.precision == "fp8":
+                        lent = narrowing.narrowed(lent, self.fp8_picks(step.run.host))
                     if private:
                         lent = rebuilt(lent, [tensor.clone() for tensor in tensors_of(lent)])
-                        loan.close()
-                    bound = Bound(self.structure, lent)
-                bound = bound.widened(step.host.compute_dtype)
+                        stack.close()
+                    bound = BoundWeights(self.structure, lent)
+                bound = bound.widened(step.run.host.compute_dtype)
             yield bound
 
     def _own_block(
-        self, step: Step, bound: Bound, eager: Forward, inner: Sequence[nn.Module] = ()
+        self, step: Step, bound: BoundWeights, eager: Forward, inner: Sequence[nn.Module] = ()
     ) -> Block:
         """What a first call is compared with. Blocks in the `inner` lists are left out."""
         replaced: dict[nn.Module, nn.Module] = {blocks: nn.ModuleList() for blocks in inner}
-        if step.options.precision == "fp8":  # the host has no block with such weights
+        if step.run.scope.options.precision == "fp8":  # the host has no block with such weights
             return first_call.own_block(bound.twin, bound.twin.forward, replaced)
         replaced |= {layer: self.structure.opaque_twin(layer) for layer in self.structure.callouts}
         return first_call.own_block(self.module, eager, replaced)
-
-    def _note_slow(self, step: Step, reason: str) -> None:
-        if self.is_block:
-            step.outcomes[id(self.module)] = reason
-
-
-class _BlockCall:
-    """One call of a region, which eager can take up wherever compiled code left it."""
-
-    def __init__(self, eager: Forward, arguments: Arguments, exchange: Exchange) -> None:
-        self.eager, self.arguments, self.exchange = eager, arguments, exchange
-        self.prepared = arguments
-
-    def finish(self, forward: Forward) -> Any:
-        if not self.exchange.answers:
-            return forward(*self.arguments[0], **self.arguments[1])
-        args, kwargs = Call(self.prepared).rebuild()
-        with self.exchange.active():
-            return forward(*args, **kwargs)
 
 
 class Region(Unit):
@@ -180,9 +202,10 @@ class Region(Unit):
     _fp8_picks: list[int] | None = None
 
     def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
-        call = _BlockCall(eager, (args, kwargs), Exchange(self.structure.callouts.values()))
-        with closing(call.exchange), nullcontext() if step.capturing else step.pacer.paced():
-            return self._attempt(step, partial(self._run, step, call), partial(call.finish, eager))
+        result = super().call(step, eager, args, kwargs)
+        if step.mode is not Mode.CAPTURE:
+            step.run.pacer.keep_close()
+        return result
 
     def fp8_picks(self, host: Host) -> list[int]:
         if self._fp8_picks is None:
@@ -192,20 +215,22 @@ class Region(Unit):
         return self._fp8_picks
 
     def _run(self, step: Step, call: _BlockCall) -> Any:
-        call.prepared = step.host.code.block_arguments(self.module, call.arguments, call.exchange)
+        call.prepared = step.run.host.code.block_arguments(
+            self.module, call.arguments, call.exchange
+        )
         if split := tuple(call.exchange.callouts):
             step.capture_blocker = f"{split[0]} runs inside a block"
-            if step.capturing:
+            if step.mode is Mode.CAPTURE:
                 raise Unsupported(step.capture_blocker)
-        # Before the loan, which would fetch streamed weights that eager then fetches again.
-        if (known := step.scope.eager_calls) and (reason := known.get(self._key(call))):
+        # Before borrowing, which would fetch streamed weights that eager then fetches again.
+        if (known := step.run.scope.eager_calls) and (reason := known.get(self._key(call))):
             raise NoCode(reason, for_now=True)
         with suppress(Unchecked):
-            return self._on_loan(step, call, split=bool(split), checking=False)
-        return self._on_loan(step, call, split=bool(split), checking=True)
+            return self._on_weights(step, call, split=bool(split), checking=False)
+        return self._on_weights(step, call, split=bool(split), checking=True)
 
-    def _on_loan(self, step: Step, call: _BlockCall, *, split: bool, checking: bool) -> Any:
-        known = step.scope.eager_calls
+    def _on_weights(self, step: Step, call: _BlockCall, *, split: bool, checking: bool) -> Any:
+        known = step.run.scope.eager_calls
         with self._borrowed(step, private=split or checking) as bound:
             try:
                 own = self._own_block(step, bound, call.eager) if checking else None
@@ -216,7 +241,7 @@ class Region(Unit):
                     known[self._key(call)] = str(error)
                 if self.held is None or self.structure.unguarded or passing or bound.packed:
                     raise
-                self._note_slow(step, str(error))
+                self._note_slow(step, error)
             # What remains without compiled code: the fastest attention, and a replayable call.
             with nullcontext() if split else attention.redirected():
                 return call.finish(bound.twin.forward)
@@ -224,32 +249,49 @@ class Region(Unit):
     def _key(self, call: _BlockCall) -> Hashable:
         return id(self), form_of(call.prepared)
 
-    def _compiled(self, step: Step, call: _BlockCall, bound: Bound, own: Block | None) -> Any:
-        if not step.options.uses("regions"):
+    def _compiled(
+        self, step: Step, call: _BlockCall, bound: BoundWeights, own: Block | None
+    ) -> Any:
+        if not step.run.scope.options.uses("regions"):
             raise NoCode("WARMSTART_DISABLE turns regions off")
-        split = tuple(call.exchange.callouts)
+        run, split = step.run, tuple(call.exchange.callouts)
         request = Request(
-            self.structure, call.prepared, bound.weights, host=step.host, classes=self._classes,
-            flags=step.flags, run=step.scope, fusions=step.fusions, callouts=split,
+            self.structure, call.prepared, bound.weights, host=run.host, classes=self._classes,
+            flags=step.flags, run=run.scope, callouts=split,
             may_stop=bool(split) or self.held is None, own_block=own,
         )  # fmt: skip
-        replay = None
-        if step.block_graphs and bound is self.held and not self.structure.callouts:
-            replay = partial(step.block_graphs.run, step)
-        before, int8_before = bound.weights.host_calls, step.int8.host_calls
+        replayable = step.graph_share and bound is self.held and not self.structure.callouts
+        before = run.operators.host_calls
         with call.exchange.active() if split else nullcontext():
-            result, provenance = step.regions.run(request, replay)
-        step.counts["callouts"] += call.exchange.answered + bound.weights.host_calls - before
-        if by_host := step.int8.host_calls - int8_before:
-            step.counts["callouts"] += by_host
-            step.capture_blocker, step.block_graphs = int8.NOT_CAPTURABLE, None
+            replay = partial(self._replayed, step) if replayable else None
+            result, provenance = run.regions.run(request, replay)
+        step.counts["callouts"] += call.exchange.answered + run.operators.host_calls - before
         step.counts["compiled_calls"] += 1
         step.outcomes.setdefault(id(self.module), None)
         step.provenances.add(provenance)
         return result
 
-    def _note_slow(self, step: Step, reason: str) -> None:
-        super()._note_slow(step, reason)
+    def _replayed(
+        self,
+        step: Step,
+        variant: Variant,
+        sizes: tuple[int, ...],
+        inputs: list[Tensor],
+        weights: Weights,
+    ) -> Any:
+        def execute(*given: Tensor) -> Any:
+            return variant.execute(sizes, [*given, *weights.tensors])
+
+        if not (variant.scopes and inputs) or inputs[0].numel() > _LARGEST_REGION_INPUT:
+            return execute(*inputs)
+        key = Key((variant, sizes, step.settings), weights.addresses)
+        work = RegionWork(execute, step.graph_share, variant.scopes)
+        outcome = self._through_graphs(step, key, work, inputs)
+        step.counts["block_replays"] += outcome.replayed
+        return outcome.result
+
+    def _note_slow(self, step: Step, error: Unsupported) -> None:
+        super()._note_slow(step, error)
         step.counts["eager_calls"] += 1
 
 
@@ -258,18 +300,17 @@ class Layer(Unit):
 
     is_block = False
 
-    def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
-        fast = partial(self._run, step, eager, (args, kwargs))
-        return self._attempt(step, fast, partial(eager, *args, **kwargs))
-
-    def _run(self, step: Step, eager: Forward, arguments: Arguments) -> Any:
+    def _run(self, step: Step, call: _BlockCall) -> Any:
         if self.held is None:
             raise Unsupported("its weights are not resident")
-        return self.held.twin.forward(*arguments[0], **arguments[1])
+        return call.finish(self.held.twin.forward)
 
 
-class Rewritten(Layer):
-    """A convolution block that runs channels-last, on cuDNN and our own kernels."""
+class RewrittenBlock(Layer):
+    """A convolution block that runs channels-last, on cuDNN and our own kernels.
+
+    Compiling it with symbolic sizes would take minutes.
+    """
 
     is_block = True
 
@@ -277,23 +318,35 @@ class Rewritten(Layer):
         super().__init__(structure, classes)
         self.rewrite = rewrite
 
-    def _run(self, step: Step, eager: Forward, arguments: Arguments) -> Any:
-        ops = step.convolutions
-        if isinstance(ops, str):
-            if self.held is None:
-                raise Unsupported(ops)
-            self._note_slow(step, ops)
-            return super()._run(step, eager, arguments)
+    def _run(self, step: Step, call: _BlockCall) -> Any:
+        try:
+            ops = step.run.convolutions()
+        except NoCode as error:
+            if self.held is None or error.for_now:
+                raise
+            self._note_slow(step, error)
+        else:
+            return self._rewritten(step, ops, call.eager, call.arguments)
+        return super()._run(step, call)
+
+    def _rewritten(
+        self, step: Step, ops: ChannelsLast, eager: Forward, arguments: Arguments
+    ) -> Any:
         nested = self.rewrite.inner_list is not None
-        key = self.structure.key, step.host.compute_dtype, step.host.device, _first_dtype(arguments)
-        verdict = step.verdicts.get(key)
+        key = (
+            self.structure.key,
+            step.run.host.compute_dtype,
+            step.run.host.device,
+            _first_dtype(arguments),
+        )
+        verdict = step.run.verdicts.get(key)
         if verdict is not None and verdict.provenance.changed_state():
             verdict = None
         if verdict is not None and verdict.problem is not None:
             raise Unsupported(verdict.problem)
         with self._borrowed(step, private=nested or verdict is None) as bound:
             if verdict is None:
-                verdict = step.verdicts[key] = self._judge(step, ops, bound, eager, arguments)
+                verdict = step.run.verdicts[key] = self._judge(step, ops, bound, eager, arguments)
                 if verdict.problem is not None:
                     raise Unsupported(verdict.problem)
             step.provenances.add(verdict.provenance)
@@ -301,27 +354,38 @@ class Rewritten(Layer):
             with nullcontext() if nested else recovering_from_memory():
                 return self._fast(step, ops, bound, arguments)
 
-    def _fast(self, step: Step, ops: ChannelsLast, bound: Bound, arguments: Arguments) -> Tensor:
+    def _fast(
+        self, step: Step, ops: ChannelsLast, bound: BoundWeights, arguments: Arguments
+    ) -> Tensor:
         step.counts["kernel_calls"] += 1
         step.outcomes.setdefault(id(self.module), None)
         extra = {} if bound.derived is None else {"derived": bound.derived}
         forward = partial(self.rewrite.forward, ops, bound.twin, **extra)
+        args, kwargs = arguments
         result: Tensor
-        if step.block_graphs and bound is self.held and self.rewrite.worth_a_graph:
-            result = step.block_graphs.rewrites.run(step, forward, arguments, bound.weights)
+        replayable = step.graph_share and bound is self.held and self.rewrite.worth_a_graph
+        if replayable and _suit_a_graph(arguments):
+            kind = self.structure.key, step.settings, *map(form_of_tensor, args)
+            key, work = Key(kind, bound.weights.addresses), Work(forward, step.graph_share)
+            result = self._through_graphs(step, key, work, args).result
         else:
-            result = forward(*arguments[0], **arguments[1])
+            result = forward(*args, **kwargs)
         return result.contiguous() if step.usual_layout else result
 
     def _judge(
-        self, step: Step, ops: ChannelsLast, bound: Bound, eager: Forward, arguments: Arguments
+        self,
+        step: Step,
+        ops: ChannelsLast,
+        bound: BoundWeights,
+        eager: Forward,
+        arguments: Arguments,
     ) -> Verdict:
-        if step.capturing:
+        if step.mode is Mode.CAPTURE:
             raise Unsupported("a function changed during the capture")
         inner = [getattr(self.module, name) for name in [self.rewrite.inner_list] if name]
         hollow = self.structure.twin(bound.given, hollow=True)
         packages = {package_of(type(layer).__module__) for layer in self.module.modules()}
-        recorder, problem = Recorder(step.host, packages, code_only=True), None
+        recorder, problem = Recorder(step.run.host, packages, code_only=True), None
 
         def fast(call: Call) -> Any:
             args, kwargs = call.rebuild()
@@ -341,6 +405,12 @@ class Rewritten(Layer):
             elif is_out_of_memory(error):
                 raise Unsupported(problem) from None
         return Verdict(recorder.provenance(), problem)
+
+
+def _suit_a_graph(arguments: Arguments) -> bool:
+    args, kwargs = arguments
+    plain = bool(args) and not kwargs and all(type(arg) is Tensor for arg in args)
+    return plain and args[0].numel() <= _LARGEST_REWRITE_INPUT
 
 
 def _first_dtype(arguments: Arguments) -> object:

@@ -15,7 +15,7 @@ from ..model.structure import Structure
 from ..torchutil import modules
 from ..torchutil.writes import TensorWatch
 from ..weights.origins import Origins
-from .blocks import Layer, Region, Rewritten, Unit
+from .blocks import Layer, Region, RewrittenBlock, Unit
 
 
 class Plan:
@@ -27,6 +27,8 @@ class Plan:
         self._regions, self._numbering = set(found), numbering(found, host.layers.plain_layer)
         self.units = list({unit.module: unit for unit in self._divide(model)}.values())
         self.numbers = {unit: number for number, unit in enumerate(self.units)}
+        regions = (unit for unit in self.units if isinstance(unit, Region))
+        self.region_numbers: dict[Unit, int] = {unit: n for n, unit in enumerate(regions)}
         self._rest = Structure(model, host, self.classes, {unit.module for unit in self.units})
         structures = [self._rest, *(unit.structure for unit in self.units)]
         # One watch over everything takes half as long as asking each structure.
@@ -62,7 +64,7 @@ class Plan:
             elif rewrite is not None:
                 inner = [getattr(child, rewrite.inner_list)] if rewrite.inner_list else []
                 structure = Structure(child, self._host, self.classes, inner)
-                yield Rewritten(structure, self.classes, rewrite)
+                yield RewrittenBlock(structure, self.classes, rewrite)
                 yield from chain.from_iterable(map(self._divide, inner))
             elif self._family.replayable and _has_parameters(self._host.layers.plain_layer(child)):
                 # A replay must read every weight from where we can vouch for it.
@@ -89,6 +91,11 @@ class Plan:
         outer = [self._rest, *(u.structure for u in self.units if not isinstance(u, Region))]
         unguarded = [id(value) for structure in outer for value in structure.unguarded]
         return (self._rest.key, *keys, *addresses, *unguarded)
+
+    def why_not_resident(self) -> str:
+        if any(unit.held is not None and not unit.held.capturable for unit in self.units):
+            return "no CUDA graph can hold the host's operator for its quantised layers"
+        return "the weights are not all ready in VRAM"
 
 
 def _all_tables(model: nn.Module) -> Iterator[Any]:

@@ -1,36 +1,44 @@
-"""Runs the denoising steps of one model for one sampling run."""
+"""Runs the denoising steps of one model for one sampling run.
+
+A step is replayed from a CUDA graph if it has one. Otherwise the model's own forward runs, with a
+unit of `blocks` standing in for each block.
+"""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from ..base.errors import Unsupported, is_out_of_memory, summary
+from ..base.errors import NoCode, Unsupported, is_out_of_memory, summary
 from ..base.options import Options
 from ..base.override import Override, together
-from ..compiler.kernel_builds import norms_of
+from ..base.status import Replay
 from ..compiler.passes import patterns
+from ..graphs import capture
+from ..graphs.cache import Key, form_of_tensor
+from ..graphs.pacing import Pacer
+from ..graphs.step import Repeat, StepWork
 from ..host import Host
 from ..model.families import Family
-from ..ops.int8 import Int8Step
+from ..ops.attention_backends import AttentionBackend
+from ..ops.context import OperatorContext
 from ..regions.request import RunScope, form_of
 from ..threads.turn import BUSY
-from ..torchutil import modules, precision, toolchain
 from ..torchutil.arguments import Arguments, Call
-from . import outcomes
 from .bindings import WeightBindings
-from .blocks import Unit
+from .blocks import Forward, Unit
+from .convolutions import Convolutions
 from .engine import Engine
-from .pacing import Pacer
+from .fallback import or_eager, rules_everything_out
 from .plan import Plan
-from .step import Step
+from .step import BlockPolicy, Mode, RunContext, Step
 
 _LONG_RUN = 40.0  # seconds; by then a few more for tracing are not noticed
+_BLOCK_GRAPHS = 2.0  # their buffers make a step's blocks about twice as dear as the whole step
 
 
 class Run:
@@ -44,47 +52,42 @@ class Run:
         host: Host,
         options: Options,
         name: str,
+        *,
+        policy: BlockPolicy | None = None,
+        attention: AttentionBackend | None = None,
     ) -> None:
         self._engine, self._model, self._family = engine, model, family
-        self._host, self._options = host, options
-        self._kept = engine.state_of(model, name, family.name, host.device)
-        self.report, self.progress = self._kept.report, self._kept.progress
-        self.progress.begin_run()
-        self._scope = RunScope(
-            options.background, self.progress, engine.queue.cancels, options.on_miss, self.report.id
-        )
-        self._started = time.monotonic()
-        self._no_kernels: dict[torch.dtype, str | None] = {}  # decided once, for the whole run
-        #: The counts of steps for which nothing was ready, by the form of their arguments.
-        self._all_eager: dict[Hashable, Counter[str]] = {}
-        self._last_counts: Counter[str] | None = Counter()  # None if something was
-        self._pacer, self._fusions = Pacer(host.device), patterns.chosen(options, host.device)
+        self._host, self._options, self._policy = host, options, policy
+        state = self._state = engine.state_of(model, name, family.name, host.device)
+        self.report, self._started = state.report, time.monotonic()
+        state.begin_run()
         self._plan: Plan | None = None
-        self._loan = WeightBindings(engine, self._kept, host, options)
+        self._weights = WeightBindings(engine, state, host, options)
+        fusions = patterns.chosen(options, host.device)
+        scope = RunScope(options, fusions, state.progress, engine.queue.cancels, self.report.id)
+        operators = OperatorContext(
+            engine.kernels, engine.tuner, options, host.weights.int8_linear(), attention
+        )
+        self._context = RunContext(
+            host, scope, engine.regions, operators, state.graphs, Pacer(host.device),
+            Convolutions(engine, model, host, scope).get, engine.verdicts,
+            self._weights.release_optional_memory,
+        )  # fmt: skip
+        #: The counts of steps for which no block had its code, by the form of their arguments.
+        self._waiting_steps: dict[Hashable, Counter[str]] = {}
+        self._last_was_waiting = True
 
-    def step(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def step(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`forward(*args, **kwargs)`, by the fastest way that gives its result."""
-        if reason := rules_everything_out(self._host.device):
-            self.skip(reason)
-            return forward(*args, **kwargs)
-        kept = self._kept
-        with self._engine.turn(self._host.device).taken(self._host.code.packages) as is_ours:
-            if not is_ours:
-                self.skip(BUSY)
-                return forward(*args, **kwargs)
-            kept.depth += 1
-            try:
-                if kept.depth > 1:  # the weights and the graphs are in use by the outer call
-                    return forward(*args, **kwargs)
-                return self._step_and_catch_up(forward, args, kwargs)
-            finally:
-                kept.depth -= 1
+        return or_eager(
+            partial(self._step_in_turn, forward, (args, kwargs)),
+            lambda error: self.skip(str(error)),
+            partial(forward, *args, **kwargs),
+        )
 
     def skip(self, reason: str) -> None:
         """Record that a whole step runs as it would without us."""
-        outcomes.note_skipped(self.report, self._engine.status, reason)
+        self._engine.status.note_skipped(self.report, reason)
 
     def resume(self, plan: Plan | None) -> None:
         """Start from the plan of an earlier run. It is checked like any other."""
@@ -94,214 +97,199 @@ class Run:
         """Gives the weights back. The plan that it returns still refers to the model."""
         plan, self._plan = self._plan, None
         self._engine.queue.rest()
-        self._engine.turn(self._host.device).soon(partial(self._loan.end, plan))
-        if (backlog := self._engine.backlog).pending and not self._host.jobs.run_when_idle(backlog):
+        self._engine.turn(self._host.device).soon(partial(self._weights.end, plan))
+        backlog = self._engine.backlog
+        if backlog.pending and not self._host.jobs.run_when_idle(backlog):
             backlog.catch_up(idle=True)
         return plan
 
-    def _step_and_catch_up(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        backlog, host, loan = self._engine.backlog, self._host, self._loan
-        if backlog.needs_vram and not loan.low_memory:
-            backlog.share_vram(host)
-        if self._scope.background and (self._all_eager or self._last_counts is not None):
-            result = self._step_aside_or_in(forward, args, kwargs)
-        else:
-            result = self._planned_step(forward, args, kwargs)
-        is_long = time.monotonic() - self._started > _LONG_RUN
-        if (
-            backlog.pending
-            and (not host.jobs.run_when_idle(backlog) or is_long)
-            and not loan.low_memory
-        ):
-            backlog.catch_up(idle=False)
+    def _step_in_turn(self, forward: Forward, arguments: Arguments) -> Any:
+        host, state, backlog = self._host, self._state, self._engine.backlog
+        if reason := rules_everything_out(host.device):
+            raise Unsupported(reason)
+        with self._engine.turn(host.device).taken(host.code.packages) as is_ours:
+            if not is_ours:
+                raise Unsupported(BUSY)
+            state.depth += 1
+            try:
+                if state.depth > 1:  # the weights and the graphs are in use by the outer call
+                    return forward(*arguments[0], **arguments[1])
+                if backlog.needs_vram and not self._weights.low_memory:
+                    backlog.share_vram(host)
+                result = self._step_unless_waiting(forward, arguments)
+            finally:
+                state.depth -= 1
+            if backlog.pending and not self._weights.low_memory:
+                is_long = time.monotonic() - self._started > _LONG_RUN
+                if not host.jobs.run_when_idle(backlog) or is_long:
+                    backlog.catch_up(idle=False)
+            return result
+
+    def _step_unless_waiting(self, forward: Forward, arguments: Arguments) -> Any:
+        """Where no block has its code, the units note what is needed. Then they only cost time."""
+        form = None
+        may_be_waiting = self._waiting_steps or self._last_was_waiting
+        if self._options.background and may_be_waiting and self._policy is None:
+            with suppress(RecursionError):  # other nodes can put anything among the arguments
+                form = form_of(arguments)
+        if form in self._waiting_steps:
+            self._engine.status.count(self._waiting_steps[form])
+            return forward(*arguments[0], **arguments[1])
+        step, result = self._planned_step(forward, arguments)
+        self._last_was_waiting = step.is_waiting
+        if form is not None and step.is_waiting:
+            self._waiting_steps[form] = step.counts
         return result
 
-    def _step_aside_or_in(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Where nothing is ready, the units note what is needed. After that they only cost time."""
+    def _planned_step(self, forward: Forward, arguments: Arguments) -> tuple[Step, Any]:
+        plan = self._current_plan()
+        step, call = self._new_step(plan, arguments)
+        could_give_way = call is not None and not self._weights.low_memory
         try:
-            form = form_of((args, kwargs))
-        except RecursionError:  # other nodes can put anything there
-            return self._planned_step(forward, args, kwargs)
-        if form in self._all_eager:
-            self._engine.status.count(self._all_eager[form])
-            return forward(*args, **kwargs)
-        self._last_counts = None
-        result = self._planned_step(forward, args, kwargs)
-        if self._last_counts is not None:
-            self._all_eager[form] = self._last_counts
-        return result
+            return step, self._with_weights(plan, step, forward, arguments, call)
+        except Exception as error:
+            # Only a step that runs nobody else's code can be run a second time unnoticed.
+            if call is None or not could_give_way or not is_out_of_memory(error):
+                raise
+        self._weights.release_optional_memory()
+        step = Step(self._context, step.mode, step.usual_layout)
+        return step, self._with_weights(plan, step, forward, call.rebuild(), call)
 
-    def _planned_step(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _current_plan(self) -> Plan:
         if self._plan is None or self._plan.changed():
+            self._plan = None
             try:
                 self._plan = Plan(self._model, self._family, self._host)
             except Exception as error:  # a model can be any Python at all
-                self._plan = None
-                self.skip(f"its structure could not be read ({summary(error)})")
-        if self._plan is None:
-            return forward(*args, **kwargs)
-        call = self._pure_call(self._plan, (args, kwargs))
-        was_low = self._loan.low_memory
-        try:
-            return self._step(self._plan, forward, (args, kwargs), call)
-        except Exception as error:
-            # Only a step that runs nobody else's code can be run a second time unnoticed.
-            if was_low or isinstance(call, str) or not is_out_of_memory(error):
-                raise
-        self._loan.release_optional_memory()
-        return self._step(self._plan, forward, call.rebuild(), call)
+                raise Unsupported(f"its structure could not be read ({summary(error)})") from None
+        return self._plan
 
-    def _pure_call(self, plan: Plan, arguments: Arguments) -> Call | str:
-        """The step's arguments if it is a function of them alone, or else the reason."""
-        if not self._family.replayable:
-            return "it is not known to be safe for this model"
-        try:
-            return plan.patched or Call(self._host.code.step_arguments(arguments))
-        except Unsupported as error:
-            return str(error)
+    def _new_step(self, plan: Plan, arguments: Arguments) -> tuple[Step, Call | None]:
+        """With its arguments, if it is a function of them alone."""
+        code = self._host.code
+        usual_layout = plan.patched is not None or code.shows_activations(arguments)
+        step = Step(self._context, Mode.OPEN, usual_layout)
+        if self._policy and self._policy.applies(position := self._host.jobs.position(arguments)):
+            step.position, step.capture_blocker = position, "some of its blocks may be skipped"
+        elif not self._family.replayable:
+            step.capture_blocker = "it is not known to be safe for this model"
+        else:
+            step.capture_blocker = plan.patched
+        if step.capture_blocker is None:
+            try:
+                call, step.mode = Call(code.step_arguments(arguments)), Mode.PURE
+                return step, call
+            except Unsupported as error:
+                step.capture_blocker = str(error)
+        return step, None
 
-    def _step(
-        self, plan: Plan, forward: Callable[..., Any], arguments: Arguments, call: Call | str
+    def _with_weights(
+        self, plan: Plan, step: Step, forward: Forward, arguments: Arguments, call: Call | None
     ) -> Any:
-        step, loan, graphs = self._new_step(plan, arguments), self._loan, self._kept.graphs
-        step.is_pure = isinstance(call, Call)
+        weights, graphs, operators = self._weights, self._state.graphs, self._context.operators
+        no_graphs, impure = self._why_no_graphs(), step.capture_blocker
+        self._context.pacer.begin_step()
         with ExitStack() as stack:
             stack.callback(self._finish, plan, step)
-            try:
-                loan.hold(plan, stack)
-            except Unsupported as error:
-                self.skip(str(error))
-                return forward(*arguments[0], **arguments[1])
-            obstacle = call if isinstance(call, str) else self._replay_obstacle()
-            pure = call if isinstance(call, Call) and obstacle is None else None
-            repack = self._options.uses("copies") and not isinstance(step.convolutions, str)
+            weights.hold(plan, stack)
+            repack = self._options.uses("copies") and self._has_convolutions()
+            is_current = weights.refresh(plan, repack=repack, whole=call is not None)
+            key = None if call is None or no_graphs else self._key(step, call)
 
             # The usual step of a repeated job is a replay, which needs no unit to have its weights.
-            is_current = loan.refresh(plan, repack=repack, whole=step.is_pure)
-            if is_current and pure and (result := graphs.replay(step, pure)) is not None:
-                self.report.replay = "on"
+            if is_current and call and key and (graph := graphs.find(key)):
+                self._host.jobs.check_cancelled()
+                result = graph.replay(call.tensors)
+                self._context.pacer.keep_close()
+                step.counts.update(compiled_calls=1, replays=1)
+                step.outcomes = graph.notes
+                self.report.note_replay(Replay.ON)
                 return result
 
-            loan.hand_out(plan, repack=repack)
-            if self._options.uses("attention"):
-                own_kernel = self._options.uses("kernels")
-                stack.enter_context(self._engine.attention.active(own_kernel=own_kernel))
-            stack.enter_context(self._engine.fused.active(self._options.uses("kernels")))
-            stack.enter_context(step.int8.active())
-            renew = None if step.is_pure else partial(loan.renew, plan, repack=repack)
+            weights.hand_out(plan, repack=repack)
+            operators.uncapturable = None
+            stack.enter_context(operators.active())
+            renew = partial(weights.renew, plan, repack=repack) if call is None else None
             launch = partial(self._launch, plan, forward, renew)
-            if pure is not None and loan.resident:
-                first = partial(launch, step, arguments)
-                result, self.report.replay = graphs.run(step, pure, first, launch)
-                return result
-
-            if loan.resident and self._family.replayable and not self._replay_obstacle():
-                step.block_graphs = self._kept.block_graphs
+            if call and key and weights.resident:
+                return self._launch_and_capture(step, launch, arguments, call, key)
+            if weights.resident and self._family.replayable and not no_graphs:
+                step.graph_share = _BLOCK_GRAPHS / len(plan.units or [None])
             result = launch(step, arguments)
-            how = "by block" if step.counts["block_replays"] else "off"
-            self.report.replay = f"{how}: {obstacle or _why_not_resident(plan)}"
+            replay = Replay.BY_BLOCK if step.counts["block_replays"] else Replay.OFF
+            self.report.note_replay(replay, impure or no_graphs or plan.why_not_resident())
             return result
 
-    def _new_step(self, plan: Plan, arguments: Arguments) -> Step:
-        convolutions: Any = "WARMSTART_DISABLE turns kernels off"
-        obstacle = None
-        if self._family.rewrites and self._options.uses("kernels"):
-            obstacle = self._kernel_obstacle()
-            convolutions = obstacle or self._engine.convolutions(self._host.device)
-        self._pacer.begin_step()
-        return Step(
-            host=self._host,
-            options=self._options,
-            scope=self._scope,
-            regions=self._engine.regions,
-            flags=precision.flags(),
-            fusions=self._fusions,
-            int8=Int8Step(
-                self._engine.int8,
-                self._host.weights.int8_linear(),
-                own_kernels="int8" in self._fusions,
-            ),
-            pacer=self._pacer,
-            convolutions=convolutions,
-            verdicts=self._engine.verdicts,
-            usual_layout=plan.patched is not None or self._host.code.shows_activations(arguments),
-            release_optional_memory=self._loan.release_optional_memory,
-            capture_blocker=obstacle,
-        )
-
-    def _kernel_obstacle(self) -> str | None:
-        host, kept = self._host, self._kept
-        dtype = host.compute_dtype or next(self._model.parameters()).dtype
-        if dtype not in self._no_kernels:
-            kept.norms = norms_of(self._model) if kept.norms is None else kept.norms
-            builds = self._engine.kernel_builds
-            self._no_kernels[dtype] = builds.obstacle(host, dtype, kept.norms, self._scope)
-        return self._no_kernels[dtype]
+    def _launch_and_capture(
+        self, step: Step, launch: Callable[..., Any], arguments: Arguments, call: Call, key: Key
+    ) -> Any:
+        run, again = self._context, Step(self._context, Mode.CAPTURE, step.usual_layout)
+        repeat = Repeat(partial(launch, again), again.provenances, again.outcomes)
+        real, lock = partial(launch, step, arguments), run.regions.exclusively()
+        work = StepWork(real, repeat, call, self._host, run.pacer, lock)
+        outcome = run.graphs.run(
+            key, work, call.tensors, self._host,
+            lambda: step.capture_blocker or run.operators.uncapturable,
+        )  # fmt: skip
+        step.counts["captures"] += outcome.replay is Replay.ON
+        self.report.note_replay(outcome.replay, outcome.reason)
+        return outcome.result
 
     def _launch(
         self,
         plan: Plan,
-        forward: Callable[..., Any],
+        forward: Forward,
         renew: Callable[[Unit], None] | None,
         step: Step,
         arguments: Arguments,
     ) -> Any:
-        def call(unit: Unit, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            if self._kept.depth > 1:
+        """The model's own forward, which launches every kernel from Python."""
+
+        def call(unit: Unit, eager: Forward, args: Any, kwargs: Any) -> Any:
+            if self._state.depth > 1:
                 return eager(*args, **kwargs)
             if renew is not None:
                 renew(unit)
             return unit.call(step, eager, args, kwargs)
 
-        with together(Override(unit.module, "forward", partial(call, unit)) for unit in plan.units):
+        def ask_policy(unit: Unit, eager: Forward, args: Any, kwargs: Any) -> Any:
+            number = plan.region_numbers.get(unit)
+            if not (self._policy and step.position) or number is None or self._state.depth > 1:
+                return call(unit, eager, args, kwargs)
+            return self._policy.run_block(
+                step.position, number, lambda *a, **k: call(unit, eager, a, k), (args, kwargs)
+            )
+
+        handler = call if step.position is None else ask_policy
+        with together(Override(u.module, "forward", partial(handler, u)) for u in plan.units):
             result = forward(*arguments[0], **arguments[1])
         if not self._family.rewrites:
             return result
         results = Call(result)
         return results.with_tensors([tensor.contiguous() for tensor in results.tensors]).rebuild()
 
-    def _replay_obstacle(self) -> str | None:
-        if self._host.device.type != "cuda":
-            return "it needs a CUDA device"
+    def _key(self, step: Step, call: Call) -> Key:
+        forms = tuple(map(form_of_tensor, call.tensors))
+        return Key((call.template, forms, step.settings))
+
+    def _why_no_graphs(self) -> str | None:
         if not self._options.uses("graphs"):
             return "WARMSTART_DISABLE turns graphs off"
-        return None
+        return capture.missing(self._host.device)
+
+    def _has_convolutions(self) -> bool:
+        with suppress(NoCode):
+            return bool(self._family.rewrites and self._context.convolutions())
+        return False
 
     def _finish(self, plan: Plan, step: Step) -> None:
         self._engine.queue.rest()
         self._engine.status.count(step.counts)
-        self._kept.update_report()
+        self._state.update_report()
         if not plan.units:
             self.skip("it has no repeated blocks")
         if step.outcomes:
-            outcomes.note_blocks(self.report, self._engine.status, step, plan.units)
-            awaited = {*self._scope.eager_calls.values(), *filter(None, self._no_kernels.values())}
-            self._last_counts = step.counts if set(step.outcomes.values()) <= awaited else None
-
-
-def _why_not_resident(plan: Plan) -> str:
-    if any(unit.held is not None and not unit.held.capturable for unit in plan.units):
-        return "no CUDA graph can hold the host's operator for its quantised layers"
-    return "the weights are not all ready in VRAM"
-
-
-def rules_everything_out(device: torch.device) -> str | None:
-    if torch.is_grad_enabled():
-        return "gradients are being recorded"
-    if reason := toolchain.missing_backend(device):
-        return reason
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return "the host is capturing a graph of its own"  # which any wait of ours would void
-    if torch.is_autocast_enabled(device.type):
-        return "autocast is on"
-    if modules.has_global_hooks():
-        return "a forward hook is registered for all modules"
-    if mode := modules.foreign_mode():
-        return f"other code intercepts torch's functions ({mode})"
-    return None
+            fp8 = self._options.precision == "fp8"
+            ran = (unit for unit in plan.units if step.outcomes.get(id(unit.module), "") is None)
+            fp8_layers = sum(len(unit.fp8_picks(self._host)) for unit in ran) if fp8 else 0
+            self._engine.status.note_blocks(self.report, step.outcomes.values(), fp8_layers)

@@ -1,51 +1,88 @@
-"""What the units of one denoising step share, and what they report back."""
+"""What the blocks of one denoising step share, and what they report back."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
 
-from ..base.options import Options
+import torch
+
+from ..graphs.cache import GraphCache
+from ..graphs.pacing import Pacer
 from ..guards.provenance import Provenance, Verdict
 from ..host import Host
+from ..host.jobs import Position
 from ..ops.channels_last import ChannelsLast
-from ..ops.int8 import Int8Step
+from ..ops.context import OperatorContext
 from ..regions.cache import Regions
 from ..regions.request import RunScope
-from ..torchutil.precision import Flags
-from .pacing import Pacer
-
-if TYPE_CHECKING:
-    from ..graphs.blocks import BlockGraphs
+from ..torchutil import precision
+from ..torchutil.arguments import Arguments
 
 
-@dataclass
-class Step:
+class BlockPolicy:
+    """May skip blocks, or forecast their results. It runs outside compiled code."""
+
+    def applies(self, position: Position) -> bool:
+        """A step that it leaves alone can be replayed whole."""
+        return False
+
+    def run_block(
+        self, position: Position, number: int, block: Callable[..., Any], arguments: Arguments
+    ) -> Any:
+        """Stands for a call of a region. They are numbered in the order of the model."""
+        return block(*arguments[0], **arguments[1])
+
+
+@dataclass(frozen=True, eq=False)
+class RunContext:
+    """What stays the same throughout a run."""
+
     host: Host
-    options: Options
     scope: RunScope
     regions: Regions
-    flags: Flags
-    fusions: tuple[str, ...]
-    int8: Int8Step
+    operators: OperatorContext
+    graphs: GraphCache
     pacer: Pacer
-    #: The channels-last operations, or the reason why there are none.
-    convolutions: ChannelsLast | str
-    #: By structure: whether its rewrite matched the host's own block.
-    verdicts: dict[object, Verdict]
-    usual_layout: bool  # other code looks at feature maps, so they leave each unit contiguous
-    release_optional_memory: Callable[
-        [], None
-    ]  # gives up all optional memory, for the rest of the run
-    #: Set if the step cannot be replayed whole, but its blocks can.
-    block_graphs: "BlockGraphs | None" = None
-    capturing: bool = False
-    #: No other code runs inside it, so what was true at its start stays true.
-    is_pure: bool = False
+    convolutions: Callable[[], ChannelsLast]  # raises `NoCode` if this run goes without them
+    verdicts: dict[object, Verdict]  # by structure: whether its rewrite matched the host's block
+    release_optional_memory: Callable[[], None]
+
+
+class Mode(Enum):
+    PURE = auto()  # no other code runs inside the step, so what was true at its start stays true
+    OPEN = auto()  # a patch may change anything at any time, so each block checks its own guards
+    CAPTURE = auto()  # a pure step once more, for a CUDA graph
+
+
+@dataclass(eq=False)
+class Step:
+    run: RunContext
+    mode: Mode
+    usual_layout: bool  # other code looks at feature maps, so they leave each block contiguous
+    position: Position | None = None  # if a policy applies to it
+    #: Above 0 if blocks are replayed singly: how much of the memory for a step's graphs each takes.
+    graph_share: float = 0.0
+    flags: precision.Flags = field(default_factory=precision.flags)
 
     counts: Counter[str] = field(default_factory=Counter)
     #: By the id of each block that ran: None, or why it ran the slower way.
     outcomes: dict[int, str | None] = field(default_factory=dict)
+    awaited: set[str] = field(default_factory=set)  # those reasons that end with the run
     provenances: set[Provenance] = field(default_factory=set)
-    #: Why a graph of this step would be unsafe, or would keep a slow path that is about to go.
+    #: Why a graph of this step would be unsafe, or would keep a slow way that is about to go.
     capture_blocker: str | None = None
+
+    @cached_property
+    def settings(self) -> Hashable:
+        """What decides which kernels are launched, apart from the arguments and the weights."""
+        operators = self.run.operators
+        inference = torch.is_inference_mode_enabled()
+        return self.flags, operators.options, operators.attention, inference
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether no block had its code yet."""
+        return bool(self.outcomes) and self.awaited.issuperset(self.outcomes.values())

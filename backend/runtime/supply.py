@@ -12,7 +12,7 @@ from ..torchutil.writes import can_watch, storage_start
 from ..weights import narrowing
 from ..weights.copies import WeightCopies, gains_from_repacking
 from ..weights.formats import Weight, hollow, rebuilt, tensors_of
-from .blocks import Bound, Region, Rewritten, Unit
+from .blocks import BoundWeights, Region, RewrittenBlock, Unit
 from .plan import Plan
 
 _MOST_TWICE = 32 * 2**20  # bytes that are in VRAM both as the host gave them and as our copy
@@ -27,17 +27,17 @@ class _Wanted(NamedTuple):
     lasts: bool = True  # without that buffer, the unit can still be held
 
 
-class Binding:
+class Supply:
     """One pass over some of a plan's units, while `host.weights.hold()` holds.
 
     A copy is made only of weights that `plan.origins` can watch for writes.
     """
 
-    def __init__(self, plan: Plan, host: Host, derived: WeightCopies) -> None:
-        self._origins, self._host, self._derived = plan.origins, host, derived
+    def __init__(self, plan: Plan, host: Host, copies: WeightCopies) -> None:
+        self._origins, self._host, self._copies = plan.origins, host, copies
         self._numbers = plan.numbers
         #: For each unit: its weights without their tensors; then those, and any derived one.
-        self._loans: dict[Unit, tuple[Sequence[Weight], list[Tensor]]] = {}
+        self._lent: dict[Unit, tuple[Sequence[Weight], list[Tensor]]] = {}
         self._to_move: list[_Wanted] = []
         self._to_repack: list[_Wanted] = []
 
@@ -53,7 +53,7 @@ class Binding:
                 self._copy(self._to_move)
         self._copy(self._to_move)
         self._copy(self._to_repack)
-        for unit, (like, tensors) in self._loans.items():
+        for unit, (like, tensors) in self._lent.items():
             unit.held = _bound(unit, like, tensors)
 
     def copy_in_fp8(self, units: Sequence[Unit]) -> None:
@@ -64,8 +64,8 @@ class Binding:
 
     def bind_in_fp8(self, units: Sequence[Unit]) -> None:
         for unit in units:
-            kept = self._derived.groups.get(self._numbers[unit])
-            unit.held = Bound(unit.structure, *kept) if kept else None
+            kept = self._copies.groups.get(self._numbers[unit])
+            unit.held = BoundWeights(unit.structure, *kept) if kept else None
 
     def _borrow(self, unit: Unit, repack: bool) -> None:
         slots = unit.structure.slots
@@ -74,7 +74,7 @@ class Binding:
             return
         tensors: list[Tensor] = []
         copied: list[Tensor] = []
-        self._loans[unit] = hollow(weights), tensors
+        self._lent[unit] = hollow(weights), tensors
         for slot, weight in zip(slots, weights, strict=True):
             copied += self._order_copies(unit, slot, weight, tensors, repack)
         pairs = zip(slots, weights, strict=True)
@@ -121,25 +121,25 @@ class Binding:
 
     def _copy(self, wanted: list[_Wanted]) -> None:
         places = [((self._numbers[it.unit], it.position), it.tensor) for it in wanted]
-        missing = self._derived.missing_bytes(places)
+        missing = self._copies.missing_bytes(places)
         if missing and not self._host.memory.find_room(missing):
             self._do_without(wanted)
         else:
             for it, (place, tensor) in zip(wanted, places, strict=True):
-                if it.unit in self._loans:
-                    _, tensors = self._loans[it.unit]
-                    tensors[it.position : it.position + 1] = [self._derived.copy(place, tensor)]
-            self._derived.fill()
+                if it.unit in self._lent:
+                    _, tensors = self._lent[it.unit]
+                    tensors[it.position : it.position + 1] = [self._copies.copy(place, tensor)]
+            self._copies.fill()
         wanted.clear()
 
     def _do_without(self, wanted: list[_Wanted]) -> None:
         for it in wanted:
             if not it.lasts:  # a graph would outlive it
-                self._loans.pop(it.unit, None)
+                self._lent.pop(it.unit, None)
 
     def _narrow(self, unit: Unit) -> None:
         host, number, slots = self._host, self._numbers[unit], unit.structure.slots
-        has_room = self._derived.groups.pop(number, None) is not None
+        has_room = self._copies.groups.pop(number, None) is not None
         self._origins.watch(unit, (), ())
         if unit.structure.problem is not None or not host.weights.is_steady(slots):
             return
@@ -151,8 +151,8 @@ class Binding:
             with host.weights.lend(slots) as lent:
                 weights = narrowing.narrowed(lent, picks)
                 sources = [*tensors_of(weights), *_derived(unit, tensors_of(lent))]
-                bound = _bound(unit, weights, self._derived.copy_at_once(number, sources))
-            self._derived.groups[number] = bound.given, bound.derived
+                bound = _bound(unit, weights, self._copies.copy_at_once(number, sources))
+            self._copies.groups[number] = bound.given, bound.derived
 
 
 def unbind(units: Sequence[Unit]) -> None:
@@ -168,20 +168,20 @@ def _has_gaps(unit: Unit, tensor: Tensor) -> bool:
 
 
 def _repacks(unit: Unit) -> bool:
-    return isinstance(unit, Rewritten) and unit.rewrite.derive is None
+    return isinstance(unit, RewrittenBlock) and unit.rewrite.derive is None
 
 
 def _derives(unit: Unit) -> bool:
-    return isinstance(unit, Rewritten) and unit.rewrite.derive is not None
+    return isinstance(unit, RewrittenBlock) and unit.rewrite.derive is not None
 
 
 def _derived(unit: Unit, tensors: Sequence[Tensor]) -> list[Tensor]:
-    if not isinstance(unit, Rewritten) or unit.rewrite.derive is None:
+    if not isinstance(unit, RewrittenBlock) or unit.rewrite.derive is None:
         return []
     (weight,) = (tensor for tensor in tensors if tensor.ndim == 4)
     return [unit.rewrite.derive(weight).to(weight.dtype)] if weight.dtype.itemsize > 1 else []
 
 
-def _bound(unit: Unit, like: Sequence[Weight], tensors: Sequence[Tensor]) -> Bound:
+def _bound(unit: Unit, like: Sequence[Weight], tensors: Sequence[Tensor]) -> BoundWeights:
     rest = iter(tensors)
-    return Bound(unit.structure, rebuilt(like, rest), next(rest, None))
+    return BoundWeights(unit.structure, rebuilt(like, rest), next(rest, None))

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ..base.status import ModelReport
+from ..base.status import ModelReport, Replay, State
 from ..runtime.engine import Engine
 
 
@@ -11,17 +11,18 @@ def report_for(
     engine: Engine, model: nn.Module, name: str, family: str, device: torch.device
 ) -> ModelReport:
     report = engine.state_of(model, name, family, device).report
-    report.kind, report.replay = "vae", "off: a VAE has no steps"
+    report.kind = "vae"
+    report.note_replay(Replay.OFF, "a VAE has no steps")
     return report
 
 
 def note_fast(report: ModelReport, stages: int, strips: int) -> None:
-    report.state, report.uncompiled = "compiled", {}
+    report.state, report.uncompiled = State.COMPILED, {}
     report.blocks = report.compiled_blocks = stages
     report.detail = f"it is large, and ran in {strips} strips" if strips else ""
 
 
 def note_eager(engine: Engine, report: ModelReport, reason: str) -> None:
-    report.state, report.compiled_blocks, report.detail = "uncompiled", 0, reason
+    report.state, report.compiled_blocks, report.detail = State.UNCOMPILED, 0, reason
     report.uncompiled = {reason: report.blocks}
     engine.status.say_once(f"the VAE ({report.name}) runs as it is: {reason}.")

@@ -17,7 +17,7 @@ from ..kernels import Kernels
 from ..model.classes import Classes
 from ..model.structure import Structure
 from ..runtime.engine import Engine
-from ..runtime.run import rules_everything_out
+from ..runtime.fallback import rules_everything_out
 from .coder import Coder, Outcome
 from .first_use import Trial
 from .rounding import Forward
@@ -102,12 +102,10 @@ class Speedup:
         usual = type(x) is Tensor and x.ndim == 4 + coder.video and x.shape[1] == coder.channels
         if not (isinstance(x, Tensor) and usual and x.numel()):
             raise Unsupported("its input is not of the usual kind")
-        convolutions = self._engine.convolutions(host.device)
-        if isinstance(convolutions, str):
-            raise Unsupported(convolutions)
+        kernels = self._engine.kernels.load(host.device)
         free = min(host.memory.free(), 2**60)
         room = free - reading.overhead(x.dtype)
-        run = partial(self._run, host, reading, convolutions.kernels, room)
+        run = partial(self._run, host, reading, kernels, room)
         trial = Trial(coder, self._decodes, x, lambda given: run(given).result, eager)
         kind = (reading.structure.key, x.device, trial.kind)
         self._check(host, reading, kind, trial)

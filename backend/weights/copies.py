@@ -10,7 +10,10 @@ from .formats import Weight
 
 
 class WeightCopies:
-    """The buffers outlive a run. Their contents do not: each new loan overwrites them."""
+    """The buffers outlive a run. Their contents do not: each new epoch overwrites them.
+
+    So a graph that reads them survives a change of LoRA.
+    """
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, Tensor] = {}

@@ -1,7 +1,8 @@
 """Turns a block's weights into the inputs of its compiled code, and into its part of the key.
 
 A weight that is unpacked, or left to the host, is no input. An operator finds it by its number when
-the code runs, so that code serves every such format, mix of formats and LoRA.
+the code runs, so that code serves every such format, mix of formats and LoRA. And no fp8 tensor
+reaches Triton on a card without that type.
 """
 
 from collections.abc import Sequence
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.fused import active_kernels
-from ..ops.library import define, holding
+from ..ops import context
+from ..ops.library import Holding, define
 from ..torchutil.arguments import Layout, densify
 from .formats import Hosted, Packed, Route, Weight, tensors_of
 
@@ -23,7 +24,7 @@ _ALIGNMENT = 16  # bytes; compiled kernels count on it
 
 
 class Weights:
-    """Worked out once a loan."""
+    """Worked out once for each set of tensors that the host lends."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         self.given = weights
@@ -38,12 +39,11 @@ class Weights:
         self.signature = "\n".join(self.lines)
         found_later = [w for w, t in zip(weights, self.traced, strict=True) if w is not t]
         self.addresses = tuple(t.data_ptr() for t in (*self.tensors, *tensors_of(found_later)))
-        self.host_calls = 0  # so far
         self._all_inputs = not found_later
 
     def active(self) -> AbstractContextManager[None]:
         """For as long as compiled code runs on them."""
-        return nullcontext() if self._all_inputs else holding(_current, self)
+        return nullcontext() if self._all_inputs else Holding(_current, self)
 
 
 def layout_text(layout: Layout) -> str:
@@ -73,14 +73,15 @@ def _as_traced(weight: Weight, number: int) -> Weight:
 
 
 def _find(number: int) -> Any:
-    weights = _current.get()
-    weights.host_calls += isinstance(weights.given[number], Hosted)
-    return weights.given[number]
+    weight = _current.get().given[number]
+    if isinstance(weight, Hosted) and (now := context.current.get()):
+        now.host_calls += 1
+    return weight
 
 
 def _unpacked(like: Tensor, number: int, shape: Sequence[int]) -> Tensor:
     weight = _find(number)
-    dense: Tensor = weight.dequantize(like.dtype, active_kernels(like.device))
+    dense: Tensor = weight.dequantize(like.dtype, context.kernels_or_references(like.device))
     # Compiled code takes the result for its own, and may use its memory again.
     shared = any(dense.data_ptr() == tensor.data_ptr() for tensor in weight.tensors())
     return dense.clone() if shared or dense.data_ptr() % _ALIGNMENT else dense.contiguous()

@@ -1,4 +1,7 @@
-"""Puts the large linear layers of a 16-bit model in fp8, with a scale for each output channel."""
+"""Puts the large linear layers of a 16-bit model in fp8, with a scale for each output channel.
+
+A block whose copy has no room is converted in each call, with the same result.
+"""
 
 import functools
 import re

@@ -1,9 +1,12 @@
 import shutil
+from contextlib import nullcontext
 
 import pytest
-import torch._inductor.config  # noqa: F401  (it reads CXX once, and some tests spoil that)
+import torch
+import torch._inductor.config  # it reads CXX once, and some tests spoil that
 
 from support import interpreted, toys
+from support.simulated_graphs import simulated_graphs
 from warmstart.compiler.queue import CompileQueue
 from warmstart.runtime.engine import Engine
 
@@ -32,6 +35,12 @@ def engine(tmp_path, queue):
 @pytest.fixture
 def warm_engine(tmp_path, queue, warm_folder):
     return Engine(shutil.copytree(warm_folder, tmp_path / "warm"), queue)
+
+
+@pytest.fixture(params=["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device_with_graphs(request):
+    with simulated_graphs() if request.param == "simulated" else nullcontext():
+        yield torch.device("cpu" if request.param == "simulated" else "cuda:0")
 
 
 @pytest.fixture

@@ -17,18 +17,18 @@ from torch import nn
 from plugin.nodes.host import ComfyHost
 from plugin.nodes.progress import Progress
 from support import quantised
+from support.toys import operator_context
 from support.workflows import error
-from warmstart.base.options import FUSIONS
-from warmstart.base.status import Status
+from warmstart.base.options import FUSIONS, Options
 from warmstart.compiler import serialize
 from warmstart.compiler.passes.marks import marking
 from warmstart.compiler.trace import trace
-from warmstart.compiler.trace_input import TraceInput
 from warmstart.model.classes import Classes
 from warmstart.model.structure import Structure
 from warmstart.ops import fused
 from warmstart.ops.callouts import Exchange
-from warmstart.regions.request import Request
+from warmstart.regions.progress import CompileProgress
+from warmstart.regions.request import Request, RunScope
 from warmstart.torchutil.arguments import Call
 from warmstart.weights import narrowing
 from warmstart.weights.inputs import Weights
@@ -136,10 +136,10 @@ def traced(name, fusions, in_fp8=False, stored=None):
         kwargs["transformer_options"] = {}
     prepared = host.code.block_arguments(block, ((), kwargs), Exchange())
     request = Request(
-        structure, prepared, weights, host=host, classes=classes, flags=(), run=None,
-        fusions=fusions,
+        structure, prepared, weights, host=host, classes=classes, flags=(),
+        run=RunScope(Options(), fusions, CompileProgress(), 0),
     )  # fmt: skip
-    nodes = trace(TraceInput(request)).job["nodes"]
+    nodes = trace(request.trace_input()).job["nodes"]
     with weights.active():
         inputs = [*(x.clone() for x in request.call.tensors), *weights.tensors]
         result = serialize.run(nodes, inputs)
@@ -225,14 +225,14 @@ def test_card_without_fp8_gets_code_in_which_no_tensor_is_fp8(monkeypatch):
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
-def test_neighbouring_weights_make_one_product_with_the_same_bits(order):
+def test_neighbouring_weights_make_one_product_with_the_same_bits(order, tmp_path):
     x, together = tokens(9).round(), torch.randn(3, WIDTH, WIDTH).round() / 8
-    weights, state = [together[index] for index in order], fused.Fused(None, Status())
+    weights, state = [together[index] for index in order], operator_context(tmp_path)
     expected = fused.PROJECT_AND_ATTEND(x, None, [w.clone() for w in weights], 2, None)
     with state.active():
         for _ in range(2):
             assert torch.equal(fused.PROJECT_AND_ATTEND(x, None, weights, 2, None), expected)
-    assert list(state.same_bits.values()) == [True]
+    assert list(state.tuner.same_bits.values()) == [True]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])

@@ -38,7 +38,7 @@ def calls(capability, dtype):
     """Each kernel's name and arguments, in the largest forms that models give it."""
     from warmstart.kernels.quantised.gguf_blocks import BlockType
     from warmstart.kernels.quantised.rounding import Rows, RowStep
-    from warmstart.ops import attention, int8
+    from warmstart.ops import attention_backends, int8
 
     def zeros(*shape, dtype=dtype):
         return torch.zeros(shape, dtype=dtype)
@@ -54,7 +54,7 @@ def calls(capability, dtype):
     for halves in (False, True):
         matrices = zeros(1, 9, 64, 2, 2, dtype=torch.float32)
         yield "rope", ([zeros(1, 9, 40, 128)], [zeros(5120)], 1e-6, matrices, halves)
-    for width in attention.own_heads(divmod(capability, 10)):
+    for width in attention_backends.own_heads(divmod(capability, 10)):
         yield "attend", (*[zeros(2, 77, 8, width)] * 3, 1.0)
     wide, tokens, gain = zeros(32, 12288), zeros(32, 3072), zeros(1, 3072, dtype=torch.float32)
     if capability >= 89:  # ComfyUI multiplies in fp8 on no other card, and neither do we

@@ -9,6 +9,8 @@ from torch import nn
 from warmstart.base.options import Options
 from warmstart.host import Host
 from warmstart.model.families import Family
+from warmstart.ops.context import OperatorContext
+from warmstart.runtime.engine import Engine
 from warmstart.runtime.run import Run
 
 WIDTH = 16
@@ -237,11 +239,31 @@ def tokens(*sizes, device="cpu", seed=0):
 class Session:
     """One sampling run. Calling it is one step; `counted` is what that step added."""
 
-    def __init__(self, engine, model, *, host=None, family=None, disabled=(), **options):
+    def __init__(
+        self,
+        engine,
+        model,
+        *,
+        host=None,
+        family=None,
+        disabled=(),
+        policy=None,
+        attention=None,
+        **options,
+    ):
         self.engine, self.model = engine, model
         host = host or ToyHost(next(model.parameters()).device)
         options = Options(disabled=frozenset(disabled), **options)
-        self.run = Run(engine, model, family or Family(), host, options, "Toy")
+        self.run = Run(
+            engine,
+            model,
+            family or Family(),
+            host,
+            options,
+            "Toy",
+            policy=policy,
+            attention=attention,
+        )
         self.report = self.run.report
 
     def __call__(self, *args, **kwargs):
@@ -256,3 +278,9 @@ class Session:
 
     def __exit__(self, *_):
         self.run.close()
+
+
+def operator_context(folder, **settings):
+    """As a run would make it, with a store in `folder`."""
+    engine = Engine(folder)
+    return OperatorContext(engine.kernels, engine.tuner, Options(), **settings)

@@ -432,7 +432,7 @@ def test_step_with_a_scaled_lora_runs_no_code_that_would_rule_out_a_capture(monk
     pair.compare(call=denoise)
 
     def recorded(run, *args):
-        recorder = Recorder(args[-2].host, ())
+        recorder = Recorder(args[-2].run.host, ())
         try:
             return recorder.call(launch, run, *args)
         finally:

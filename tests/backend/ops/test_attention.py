@@ -1,12 +1,14 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from support.toys import operator_context
 from support.workflows import error
-from warmstart.ops import attention
+from warmstart.ops import attention, tuning
 from warmstart.store.store import Store
 from warmstart.torchutil import attention_kernels
 from warmstart.torchutil.devices import stall
@@ -109,18 +111,18 @@ def test_operator_sets_no_flag_of_the_process(monkeypatch):
 
 @pytest.mark.gpu
 def test_fastest_kernel_is_measured_once_ever(tmp_path, monkeypatch):
-    def attend(tuner, length):
+    def attend(context, length):
         q, k, v = (heads(8, length, torch.float16, "cuda", 64) for _ in range(3))
-        with tuner.active(), attention.redirected():
+        with context.active(), attention.redirected():
             result = F.scaled_dot_product_attention(q, k, v)
         assert error(result, F.scaled_dot_product_attention(q.float(), k.float(), v.float())) < 1e-3
-        return tuner.choices
+        return context.tuner.choices
 
-    first = attend(attention.AttentionTuner(Store(tmp_path)), 2048)
-    monkeypatch.delattr(attention.tuning, "fastest")
-    monkeypatch.delattr(attention, "_build_both_kernels")
+    first = attend(operator_context(tmp_path), 2048)
+    monkeypatch.delattr(tuning, "_microseconds")
+    monkeypatch.setattr(attention, "_build_both_kernels", lambda *_: 1 / 0)
     assert len(first) == 1
-    assert attend(attention.AttentionTuner(Store(tmp_path)), 3001) == first
+    assert attend(operator_context(tmp_path), 3001) == first
 
 
 @pytest.mark.gpu
@@ -131,5 +133,6 @@ def test_one_call_that_is_held_up_does_not_cost_a_kernel_its_place(tmp_path):
         stall(milliseconds=200 * (next(calls) == 2) if name == "efficient" else 20)
         return q
 
-    tuner = attention.AttentionTuner(Store(tmp_path))
-    assert tuner.choose(q, q, masked=False, own=False, run=run) == "efficient"
+    candidates = {name: tuning.Candidate(partial(run, name)) for name in BACKENDS}
+    question = tuning.Question("attention", q.device, "any")
+    assert tuning.Tuner(Store(tmp_path)).choose(question, candidates) == "efficient"

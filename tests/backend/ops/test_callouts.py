@@ -141,20 +141,19 @@ def test_block_that_runs_out_of_memory_is_finished_eagerly(step):
     assert (step.counted["compiled_calls"], step.counted["eager_calls"]) == (1, 1)
 
 
-@pytest.mark.gpu
-def test_blocks_are_replayed_in_pieces_around_a_patch(engine):
-    gpu = torch.device("cuda", 0)
-    model, family = Stack(toys.PatchedTwice, depth=3).to(gpu), Family("toy", replayable=True)
+def test_blocks_are_replayed_in_pieces_around_a_patch(engine, device_with_graphs):
+    device = device_with_graphs
+    model, family = Stack(toys.PatchedTwice, depth=3).to(device), Family("toy", replayable=True)
 
     def pooling(seen):
         return lambda y: seen.append(y) or (y.mean(1, keepdim=True) if len(seen) == 4 else y)
 
-    with Session(engine, model, host=SplittingHost(gpu), family=family) as step:
+    with Session(engine, model, host=SplittingHost(device), family=family) as step:
         for seed, make_patch in enumerate([keeping] * 4 + [pooling]):
-            ours, theirs, x = [], [], tokens(device=gpu, seed=seed)
+            ours, theirs, x = [], [], tokens(device=device, seed=seed)
             result, expected = step(x, make_patch(ours)), model(x, make_patch(theirs))
             torch.testing.assert_close((result, ours), (expected, theirs), atol=1e-3, rtol=1e-3)
-            assert step.counted["block_replays"] == [0, 3, 3, 3, 2][seed], engine.snapshot()
-    assert step.report.graphs == 1
+            assert step.counted["block_replays"] == [0, 0, 3, 3, 1][seed], engine.snapshot()
+    assert step.report.graphs == 3
     engine.release(model)
     assert step.report.graphs == 0

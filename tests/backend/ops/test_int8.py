@@ -3,25 +3,27 @@
 import pytest
 import torch
 
+from support.toys import operator_context
 from support.workflows import error
 from warmstart import kernels
 from warmstart.kernels.quantised.rounding import Rows
 from warmstart.ops import int8, tuning
-from warmstart.store.store import Store
 from warmstart.torchutil.devices import stall
 
 pytestmark = pytest.mark.gpu
 
 
-def multiply(folder, host, own=kernels.load):
+def multiply(folder, host, product=None):
     """The result's error, and the step."""
     torch.manual_seed(0)
     x = torch.randn(2, 700, 1024, device="cuda", dtype=torch.bfloat16)
     weight = torch.randint(-127, 128, (512, 1024), device="cuda", dtype=torch.int8)
     scales = torch.rand(512, 1, device="cuda") / 1000
     exact = int8.LINEAR(x, weight, scales, None, 256)
-    step = int8.Int8Step(int8.Int8Tuner(Store(folder), own), host(exact), own_kernels=True)
-    (result,) = step.run(Rows(x), int8.Layers([weight], [scales], [], 256))
+    step = operator_context(folder, host_int8=host(exact))
+    if product is not None:
+        step.own_kernels = lambda device: kernels.load(device)._replace(int8_product=product)
+    (result,) = int8.multiply(step, Rows(x), int8.Layers([weight], [scales], [], 256))
     return error(result, exact), step
 
 
@@ -38,14 +40,11 @@ def test_the_faster_is_chosen_and_the_store_keeps_the_choice(tmp_path, monkeypat
     assert 0 < distance < 2e-2 and step.host_calls == 0
     monkeypatch.setattr(int8, "_HEAD_START", 0)
     assert multiply(tmp_path / "b", instant)[1].host_calls == 1
-    monkeypatch.delattr(tuning, "fastest")
+    monkeypatch.delattr(tuning, "_microseconds")
     assert multiply(tmp_path / "a", instant)[1].host_calls == 0
 
 
 def test_kernel_with_a_wrong_result_is_never_chosen(tmp_path):
-    def wrong(device):
-        loaded = kernels.load(device)
-        return loaded._replace(int8_product=lambda *args: -loaded.int8_product(*args))
-
-    distance, step = multiply(tmp_path, slow, wrong)
+    right = kernels.load(torch.device("cuda", 0)).int8_product
+    distance, step = multiply(tmp_path, slow, lambda *args: -right(*args))
     assert (distance, step.host_calls) == (0, 1)

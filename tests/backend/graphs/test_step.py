@@ -1,6 +1,7 @@
 import pytest
 
-from warmstart.graphs.steps import Payoff, judge
+from warmstart.graphs.cache import Payoff
+from warmstart.graphs.step import judge
 
 
 @pytest.mark.parametrize(

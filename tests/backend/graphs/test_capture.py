@@ -1,3 +1,5 @@
+"""What only a real capture can show. `test_cache` has the logic around it."""
+
 import ctypes
 import os
 import queue
@@ -7,34 +9,25 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from support import CHECKOUT, toys
+from support.simulated_graphs import session, warm_up
 from support.toys import Session, Stack, ToyHost, tokens
-from warmstart.graphs import capture, steps
-from warmstart.model.families import Family
+from warmstart.graphs import capture
+from warmstart.graphs import step as step_graphs
+from warmstart.graphs.cache import Payoff
 from warmstart.threads import garbage, hold
 from warmstart.torchutil import devices
 
 pytestmark = pytest.mark.gpu
 INNER = "IN_PROCESS_OF_ITS_OWN" in os.environ
 GPU = torch.device("cuda", 0)
-REPLAYABLE = Family("toy", (toys.Block, toys.Attending), replayable=True)
-
-
-def session(engine, model, host=None, disabled=("regions",)):
-    return Session(engine, model, host=host, family=REPLAYABLE, disabled=disabled)
-
-
-def warm_up(step, x):
-    for _ in range(3):
-        result = step(x)
-    assert step.counted["replays"] == 1, step.report.replay
-    return result
 
 
 def assert_context_is_healthy():
@@ -48,14 +41,13 @@ def assert_context_is_healthy():
     assert torch.cuda.memory_allocated() < before + 2**26
 
 
-def test_compiled_regions_replay_on_new_inputs(engine):
+def test_attention_is_replayed_on_new_inputs(engine):
     model = Stack(toys.Attending).to(GPU)
     with session(engine, model, disabled=()) as step:
         warm_up(step, tokens(device=GPU))
         x = tokens(device=GPU, seed=1)
         torch.testing.assert_close(step(x), model(x), atol=1e-4, rtol=1e-4)
-    assert step.report.compiled_blocks == 2
-    assert engine.snapshot()["counters"]["compiles"] == 1
+    assert (step.report.compiled_blocks, step.counted["replays"]) == (2, 1)
 
 
 def test_stored_kernels_are_not_tuned_again(engine, monkeypatch):
@@ -65,77 +57,6 @@ def test_stored_kernels_are_not_tuned_again(engine, monkeypatch):
     with session(engine, Stack().to(GPU), disabled=()) as step:
         step(tokens(8, 4096, device=GPU))
     assert step.counted["compiled_calls"] == 2, step.report
-
-
-def test_a_result_survives_the_next_replay(engine):
-    model = Stack().to(GPU)
-    with session(engine, model) as step:
-        first = warm_up(step, tokens(device=GPU))
-        step(tokens(device=GPU, seed=1))
-    torch.testing.assert_close(first, model(tokens(device=GPU)))
-
-
-def test_graph_is_kept_for_the_next_run(engine):
-    model, x = Stack().to(GPU), tokens(device=GPU)
-    with session(engine, model) as step:
-        warm_up(step, x)
-    with session(engine, model) as step:
-        step(x)
-    assert step.counted["replays"] == 1
-
-
-def move_weight(model, monkeypatch):
-    model.blocks[0].up.weight.data = model.blocks[0].up.weight * 2
-
-
-CHANGES = {
-    "moved weight": move_weight,
-    "attribute": lambda model, patch: setattr(model.blocks[1], "strength", 0.5),
-    "global": lambda model, patch: patch.setattr(toys, "GAIN", 3.0),
-    "block hook": lambda model, patch: model.blocks[0].register_forward_hook(lambda m, i, o: -o),
-    "inner hook": lambda model, patch: model.blocks[0].up.register_forward_hook(lambda m, i, o: -o),
-    "function": lambda model, patch: patch.setattr(toys, "activation", lambda x: x.sin()),
-    "new block": lambda model, patch: model.blocks.append(
-        toys.Block().to(GPU).requires_grad_(False)
-    ),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_replay_never_hides_a_change(engine, monkeypatch, change):
-    model, x = Stack().to(GPU), tokens(device=GPU)
-    with session(engine, model) as step:
-        before = warm_up(step, x)
-        CHANGES[change](model, monkeypatch)
-        for _ in range(4):
-            torch.testing.assert_close(step(x), model(x))
-    assert not torch.allclose(before, model(x))
-
-
-def test_no_replay_while_the_weights_are_not_resident(engine):
-    class Evicting(ToyHost):
-        resident = True
-
-        def hold(self):
-            return nullcontext(0 if self.resident else None)
-
-    model, x, host = Stack().to(GPU), tokens(device=GPU), Evicting(GPU)
-    with session(engine, model, host) as step:
-        warm_up(step, x)
-        host.resident = False
-        torch.testing.assert_close(step(x), model(x))
-        assert step.counted["replays"] == step.report.graphs == 0
-
-
-def test_graphs_give_way_under_pressure(engine):
-    model, x, host = Stack().to(GPU), tokens(device=GPU), ToyHost(GPU)
-    with session(engine, model, host) as step:
-        warm_up(step, x)
-        host.memory.free = lambda: 2**28
-        for _ in range(3):
-            torch.testing.assert_close(step(x), model(x))
-        assert step.report.graphs == 0
-        assert step.report.replay == "off: VRAM is short"
 
 
 @torch.inference_mode()
@@ -301,7 +222,7 @@ class Lingering(ToyHost):
 @pytest.fixture
 def untimed(monkeypatch):
     """The other thread decides how long things take."""
-    monkeypatch.setattr(steps, "judge", lambda *_: steps.Payoff.NOW)
+    monkeypatch.setattr(step_graphs, "judge", lambda *_: Payoff.NOW)
     monkeypatch.setattr(hold, "_PATIENCE", 5.0)
 
 
@@ -404,7 +325,8 @@ def test_python_stays_within_a_block_of_a_long_step(engine):
 )
 def test_in_a_process_of_its_own(allocator, selection):
     env = {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{allocator}", "IN_PROCESS_OF_ITS_OWN": "1"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__, "-k", selection]
+    files = [__file__, Path(__file__).with_name("test_cache.py"), "-m", "gpu"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *files, "-k", selection]
     inner = subprocess.run(
         command, cwd=CHECKOUT, env=os.environ | env, capture_output=True, text=True
     )

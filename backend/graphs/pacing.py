@@ -2,8 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -26,10 +24,12 @@ class Pacer:
         if self._on_gpu:  # asking for it costs as much as all else that is done for a block
             self._stream = torch.cuda.current_stream(self._device)
 
-    @contextmanager
-    def paced(self) -> Iterator[None]:
-        """Wraps the launch of a block or a replay."""
-        yield
+    def drain(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
+
+    def keep_close(self) -> None:
+        """Call it after the launch of a block or a replay."""
         if not self._on_gpu:
             return
         event = torch.cuda.Event(enable_timing=True)
