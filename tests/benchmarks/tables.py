@@ -1,0 +1,279 @@
+"""Writes the manual's tables and charts from the results in docs/benchmarks/.
+
+    python dev.py benchmark tables
+
+A file there is named KIND-LABEL.json, and holds what a benchmark wrote to its `--out`. Its tables
+go between `<!-- KIND -->` and `<!-- end -->` on a page. No table mixes two files or two machines.
+"""
+
+import json
+import re
+from typing import NamedTuple
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from support import CHECKOUT
+
+RESULTS = CHECKOUT / "docs" / "benchmarks"
+PAGES = (CHECKOUT / "README.md", CHECKOUT / "docs" / "benchmarks.md")
+HEADLINE_LABEL = "h100"  # the README shows the `steps` and `formats` files with this label
+HEADLINE_MODELS = ("sd15", "sdxl", "wan21", "qwen", "flux_dev")
+HEADLINE_FORMATS = ("bf16", "scaled", "convrot", "gguf_q8", "gguf_q4k")
+TIMES = "\N{MULTIPLICATION SIGN}"
+MODELS = {
+    "sd15": "SD1.5", "sdxl": "SDXL", "flux": "Flux", "flux_dev": "Flux", "wan21": "Wan 1.3B",
+    "qwen": "Qwen-Image", "z_image": "Z-Image", "kontext": "Kontext",
+    "sd35_medium": "SD3.5 Medium", "sd35_large": "SD3.5 Large",
+}  # fmt: skip
+FORMATS = {
+    "bf16": "16-bit", "scaled": "scaled fp8", "convrot": "int8 ConvRot",
+    "gguf_q8": "GGUF Q8_0", "gguf_q4k": "GGUF Q4_K",
+}  # fmt: skip
+PEERS = {
+    "stock": "TorchCompileModel", "blocks": "by block", "cuda-graphs": "whole model",
+    "max-autotune": "max-autotune",
+}  # fmt: skip
+CONTENDERS = {"eager": "ComfyUI", **PEERS, "warmstart": "Warmstart"}
+
+
+class Run(NamedTuple):
+    name: str
+    machine: dict
+    results: dict
+
+    def caption(self):
+        gpu = self.machine["gpu"].removeprefix("NVIDIA ")
+        versions = [
+            f"{name} {self.machine[name].partition('+')[0]}"
+            for name in ("torch", "ComfyUI", "Warmstart")
+            if name in self.machine
+        ]
+        return f"{', '.join([gpu, *versions])}. {self.machine.get('note', '')}".strip()
+
+
+def runs(pattern):
+    for path in sorted(RESULTS.glob(f"{pattern}.json")):
+        results = json.loads(path.read_bytes())
+        if "machine" in results:
+            yield Run(path.stem, results.pop("machine"), results)
+            continue
+        # `steps` adds to its file, so each model names its own machine.
+        by_machine = {}
+        for model, rows in results.items():
+            machine = rows.pop("machine")
+            name = f"{path.stem}-{len(by_machine) + 1}" if by_machine else path.stem
+            run = by_machine.setdefault(json.dumps(machine), Run(name, machine, {}))
+            run.results[model] = rows
+        yield from by_machine.values()
+
+
+def table(rows):
+    """Each row maps headings to cells. None was not measured, and an empty column is left out."""
+    headings = dict.fromkeys(heading for row in rows for heading in row)
+    shown = [heading for heading in headings if any(row.get(heading) for row in rows)]
+    lines = [shown, *([row.get(heading) or "" for heading in shown] for row in rows)]
+    header, *body = ("| " + " | ".join(cells) + " |" for cells in lines)
+    return "\n".join([header, "|---" * len(shown) + "|", *body])
+
+
+def number(value, form=".1f"):
+    return None if value is None else format(value, form)
+
+
+def milliseconds(value):
+    return value and number(value, ".1f" if value < 100 else ".0f")
+
+
+def gain(before, after):
+    return before and after and f"{before / after:.2f}{TIMES}"
+
+
+def change(before, after, field, form):
+    if field in before and field in after:
+        return f"{before[field]:{form}} → {after[field]:{form}}"
+    return None
+
+
+def wall_ms(figures):
+    return figures.get("wall_ms") or figures.get("step_ms")
+
+
+def step_time(figures):
+    wall, gpu = milliseconds(wall_ms(figures)), milliseconds(figures.get("gpu_ms"))
+    return f"{wall} ({gpu})" if wall and gpu else wall
+
+
+def steps(run):
+    for model, rows in run.results.items():
+        ours = rows.get("warmstart", {})
+        yield {
+            "ms a step": MODELS.get(model, model),
+            **{title: step_time(rows.get(name, {})) for name, title in CONTENDERS.items()},
+            "difference": number(ours.get("from_eager"), ".1%"),
+        }
+
+
+def parts(run):
+    for model, rows in run.results.items():
+        if left_out := [name for name in rows if name.startswith("without ")]:
+            yield {
+                "ms a step": MODELS.get(model, model),
+                "default": step_time(rows["warmstart"]),
+                "in fp8": step_time(rows.get("fp8", {})),
+                **{f"`{name.split()[1]}`": step_time(rows[name]) for name in left_out},
+            }
+
+
+def formats(run):
+    for stored, rows in run.results.items():
+        for suffix, title in (("", FORMATS.get(stored, stored)), (", a LoRA", "with a LoRA")):
+            stock, ours = (rows.get(name + suffix, {}) for name in ("stock", "warmstart"))
+            if wall_ms(ours):
+                peers = {t: step_time(rows.get(f"peer: {n}{suffix}", {})) for n, t in PEERS.items()}
+                yield {
+                    "ms a step (GPU time)": title,
+                    "ComfyUI": step_time(stock),
+                    **peers,
+                    "Warmstart": step_time(ours),
+                    "peak MiB": change(stock, ours, "peak_mib", "d"),
+                    "LoRA change, s": change(stock, ours, "switch_s", ".2f"),
+                    "difference": number(ours.get("from_stock"), ".1%"),
+                }
+
+
+def first_image(run):
+    titles = {
+        "eager": "ComfyUI", "empty": "first job", "second_image": "second", "third_image": "third",
+        "restart": "after a restart", "compiled_after": "compiled after",
+    }  # fmt: skip
+    for model in filter(MODELS.__contains__, run.results):
+        seconds = {title: number(run.results[model].get(name)) for name, title in titles.items()}
+        yield {"seconds": MODELS[model], **seconds}
+
+
+def switching(run):
+    for name, rows in run.results["loras"].items():
+        model, room = name.split(", ")
+        yield {
+            "seconds added": MODELS[model] + ", no room for copies" * (room != "room"),
+            "Load LoRA": number(rows.get("eager", {}).get("added_seconds"), ".2f"),
+            "Switch LoRA": number(rows["warmstart"]["added_seconds"], ".2f"),
+            "copies, MiB": number(rows["warmstart"]["pristine_mib"], ".0f"),
+        }
+
+
+def vae(run):
+    titles = {"eager": "ComfyUI", "torch.compile": "torch.compile", "warmstart": "Warmstart"}
+    for job, rows in run.results["device"].items():
+        yield {
+            "ms": job,
+            **{title: milliseconds(rows.get(name, {}).get("ms")) for name, title in titles.items()},
+            "peak MiB": change(rows["eager"], rows["warmstart"], "peak_mib", "d"),
+        }
+
+
+def pipeline(run):
+    titles = {"eager": "diffusers", "compile_repeated_blocks": "by block", "warmstart": "Warmstart"}
+    for size, rows in run.results.items():
+        if re.fullmatch(r"\d+x\d+", size):
+            warm = {name: rows[f"{name}, warm"] for name in titles}
+            yield {
+                "steps a second": size,
+                **{title: number(warm[name]["steps_a_second"]) for name, title in titles.items()},
+                "peak MiB": change(warm["eager"], warm["warmstart"], "peak_mib", "d"),
+            }
+
+
+KINDS = {
+    rows.__name__: rows for rows in (steps, parts, formats, first_image, switching, vae, pipeline)
+}
+
+
+def headline():
+    chosen = [*runs(f"steps-{HEADLINE_LABEL}"), *runs(f"formats-{HEADLINE_LABEL}")]
+    cards = {run.machine["gpu"] for run in chosen}
+    if len(cards) != 1:
+        raise ValueError(f"The files labelled {HEADLINE_LABEL} must be from one card, not {cards}.")
+    results = {name: rows for run in chosen for name, rows in run.results.items()}
+    # `formats` also has the GPU time, so its row for 16-bit Flux replaces that of `steps`.
+    files = {f"{MODELS[name]}, 16-bit": (name, "eager") for name in HEADLINE_MODELS}
+    files |= {f"Flux, {FORMATS[n]}": (n, "stock") for n in HEADLINE_FORMATS if n in results}
+    rows = []
+    for title, (name, baseline) in files.items():
+        stock, ours = (results.get(name, {}).get(row, {}) for row in (baseline, "warmstart"))
+        if wall_ms(stock) and wall_ms(ours):
+            rows.append({
+                f"ms a step on an {min(cards).split()[1]}": title,
+                "ComfyUI": milliseconds(wall_ms(stock)),
+                "Warmstart": milliseconds(wall_ms(ours)),
+                "gain": gain(wall_ms(stock), wall_ms(ours)),
+                "gain over GPU time": gain(stock.get("gpu_ms"), wall_ms(ours)),
+            })  # fmt: skip
+    return table(rows)
+
+
+def compared(run):
+    """The step times of each model that also ran under another compiler."""
+    return {
+        MODELS.get(model, model): {
+            title: time for name, title in CONTENDERS.items() if (time := wall_ms(rows.get(name, {})))
+        }
+        for model, rows in run.results.items()
+        if any(wall_ms(rows.get(name, {})) for name in PEERS)
+    }
+
+
+def draw(run, file):
+    models = compared(run)
+    heights = [len(times) + 1 for times in models.values()]
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "warmstart", "font.size": 9}):
+        figure = Figure(figsize=(7.5, 0.22 * sum(heights) + 0.5), layout="constrained")
+        plots = figure.subplots(len(models), height_ratios=heights, squeeze=False)[:, 0]
+        for plot, (title, times) in zip(plots, models.items(), strict=True):
+            colours = ["#d9541e" if label == "Warmstart" else "#a9b1ba" for label in times]
+            bars = plot.barh(list(times), list(times.values()), color=colours)
+            plot.bar_label(bars, list(map(milliseconds, times.values())), padding=3)
+            plot.set_title(title, loc="left", fontsize=10, fontweight="bold")
+            plot.set(xticks=[], xlim=(0, 1.12 * max(times.values())), frame_on=False)
+            plot.tick_params(length=0)
+            plot.invert_yaxis()
+        figure.supxlabel(f"Milliseconds a step. {run.caption()}", fontsize=10)
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+
+
+def charts():
+    return {RESULTS / f"{run.name}.svg": run for run in runs("steps-*") if compared(run)}
+
+
+def section(kind):
+    if kind == "headline":
+        return headline()
+    blocks = []
+    for run in runs(f"{kind}-*"):
+        blocks += [run.caption(), table(list(KINDS[kind](run)))]
+        if kind == "steps" and compared(run):
+            blocks.append(f"![The same as bars](benchmarks/{run.name}.svg)")
+    return "\n\n".join(blocks)
+
+
+def filled(text):
+    return re.sub(
+        r"<!-- (\w+) -->\n.*?<!-- end -->",
+        lambda match: f"<!-- {match[1]} -->\n{section(match[1])}\n<!-- end -->",
+        text,
+        flags=re.DOTALL,
+    )
+
+
+def main():
+    for page in PAGES:
+        page.write_text(filled(page.read_text("utf-8")), "utf-8", newline="\n")
+    for old in RESULTS.glob("*.svg"):
+        old.unlink()
+    for path, run in charts().items():
+        draw(run, path)
+
+
+if __name__ == "__main__":
+    main()
