@@ -9,8 +9,8 @@ import pytest
 from benchmarks import tables
 
 from support import CHECKOUT, comfyui_path
-from warmstart.options import PARTS
-from warmstart.status import COUNTERS
+from warmstart.base.options import PARTS
+from warmstart.base.status import COUNTERS
 
 MANUAL = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 PAGES = [*MANUAL, CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("web/docs/*/en.md"))]
@@ -21,6 +21,8 @@ NODE_ID, ROUTE = r"\bWarmstart[A-Z]\w+", r"(?:GET|POST) /warmstart/([\w/]+)"
 CODE = r"(?s)```.*?```|`[^`]+`"
 #: Names that other programs read, and that our source therefore never spells.
 FOREIGN = {"CUDA_VISIBLE_DEVICES"}
+#: Warmstart sets these for its own child processes. No user does.
+PRIVATE = {"WARMSTART_TURNS", "WARMSTART_WORKER_PATH"}
 
 each_page = pytest.mark.parametrize(
     "page", PAGES, ids=lambda page: page.relative_to(CHECKOUT).as_posix()
@@ -109,7 +111,7 @@ def test_options_variables_node_ids_and_routes_exist(page):
     options = set(re.findall(OPTION, ours + read(comfyui_path() / "comfy" / "cli_args.py")))
     assert set(re.findall(OPTION, text)) <= options
     assert set(re.findall(VARIABLE, text)) <= set(re.findall(VARIABLE, ours)) | FOREIGN
-    assert set(re.findall(NODE_ID, text)) <= set(texts())
+    assert set(re.findall(NODE_ID, text)) <= set(re.findall(NODE_ID, source(PRODUCT)))
     assert set(re.findall(ROUTE, text)) <= {it.removeprefix("/warmstart/") for it in texts()}
 
 
@@ -122,7 +124,7 @@ def test_every_public_name_is_in_the_manual():
     ours = source(("backend/**/*.py", "nodes/**/*.py"))
     nodes = {folder.name for folder in CHECKOUT.glob("web/docs/*")}
     options = set(re.findall(r'add(?:_argument)?\(\s*"(--[a-z-]+)"', ours))
-    variables = set(re.findall(r'"(WARMSTART_[A-Z_]+)"', ours))
+    variables = set(re.findall(r'"(WARMSTART_[A-Z_]+)"', ours)) - PRIVATE
     assert nodes and options and variables
     shown = set(re.findall(r"[\w-]+", "\n".join(map(read, MANUAL))))
     assert {*nodes, *options, *variables, *PARTS, *COUNTERS} <= shown

@@ -86,7 +86,7 @@ def milliseconds(value):
 
 
 def gain(before, after):
-    return before and after and f"{before / after:.2f}{TIMES}"
+    return before and after and f"{before / after:.1f}{TIMES}"
 
 
 def change(before, after, field, form):
@@ -121,6 +121,7 @@ def parts(run):
                 "ms a step": MODELS.get(model, model),
                 "default": step_time(rows["warmstart"]),
                 "in fp8": step_time(rows.get("fp8", {})),
+                "its difference": number(rows.get("fp8", {}).get("from_eager"), ".1%"),
                 **{f"`{name.split()[1]}`": step_time(rows[name]) for name in left_out},
             }
 
@@ -215,13 +216,12 @@ def headline():
 
 def compared(run):
     """The step times of each model that also ran under another compiler."""
-    return {
-        MODELS.get(model, model): {
-            title: time for name, title in CONTENDERS.items() if (time := wall_ms(rows.get(name, {})))
-        }
-        for model, rows in run.results.items()
-        if any(wall_ms(rows.get(name, {})) for name in PEERS)
-    }
+    models = {}
+    for model, rows in run.results.items():
+        times = {name: wall_ms(rows.get(name, {})) for name in CONTENDERS}
+        if any(times[name] for name in PEERS):
+            models[MODELS.get(model, model)] = {CONTENDERS[n]: ms for n, ms in times.items() if ms}
+    return models
 
 
 def draw(run, file):
