@@ -1,4 +1,4 @@
-"""Moves entries between stores as one zip file. docs/store.md describes the format."""
+"""Moves entries between stores as one zip file. docs/reference.md describes the format."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Reads an entry's manifest, and puts it in words. docs/store.md lists its fields."""
+"""Reads an entry's manifest, and puts it in words. docs/reference.md lists its fields."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Keeps compiled regions and tuning choices on disk. docs/store.md describes the format.
+"""Keeps compiled regions and tuning choices on disk. docs/reference.md describes the format.
 
 Nothing here imports torch, so that the command works where torch does not.
 """

@@ -2,7 +2,7 @@
 
     python dev.py benchmark [--models sd15 sdxl flux] [--out results.json]
 
-It needs one NVIDIA GPU with 80 GB and 45 GB in `--folder`. docs/performance.md has the method.
+It needs one NVIDIA GPU with 80 GB and 45 GB in `--folder`.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python dev.py benchmark first_image [--stages stock ours ...] [--out results.json]
 
 It needs one NVIDIA GPU with 80 GB and 42 GB in `--folder`. `--small` tries it out on a CPU.
-docs/background.md has the method.
+docs/benchmarks.md has the method.
 """
 
 import argparse

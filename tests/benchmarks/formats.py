@@ -3,7 +3,7 @@
     python dev.py benchmark formats [--formats scaled convrot] [--peers blocks stock]
 
 It needs one NVIDIA GPU with 80 GB, and for GGUF the ComfyUI-GGUF pack in COMFYUI_PACKS. The format
-`bf16` is the file that is not quantised. docs/performance.md has the method.
+`bf16` is the file that is not quantised. docs/benchmarks.md has the method.
 """
 
 import argparse

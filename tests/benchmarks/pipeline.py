@@ -2,7 +2,7 @@
 
     python dev.py benchmark pipeline [--out results.json]
 
-It needs one NVIDIA GPU with 80 GB. docs/diffusers.md has the method.
+It needs one NVIDIA GPU with 80 GB. docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -4,7 +4,7 @@
 
 It needs one NVIDIA GPU with 80 GB. The models of one call are compiled side by side, so they must
 fit the card together. A model's results replace its earlier ones in `--out`.
-docs/performance.md has the method.
+docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python dev.py benchmark switching [--stages loras ...] [--out results.json]
 
-It needs one NVIDIA GPU with 80 GB and 55 GB in `--folder`. docs/performance.md has the method.
+It needs one NVIDIA GPU with 80 GB and 55 GB in `--folder`. docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python dev.py benchmark vae [--stages device nodes] [--out results.json]
 
-It needs one NVIDIA GPU with 80 GB. docs/performance.md has the method.
+It needs one NVIDIA GPU with 80 GB. docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Tiny models of ComfyUI's families, each beside eager. docs/families.md lists the results."""
+"""Tiny models of ComfyUI's families, each beside eager. docs/compatibility.md lists them."""
 
 import os
 
