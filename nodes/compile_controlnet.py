@@ -38,7 +38,7 @@ class CompileControlNet(io.ComfyNode):
         options = Options.resolve(when)
 
         def attach() -> Any:
-            from .control import attach
+            from .attach.controlnet import attach
 
             return attach(control_net, options, getattr(cls.hidden, "unique_id", None))
 

@@ -37,7 +37,7 @@ class CompileModel(io.ComfyNode):
         options = Options.resolve(when, precision=precision)
 
         def attach() -> Any:
-            from .attachment import attach
+            from .attach.sampler import attach
 
             return attach(model, options, getattr(cls.hidden, "unique_id", None))
 

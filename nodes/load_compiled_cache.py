@@ -11,8 +11,8 @@ from warmstart.torchutil import toolchain
 
 from . import schemas
 from .comfyui import compat
-from .jobs import server
-from .process import engine
+from .comfyui.jobs import server
+from .comfyui.services import services
 
 AUTO = "auto"
 _ON_MISS = ("run uncompiled", "stop")
@@ -66,12 +66,12 @@ class LoadCompiledCache(io.ComfyNode):
         options = replace(options, on_miss="stop" if stop else "eager")
 
         def attach() -> Any:
-            from .attachment import attach
+            from .attach.sampler import attach
 
             if options.uses("regions") and (miss := _load(model, str(cache))):
                 if stop:
                     raise CacheMiss(miss)
-                engine().status.say_once(f"{miss}. Any other stored code that fits is used.")
+                services.engine.status.say_once(f"{miss}. Any other stored code that fits is used.")
             return attach(model, options, getattr(cls.hidden, "unique_id", None))
 
         result = compat.attached(compat.Capability.SAMPLING, attach, model)
@@ -85,9 +85,10 @@ def _load(patcher: Any, name: str) -> str | None:
     from warmstart.store import manifest
     from warmstart.torchutil import environment
 
-    from .host import ComfyCode, family_name
+    from .host import family_name
+    from .host.code import ComfyCode
 
-    device, caches = patcher.load_device, engine().caches
+    device, caches = patcher.load_device, services.engine.caches
     if name != AUTO:
         return caches.load(name, device, ComfyCode.version)
     dtype = getattr(patcher.model, "get_dtype_inference", str)()
@@ -100,4 +101,4 @@ def _names() -> list[str]:
     """ComfyUI also asks while it starts, when nobody sees the answer and the disk can wait."""
     if not hasattr(server(), "port") or toolchain.torch_problem():
         return []
-    return engine().caches.names()
+    return services.engine.caches.names()

@@ -10,9 +10,9 @@ import folder_paths
 from comfy_api.latest import io
 
 from . import schemas
+from .comfyui.file_changes import FileChanges
 from .compile_controlnet import CompileControlNet
 from .compile_model import CompileModel
-from .file_changes import FileChanges
 from .vae_speedup import VaeSpeedup
 
 _checkpoints = FileChanges("checkpoints")

@@ -13,9 +13,10 @@ from warmstart.base.options import Options
 from . import schemas
 from .comfyui import compat
 from .comfyui.compat import Capability
-from .file_changes import FileChanges
-from .process import engine, enlist, loras
-from .progress import Progress
+from .comfyui.file_changes import FileChanges
+from .comfyui.listener import LineState
+from .comfyui.progress import Progress
+from .comfyui.services import services
 
 NONE = "None"
 _files = FileChanges("loras")
@@ -89,14 +90,13 @@ class SwitchLora(io.ComfyNode):
             logging.warning("Warmstart: %s", warning)
 
         def attach() -> Any:
-            from .attachment import attach_switching
+            from .attach.sampler import attach_switching
 
             switching = attach_switching(patched, options)
-            enlist(model.load_device)
             progress = Progress(getattr(cls.hidden, "unique_id", None))
-            progress.show(warning or line, "partial" if warning else "ready")
+            progress.show(warning or line, LineState.PARTIAL if warning else LineState.READY)
             if warning:
-                engine().status.note(warning)
+                services.engine.status.note(warning)
             return switching
 
         return io.NodeOutput(compat.attached(Capability.SWITCHING, attach, patched), clip)
@@ -105,12 +105,13 @@ class SwitchLora(io.ComfyNode):
 def _apply(
     path: Path, name: str, model: Any, clip: Any, *strengths: float
 ) -> tuple[Any, Any, str | None]:
-    from .lora_apply import apply, apply_as_stock, try_reading
-    from .lora_file import BadLora
+    from .lora.apply import apply, apply_as_stock, try_reading
+    from .lora.cache import LoraCache
+    from .lora.files import BadLora
 
     if compat.capabilities.is_on(Capability.LORA_FILES):
         try:
-            return apply(loras().get(path, name), model, clip, *strengths)
+            return apply(services.ram_cache(LoraCache).get(path, name), model, clip, *strengths)
         except BadLora:  # unless a good file fails too
             if compat.capabilities.confirm(Capability.LORA_FILES, try_reading):
                 raise

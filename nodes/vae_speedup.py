@@ -46,7 +46,7 @@ class VaeSpeedup(io.ComfyNode):
         options = Options.resolve()
 
         def attach() -> Any:
-            from .vae import attach
+            from .attach.vae import attach
 
             return attach(vae, options, getattr(cls.hidden, "unique_id", None), measure=measure)
 

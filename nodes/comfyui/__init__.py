@@ -1,1 +1,1 @@
-"""What depends on ComfyUI's internals. `compat` alone knows how its releases differ."""
+"""What all other packages need of ComfyUI: its releases, its job queue and the one engine."""

@@ -23,6 +23,8 @@ from warmstart.base.errors import Unsupported, is_out_of_memory, summary
 from warmstart.base.swaps import Swap
 from warmstart.torchutil import toolchain
 
+from .services import services
+
 OLDEST = "0.30.0"
 _Result = TypeVar("_Result")
 # What a call raises if its function is gone, takes other arguments or returns something else.
@@ -105,9 +107,7 @@ class Capabilities:
         self.tell(capability, error)
 
     def tell(self, capability: Capability, error: Exception) -> None:
-        from ..process import engine
-
-        engine().status.say_once(f"{capability.value}: {explain(error)}.")
+        services.engine.status.say_once(f"{capability.value}: {explain(error)}.")
 
     def require(self, capability: Capability) -> None:
         if not self.is_on(capability):

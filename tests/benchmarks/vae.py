@@ -58,9 +58,9 @@ def _prepared(contender, vae, direction, store):
     if contender != "warmstart":
         return getattr(model, direction)
     support.load_plugin()
-    from plugin.nodes import vae_families
-    from plugin.nodes.progress import Progress
-    from plugin.nodes.vae import VaeHost
+    from plugin.nodes.attach import vae_families
+    from plugin.nodes.attach.vae import VaeHost
+    from plugin.nodes.comfyui.progress import Progress
     from warmstart.runtime.engine import Engine
     from warmstart.vae.speedup import Speedup
 

@@ -23,44 +23,44 @@ from support.workflows import (
 
 #: By the file that uses a name, what may go off with it. Other files must cope without.
 NEEDS = {
-    "attachment.py": "SAMPLING SWITCHING",
-    "between_jobs.py": "BACKGROUND",
-    "conditioning.py": "PROMPTS",
-    "control.py": "CONTROLNET",
-    "custody.py": "KEEPING",
-    "formats.py": "FORMATS",
-    "host.py": "CANCELLING",
-    "jobs.py": "PROGRESS",
-    "lora_apply.py": "LORA_FILES",
-    "lora_cache.py": "LORA_FILES",
-    "lora_file.py": "LORA_FILES",
-    "lora_fit.py": "LORA_FILES",
-    "pinning.py": "PINNING MAKING_ROOM",
-    "refill.py": "SWITCHING",
-    "reuse.py": "SKIPPING SWITCHING",
-    "sampling.py": "SAMPLING",
-    "uploads.py": "BLOCK_UPLOADS",
-    "vae.py": "VAE",
-    "vae_families.py": "VAE",
-    "weights.py": "BORROWING PINNING",
+    "attach/controlnet": "CONTROLNET",
+    "attach/kept_memory": "KEEPING",
+    "attach/prompts": "PROMPTS",
+    "attach/sampler": "SAMPLING SWITCHING",
+    "attach/vae": "VAE",
+    "attach/vae_families": "VAE",
+    "comfyui/jobs": "PROGRESS",
+    "host/background": "BACKGROUND",
+    "host/jobs": "CANCELLING",
+    "host/memory": "MAKING_ROOM",
+    "lora/apply": "LORA_FILES",
+    "lora/cache": "LORA_FILES",
+    "lora/files": "LORA_FILES",
+    "lora/match": "LORA_FILES",
+    "lora/refill": "SWITCHING",
+    "weights/formats": "FORMATS",
+    "weights/pinning": "PINNING MAKING_ROOM",
+    "weights/reload": "SKIPPING SWITCHING",
+    "weights/source": "BORROWING PINNING",
+    "weights/uploads": "BLOCK_UPLOADS",
 }
 _PATCHER = "comfy.model_patcher.ModelPatcher"
 METHODS = {
-    f"{_PATCHER}.add_callback_with_key": {"attachment.py"},
-    f"{_PATCHER}.add_patches": {"lora_apply.py"},
-    f"{_PATCHER}.add_wrapper_with_key": {"attachment.py"},
-    f"{_PATCHER}.clone": {"attachment.py", "lora_apply.py"},
-    f"{_PATCHER}.get_all_callbacks": {"reuse.py"},
-    f"{_PATCHER}.get_free_memory": {"pinning.py"},
-    f"{_PATCHER}.get_wrappers": {"attachment.py"},
-    f"{_PATCHER}.remove_wrappers_with_key": {"attachment.py"},
-    f"{_PATCHER}Dynamic.is_dynamic": {"attachment.py", "pinning.py"},
-    "comfy.model_base.BaseModel.get_dtype_inference": {"attachment.py"},
-    "comfy.model_base.BaseModel.memory_required": {"attachment.py"},
-    "comfy.model_prefetch.cleanup_prefetched_modules": {"uploads.py"},
-    "comfy.ops.cast_bias_weight": {"refill.py", "uploads.py", "weights.py"},
-    "comfy.ops.linear_input_act": {"formats.py"},
-    "comfy.sd.VAE.vae_output_dtype": {"vae.py"},
+    f"{_PATCHER}.add_callback_with_key": {"attach/sampler"},
+    f"{_PATCHER}.add_patches": {"lora/apply"},
+    f"{_PATCHER}.add_wrapper_with_key": {"attach/sampler"},
+    f"{_PATCHER}.clone": {"attach/sampler", "lora/apply"},
+    f"{_PATCHER}.get_all_callbacks": {"weights/reload"},
+    f"{_PATCHER}.get_free_memory": {"weights/pinning"},
+    f"{_PATCHER}.get_wrappers": {"attach/sampler"},
+    f"{_PATCHER}.remove_wrappers_with_key": {"attach/sampler"},
+    f"{_PATCHER}Dynamic.is_dynamic": {"attach/sampler", "weights/pinning"},
+    "comfy.model_base.BaseModel.get_dtype_inference": {"attach/sampler"},
+    "comfy.model_base.BaseModel.memory_required": {"attach/sampler"},
+    "comfy.model_prefetch.cleanup_prefetched_modules": {"weights/uploads"},
+    "comfy.ops.cast_bias_weight": {"lora/refill", "weights/uploads", "weights/source"},
+    "comfy.ops.linear_input_act": {"weights/formats"},
+    "comfy.sd.VAE.vae_output_dtype": {"attach/vae"},
 }
 #: Without these, no block of the job can be compiled.
 FOR_BLOCKS = ("uncast_bias_weight", "BasicTransformerBlock")
@@ -77,8 +77,8 @@ def cases():
         module, _, name = path.rpartition(".")
         if any(other.startswith(f"{path}.") for other in names) or name == "ops":
             continue  # a module
-        of_a_model = ".ldm." in path and files == {"vae_families.py"}
-        if not (of_a_model and module in seen) and files != {"layers.py"}:
+        of_a_model = ".ldm." in path and files == {"attach/vae_families"}
+        if not (of_a_model and module in seen) and files != {"weights/layers"}:
             yield pytest.param(path, "removed", files, id=f"{path} removed")
         if name.islower() and not of_a_model and name != "disable_weight_init":
             yield pytest.param(path, "changed", files, id=f"{path} changed")
@@ -143,7 +143,9 @@ def test_nothing_goes_off_on_the_real_host(server, everything):
 @pytest.mark.parametrize(("path", "how", "files"), list(cases()))
 def test_only_the_part_that_needs_a_name_goes_off(server, path, how, files):
     of_unets = any(part in path for part in ("cldm", "diffusionmodules", "Transformer"))
-    everything = of_unets or bool(files & {"control.py", "vae.py", "vae_families.py"})
+    everything = of_unets or bool(
+        files & {"attach/controlnet", "attach/vae", "attach/vae_families"}
+    )
     change(server, path, how)
     counted, off, messages = run_and_compare(server, everything)
     assert off <= {name for file in files for name in NEEDS.get(file, "").split()}, messages

@@ -10,7 +10,7 @@ import zipfile
 import pytest
 import torch
 
-from plugin.nodes.timing import size_text
+from plugin.nodes.comfyui.stopwatch import size_text
 from support import stores
 from support.workflows import COMPILE, switch, text_to_image, with_controlnet
 from warmstart.store.store import Store

@@ -9,8 +9,8 @@ support.import_comfyui()
 
 @pytest.fixture
 def engine(tmp_path, monkeypatch):
-    """A new one, which VAE Speedup uses."""
+    """A new one, which the nodes use."""
     own = Engine(tmp_path)
-    monkeypatch.setattr("plugin.nodes.vae.engine", lambda: own)
+    monkeypatch.setattr("plugin.nodes.comfyui.services.services._engine", own)
     with torch.no_grad():
         yield own

@@ -12,10 +12,10 @@ from comfy.weight_adapter.lora import LoRAAdapter
 from torch import nn
 
 from plugin.nodes.comfyui.compat import Capability, capabilities
+from plugin.nodes.comfyui.progress import Progress
 from plugin.nodes.host import ComfyHost
-from plugin.nodes.progress import Progress
-from plugin.nodes.refill import Refill
-from plugin.nodes.reuse import LastLoads, Loading
+from plugin.nodes.lora.refill import fill_slots
+from plugin.nodes.weights.reload import LastLoads, Loading
 from support import pages, quantised
 from support.workflows import error
 from warmstart.base.options import Options
@@ -56,9 +56,7 @@ class Jobs:
             last.plan = last.plan or Plan(self.layers, Family(), self.host)
 
     def _refill(self, stale):
-        refill = Refill(self.patcher, stale, self.host, self.pristine)
-        refill.plan(keep=False)
-        refill.fill()
+        fill_slots(self.patcher, stale, self.host, self.pristine, keep=False)
 
     def ours(self):
         structure = Structure(self.layers, self.host, Classes(self.host))

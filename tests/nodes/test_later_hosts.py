@@ -14,9 +14,9 @@ from comfy.model_patcher import ModelPatcher
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from plugin.nodes import vae
+from plugin.nodes.attach import vae
+from plugin.nodes.comfyui.progress import Progress
 from plugin.nodes.host import ComfyHost
-from plugin.nodes.progress import Progress
 from support import quantised, toys
 from support.workflows import error
 from warmstart.base.options import Options

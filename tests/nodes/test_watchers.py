@@ -8,9 +8,9 @@ import pytest
 import torch
 from server import PromptServer
 
-from plugin.nodes import between_jobs, custody
+from plugin.nodes.attach import kept_memory
+from plugin.nodes.host import background
 from support.processes import wait_until
-from warmstart.runtime.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 
@@ -39,14 +39,13 @@ def failing(failures):
 
 def test_next_run_has_its_blocks_traced_between_jobs():
     backlog = SimpleNamespace(pending=True, catch_up=failing(failures := []))
-    assert_each_start_gets_a_thread(lambda: between_jobs.attend(backlog), failures)
+    assert_each_start_gets_a_thread(lambda: background.attend(backlog), failures)
 
 
-def test_next_run_has_the_card_watched(tmp_path, monkeypatch):
-    engine = Engine(tmp_path)
-    keeper = custody.Custody(engine, forget=int)
+def test_next_run_has_the_card_watched(engine, monkeypatch):
+    kept = kept_memory.KeptMemory()
     monkeypatch.setattr(engine, "holders", lambda device: [torch.nn.Identity()])
-    monkeypatch.setattr(custody.memory, "under_pressure_while_idle", failing(failures := []))
-    monkeypatch.setattr(custody.mm, "current_loaded_models", [])
-    monkeypatch.setattr(custody, "_LOOK_EVERY", 0)
-    assert_each_start_gets_a_thread(lambda: keeper.enlist(torch.device("cpu")), failures)
+    monkeypatch.setattr(kept_memory.memory, "under_pressure_while_idle", failing(failures := []))
+    monkeypatch.setattr(kept_memory.mm, "current_loaded_models", [])
+    monkeypatch.setattr(kept_memory, "_LOOK_EVERY", 0)
+    assert_each_start_gets_a_thread(lambda: kept.register(torch.device("cpu")), failures)

@@ -1,6 +1,6 @@
 """VAE Speedup in the tests' own process. Import ComfyUI first."""
 
-from plugin.nodes import vae as adapter
+from plugin.nodes.attach import vae as adapter
 from warmstart.base.options import Options
 
 

@@ -8,7 +8,7 @@ from . import CHECKOUT
 _HOST = re.compile(r"(comfy|comfy_execution)(\.|$)")
 _BY_NAME = re.compile(r'"(comfy\.[a-z_.0-9]+\.[A-Z]\w+)"')
 # The panel's files are left out, since no job runs them.
-_NO_JOBS = ("gauges.py", "diagnostics.py", "routes.py", "overview.py")
+_NO_JOBS = "panel"
 
 
 def _dotted(node):
@@ -37,10 +37,13 @@ def _names_in(text):
 
 
 def used():
-    """By dotted path, the files that use each. A path may go on into a class's attributes."""
+    """By dotted path, the files that use each, as `package/module`.
+
+    A path may go on into a class's attributes.
+    """
     found = {}
     for path in sorted((CHECKOUT / "nodes").rglob("*.py")):
-        if path.name not in _NO_JOBS:
+        if path.parent.name != _NO_JOBS:
             for name in _names_in(path.read_text(encoding="utf-8")):
-                found.setdefault(name, set()).add(path.name)
+                found.setdefault(name, set()).add(f"{path.parent.name}/{path.stem}")
     return found

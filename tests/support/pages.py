@@ -69,15 +69,15 @@ def simulate(monkeypatch):
     import comfy_aimdo.model_vbar
     import comfy_aimdo.torch
 
-    from plugin.nodes import weights
+    from plugin.nodes.weights import source
 
     def cast(layer, *args, device=None, **kwargs):
         return own_cast(layer, *args, device=DEVICE if hasattr(layer, "_v") else device, **kwargs)
 
-    held, own_cast = weights._held, comfy.ops.cast_bias_weight
+    held, own_cast = source._held, comfy.ops.cast_bias_weight
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", cast)
     monkeypatch.setattr(
-        weights, "_held", lambda slot, _, dtype: held(slot, torch.device("cpu"), dtype)
+        source, "_held", lambda slot, _, dtype: held(slot, torch.device("cpu"), dtype)
     )
     monkeypatch.setattr(mm, "is_device_cpu", lambda device: device == torch.device("cpu"))
     monkeypatch.setattr(comfy_aimdo.model_vbar, "ModelVBAR", Pages)

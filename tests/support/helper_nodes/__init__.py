@@ -1,6 +1,5 @@
 """A node pack for the tests. Its patches do what other people's nodes do to a model."""
 
-import sys
 import time
 import zlib
 from contextlib import ExitStack, contextmanager, suppress
@@ -339,18 +338,6 @@ def RefusePages(model, mib, pause):
             time.sleep(pause)
 
     return _before_each_step(model, refuse)
-
-
-@node("MODEL", model="MODEL")
-def LayersCountAsLarge(model):
-    """Makes Warmstart treat a small model's layers like those of Flux, which are slow to upload."""
-
-    def sample(executor, *args, **kwargs):
-        module = next(m for name, m in sys.modules.items() if name.endswith(".nodes.refill"))
-        with _set(module, "_SLOW_LAYER_BYTES", 0):
-            return executor(*args, **kwargs)
-
-    return _wrapped(model, sample=sample)
 
 
 @node("MODEL", model="MODEL")

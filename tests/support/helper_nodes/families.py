@@ -69,8 +69,8 @@ def FamilyPatch(model, kind, amount):
 @node("LATENT", latent="LATENT", seconds="FLOAT")
 def KeepCompiler(latent, seconds):
     """Starting the compile process takes nearly as long as compiling a tiny block."""
-    process = next(m for name, m in sys.modules.items() if name.endswith(".nodes.process"))
-    process.engine().queue._linger = seconds
+    module = next(m for name, m in sys.modules.items() if name.endswith(".comfyui.services"))
+    module.services.engine.queue._linger = seconds
     return latent
 
 

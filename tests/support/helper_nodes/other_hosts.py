@@ -1,6 +1,5 @@
 """Makes this ComfyUI look to Warmstart like one that it has never seen. ComfyUI itself runs on."""
 
-import inspect
 import pkgutil
 import sys
 from contextlib import ExitStack
@@ -22,16 +21,14 @@ def _start_afresh():
     package = _plugin()
     modules = {name for name in sys.modules if name.startswith(f"{package}.")}
     _loaded_with_the_plugin.update(() if _loaded_with_the_plugin else modules)
-    lazy = (name for name in modules - _loaded_with_the_plugin if not name.endswith(".board"))
-    for name in lazy:
+    for name in modules - _loaded_with_the_plugin:
         parent, _, last = name.rpartition(".")
         vars(sys.modules[parent]).pop(last, None)
         del sys.modules[name]
-    process = sys.modules[f"{package}.process"]
-    process.loras().clear()  # which unpins them
-    for made in (process.custody, process.last_loads, process.loras):
-        inspect.getclosurevars(made).nonlocals["cached"].cache_clear()
-    process.engine().status._messages.clear()
+    services = sys.modules[f"{package}.comfyui.services"].services
+    services.clear_ram_caches()  # which unpins the LoRAs
+    services._ram_caches.clear()
+    services.engine.status._messages.clear()
     sys.modules[f"{package}.comfyui.compat"].capabilities.__init__()
 
 

@@ -1,0 +1,39 @@
+"""How a running job tells the panel what our nodes do."""
+
+from enum import Enum
+
+from warmstart.base.status import ModelReport
+
+from .jobs import Job
+
+
+class LineState(str, Enum):
+    """Picks the colour of a node's status line. web/types.d.ts lists the same values."""
+
+    STARTING = "starting"
+    COMPILING = "compiling"
+    COMPILED = "compiled"  # in the background, so no run has used the code yet
+    STOPPED = "stopped"
+    CACHED = "cached"
+    READY = "ready"
+    PARTIAL = "partial"
+    UNCOMPILED = "uncompiled"
+
+
+class Listener:
+    """Ignores everything, which suits a script. In a server the panel takes its place."""
+
+    def show_text(self, job: Job, node: str, state: LineState, text: str) -> None:
+        """The node's line is to say this."""
+
+    def show_model(self, job: Job, node: str, report: ModelReport) -> None:
+        """The node's line is to follow this model, and any others that it ran in this job."""
+
+    def add_time(
+        self, job: Job, report: ModelReport, what: str, way: object, milliseconds: float
+    ) -> None:
+        """One call of a model. Times are compared if `what` is equal, and pooled if `way` is."""
+
+    def serves(self, client: object) -> bool:
+        """Whether this websocket client runs our script, and so draws the lines itself."""
+        return False

@@ -1,0 +1,99 @@
+"""Puts a model's report in a few words, and keeps the status line of each of our nodes."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from warmstart.base.status import IN_BACKGROUND
+
+from ..comfyui.jobs import Job
+from ..comfyui.listener import LineState
+
+_MOST_LINES = 256
+
+
+class Summary(NamedTuple):
+    state: LineState
+    text: str
+    reasons: tuple[str, ...] = ()
+
+    @property
+    def settled(self) -> bool:
+        """Whether the next run will go as the last one did, so that its times still hold."""
+        settled = LineState.CACHED, LineState.READY, LineState.PARTIAL, LineState.UNCOMPILED
+        return self.state in settled
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.text}: {'; '.join(self.reasons)}" if self.reasons else self.text
+
+
+def summarise(model: Mapping[str, Any]) -> Summary:
+    """`model` is one of the status's `models`."""
+    finished, total = model["compiles_finished"], model["compiles_total"]
+    if finished < total:
+        return Summary(LineState.COMPILING, f"Compiling {finished + 1} of {total}")
+    waited = IN_BACKGROUND in model["uncompiled"]
+    if model["state"] == "waiting" or (waited and not total):  # a run's first step is under way
+        return Summary(LineState.STARTING, "Starting")
+    if waited:
+        if failed := model["compiles_failed"]:
+            reason = f"{failed} of {total} compiles were cancelled or failed"
+            return Summary(LineState.STOPPED, "Compiling stopped", (reason,))
+        return Summary(LineState.COMPILED, "Compiled. The next run uses it")
+    if model["state"] == "compiled":
+        if model["from_store"]:
+            return Summary(LineState.CACHED, "Loaded from cache")
+        return Summary(LineState.READY, "Ready")
+    reasons = tuple(
+        f"{count} of {model['blocks']} blocks: {reason}" if model["blocks"] else reason
+        for reason, count in model["uncompiled"].items()
+    )
+    if model["compiled_blocks"]:
+        return Summary(LineState.PARTIAL, "Partly uncompiled", reasons)
+    return Summary(LineState.UNCOMPILED, "Uncompiled", reasons)
+
+
+class _Line(NamedTuple):
+    job: str | None
+    models: tuple[int, ...]
+    own: Summary | None  # takes the place of the models' summaries
+
+
+class Lines:
+    """Jobs write to it, and the panel reads it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lines: dict[str, _Line] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
+    def write(
+        self, job: Job, node: str, *, own: Summary | None = None, model: int | None = None
+    ) -> None:
+        """Node ids repeat between workflows, so a line belongs to both."""
+        key = f"{job.workflow}/{node}"
+        with self._lock:
+            old = self._lines.pop(key, None)
+            models = old.models if old is not None and old.job == job.id else ()
+            if model is not None and model not in models:
+                models = (*models, model)
+            self._lines[key] = _Line(job.id, models, own)
+            if len(self._lines) > _MOST_LINES:
+                del self._lines[next(iter(self._lines))]
+
+    def read(self, models: list[dict[str, Any]]) -> dict[str, dict[str, str]]:
+        by_id, shown = {model["id"]: model for model in models}, {}
+        with self._lock:
+            lines = dict(self._lines)
+        for key, line in lines.items():
+            if line.own is not None:
+                shown[key] = {"state": line.own.state, "text": line.own.text}
+            elif ran := [by_id[number] for number in line.models if number in by_id]:
+                texts = [summarise(model).sentence for model in ran]
+                if len(ran) > 1:
+                    texts = [f"{m['title']}: {text}" for m, text in zip(ran, texts, strict=True)]
+                shown[key] = {"state": summarise(ran[0]).state, "text": ". ".join(texts)}
+        return shown

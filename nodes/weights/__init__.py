@@ -1,0 +1,1 @@
+"""Lends ComfyUI's weights to the engine, in any format and wherever they are kept."""

@@ -1,0 +1,119 @@
+"""Keeps a dynamic model's pages in VRAM for a step, or out of it."""
+
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from warmstart.host.memory import RESERVE
+from warmstart.torchutil import devices
+
+from ..comfyui.compat import Capability, capabilities
+
+_RECOUNT = 2.0  # seconds between two of ComfyUI's counts of free VRAM
+
+
+class PinRetry:
+    """When to ask again for pages that fit but were refused: once a run, after a new count.
+
+    A count from the middle of a VAE's call is gigabytes short, and a refusal lasts for the run.
+    """
+
+    def __init__(self) -> None:
+        self._due: float | None = None
+
+    def is_due(self) -> bool:
+        """Call it after each refusal."""
+        now = time.monotonic()
+        if self._due is None:
+            self._due = now + _RECOUNT
+        if now < self._due:
+            return False
+        self._due = math.inf
+        return True
+
+
+@contextmanager
+def hold(
+    patcher: Any, device: torch.device, step_memory: float, retry: PinRetry
+) -> Iterator[Hashable | None]:
+    """Pins the whole model for a step. The epoch changes whenever its contents may have."""
+    with ExitStack() as stack:
+        pin = partial(_pin, patcher, device, step_memory, retry, stack)
+        yield capabilities.attempt(Capability.PINNING, pin, None)
+
+
+def contents(patcher: Any) -> Hashable:
+    # Hook LoRAs are written into the weights in place, between two calls of one step.
+    hooked = patcher.hook_patches or patcher.current_hooks is not None
+    return object() if hooked else patcher.model.current_weight_patches_uuid
+
+
+def _vbar(patcher: Any, device: torch.device) -> Any:
+    vbar = patcher.model.dynamic_vbars.get(device) if patcher.is_dynamic() else None
+    return vbar if vbar is not None and vbar.offset else None
+
+
+def _pin(
+    patcher: Any, device: torch.device, step_memory: float, retry: PinRetry, stack: ExitStack
+) -> Hashable:
+    if (vbar := _vbar(patcher, device)) is None:
+        return (contents(patcher),)
+    # Pinned pages cannot make way for activations, so pin only if both fit. The patcher counts
+    # every page that could be evicted as free, ours included.
+    size = vbar.offset
+    needed = size + step_memory + RESERVE
+    surely_free = devices.free_bytes(device) + vbar.loaded_size()  # ten times quicker
+    fits = surely_free > needed or patcher.get_free_memory(device) > needed
+    serials = vbar.fault(vbar.base_addr, size) if fits else None
+    if serials is None and fits and retry.is_due():
+        vbar.set_watermark(vbar.max_size)  # ComfyUI lowers it again if VRAM really is short
+        serials = vbar.fault(vbar.base_addr, size)
+    if serials is None:
+        return None
+    stack.callback(_undo, lambda: vbar.unpin(vbar.base_addr, size))  # evictions wait for the GPU
+    # An eviction looks on until it frees a page, and every pinned one that it passes is lost too.
+    vbar.set_watermark_limit(size)
+    stack.callback(_undo, lambda: vbar.set_watermark_limit(0))
+    return (contents(patcher), bytes(serials))
+
+
+def _undo(work: Callable[[], object]) -> None:
+    """The step is done by now, and must not be lost to this."""
+    try:
+        work()
+    except Exception as error:
+        capabilities.turn_off(Capability.PINNING, error)
+
+
+@contextmanager
+def streaming(patcher: Any, device: torch.device) -> Iterator[None]:
+    """Empties the model's pages, and keeps them empty meanwhile."""
+
+    def empty() -> None:
+        if (vbar := _vbar(patcher, device)) is not None:
+            stack.callback(_undo, vbar.prioritize)  # which lifts the watermark again
+            vbar.free_memory(vbar.max_size)
+            vbar.set_watermark(0)
+
+    with ExitStack() as stack:
+        capabilities.attempt(Capability.MAKING_ROOM, empty, None)
+        yield
+
+
+def signature(op: Any) -> Any:
+    """What `_v_signature` must be for the slot to count as filled. None if it is not resident."""
+    vbar, address, size = op._v
+    serials = vbar.fault(address, size)
+    if serials is not None:
+        _undo(lambda: vbar.unpin(address, size))
+    return serials
+
+
+def is_filled(op: Any) -> bool:
+    now = None if op._v_signature is None else signature(op)
+    return now is not None and bytes(now) == bytes(op._v_signature)

@@ -1,0 +1,167 @@
+"""Has ComfyUI bring layers' weights to the device, patched and cast as its own layers get them.
+
+Weights that do not stay in VRAM arrive a block at a time, on ComfyUI's rotating transfer streams.
+Python runs ahead of the GPU, so a block's transfer overlaps the work of the one before it.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import comfy.model_management as mm
+import comfy.ops
+import torch
+from torch import Tensor
+
+from ..comfyui import compat
+from ..comfyui.compat import Capability, Differs, capabilities
+from . import formats, gguf
+
+#: For a layer, the types and options that `cast_bias_weight` is given.
+Settings = Callable[[Any], dict[str, Any]]
+Cast = dict[Any, tuple[Any, Any]]  # each layer's weight and bias
+
+_TRIED_LAYERS = 3  # ComfyUI has two buffers, so a third layer shows whether they are shared
+_ROUNDING = 0.2  # ComfyUI's first cast after a change of LoRA is not rounded yet
+
+
+def cast(
+    ops: Sequence[Any], device: torch.device, settings: Settings, stack: ExitStack, *, dynamic: bool
+) -> Cast:
+    """They stay valid until `stack` closes."""
+    away = [op for op in ops if op.weight is not None and op.weight.device != device]
+    found = {op: _cast(op, device, settings) for op in ops if op not in away}
+    together = [op for op in away if hasattr(op, "_v") or not dynamic]
+    trial = partial(_try_together, together, device, settings)
+    if together and capabilities.confirm(Capability.BLOCK_UPLOADS, trial, dynamic):
+        found |= _together(together, device, settings, stack)
+    return found | {op: alone(op, device, settings) for op in away if op not in found}
+
+
+def fill(ops: Sequence[Any], device: torch.device, settings: Settings) -> None:
+    """Has ComfyUI load and patch these layers' slots."""
+    with ExitStack() as stack:
+        cast(ops, device, settings, stack, dynamic=True)
+
+
+def alone(op: Any, device: torch.device, settings: Settings) -> tuple[Any, Any]:
+    """By ComfyUI's public way, which lends for one layer's call. So these are copies."""
+    if gguf.is_packed(op.weight):
+        return _cast(op, device, settings)
+    weight, bias, loan = _by_host(op, device=device, offloadable=True, **settings(op))
+    try:
+        return _copy(weight), _copy(bias)
+    finally:
+        comfy.ops.uncast_bias_weight(op, weight, bias, loan)
+
+
+def _by_host(op: Any, **settings: Any) -> Any:
+    """ComfyUI marks a slot as filled before it merges a LoRA, and we go on after a failure."""
+    try:
+        return comfy.ops.cast_bias_weight(op, **settings)
+    except BaseException:
+        if hasattr(op, "_v"):
+            op._v_signature = None
+        raise
+
+
+def _copy(tensor: Any) -> Any:
+    return None if tensor is None else gguf.unwrapped(tensor).clone()
+
+
+def _cast(op: Any, device: torch.device, settings: Settings, source: Any = None) -> tuple[Any, Any]:
+    source = op if source is None else source
+    if op.weight is None:
+        return op.weight, op.bias
+    if gguf.is_packed(op.weight):  # the pack has a cast of its own, which also unpacks
+        bias = None if op.bias is None else gguf.unwrapped(source.bias)
+        weight = gguf.unwrapped(source.weight).to(device)
+        return weight, None if bias is None else bias.to(device, settings(op)["bias_dtype"])
+    # Not `offloadable`: that would hand out one of two rotating buffers for each layer.
+    weight, bias = _by_host(source, device=device, **settings(op))
+    return gguf.unwrapped(weight), gguf.unwrapped(bias)
+
+
+def _together(
+    ops: Sequence[Any], device: torch.device, settings: Settings, stack: ExitStack
+) -> Cast:
+    _fetch_slots([op for op in ops if hasattr(op, "_v")], device, stack)
+    sources = _fetch_offloaded([op for op in ops if not hasattr(op, "_v")], device, stack)
+    return {op: _cast(op, device, settings, sources.get(op)) for op in ops}
+
+
+def _fetch_slots(ops: Sequence[Any], device: torch.device, stack: ExitStack) -> None:
+    """One transfer for a whole block. Separate ones would overwrite each other's buffer."""
+    ops = [op for op in ops if not hasattr(op, "_prefetch")]  # the model's own prefetch has those
+    if ops:
+        stack.callback(_end_prefetch, ops)
+        non_blocking = mm.device_supports_non_blocking(device)
+        stream = comfy.ops.cast_modules_with_vbar(ops, None, device, None, non_blocking)
+        _await(stream, device, stack)
+
+
+def _end_prefetch(ops: Sequence[Any]) -> None:
+    try:
+        compat.end_prefetch(ops)
+    except Exception as error:
+        capabilities.turn_off(Capability.BLOCK_UPLOADS, error)
+        for op in ops:  # or its next call would read a buffer that holds another block
+            vars(op).pop("_prefetch", None)
+
+
+def _fetch_offloaded(ops: Sequence[Any], device: torch.device, stack: ExitStack) -> dict[Any, Any]:
+    """Without dynamic VRAM: for each offloaded layer, a likeness whose weights are uploaded."""
+    if not ops:
+        return {}
+    stream, non_blocking = mm.get_offload_stream(device), mm.device_supports_non_blocking(device)
+
+    def upload(tensor: Tensor | None) -> Any:
+        if tensor is None:
+            return None
+        plain = gguf.unwrapped(tensor)
+        return mm.cast_to(plain, None, device, non_blocking=non_blocking, stream=stream)
+
+    uploaded = {op: copy.copy(op) for op in ops}
+    for op, likeness in uploaded.items():
+        vars(likeness).update(weight=upload(op.weight), bias=upload(op.bias))
+    _await(stream, device, stack)
+    return uploaded
+
+
+def _await(stream: Any, device: torch.device, stack: ExitStack) -> None:
+    if stream is not None:
+        current = mm.current_stream(device)
+        current.wait_stream(stream)
+        # The stream may reuse this memory only once the block is done with it.
+        stack.callback(stream.wait_stream, current)
+
+
+def _try_together(ops: Sequence[Any], device: torch.device, settings: Settings) -> None:
+    ops = [op for op in ops if not has_functions(op)][:_TRIED_LAYERS]
+    if any(hasattr(op, "_v") for op in ops):
+        compat.try_ending_a_prefetch()
+    with ExitStack() as stack:
+        lent = _together(ops, device, settings, stack)
+        ours = {op: [*map(_copy, pair)] for op, pair in lent.items()}
+    for op in ops:
+        patched = any(getattr(op, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
+        for first, second in zip(ours.pop(op), alone(op, device, settings), strict=True):
+            if not _agree(first, second, _ROUNDING if patched else 0):
+                raise Differs("a block's weights differ from those of its layers")
+
+
+def _agree(first: Any, second: Any, tolerance: float) -> bool:
+    if first is None or second is None:
+        return first is second
+    first, second = (t.dequantize() if formats.is_quantised(t) else t for t in (first, second))
+    first, second = (
+        tensor.flatten()[:: tensor.numel() // 2**16 + 1].float() for tensor in (first, second)
+    )
+    return bool((first - second).norm() <= tolerance * second.norm())
+
+
+def has_functions(op: Any) -> bool:
+    """Then ComfyUI makes its weights anew for each call."""
+    return bool(op.weight_function or op.bias_function)

@@ -1,0 +1,302 @@
+"""VAE Speedup on narrow versions of ComfyUI's own autoencoders."""
+
+import random
+import weakref
+
+import comfy.ldm.modules.diffusionmodules.model as image
+import comfy.sd
+import pytest
+import torch
+from comfy.ldm.models.autoencoder import AutoencoderKL
+from comfy.ldm.wan import vae as wan
+from comfy.ldm.wan import vae2_2 as wan22
+
+from plugin.nodes.attach import vae_families
+from support.fast_vae import counters, fast
+from support.workflows import error
+from warmstart import kernels
+from warmstart.host import Host
+from warmstart.host.weights import Slot
+from warmstart.vae import coder as coders
+from warmstart.vae import first_use, rounding, strips
+from warmstart.vae.features import Features
+from warmstart.vae.operations import Operations
+from warmstart.vae.weights import borrowed
+
+pytestmark = pytest.mark.usefixtures("engine")
+
+CPU = torch.device("cpu")
+IMAGE = dict(
+    double_z=True, z_channels=4, resolution=256, in_channels=3, out_ch=3, ch=32,
+    ch_mult=[1, 2, 2, 2], num_res_blocks=1, attn_resolutions=[], dropout=0.0,
+)  # fmt: skip
+VIDEO = dict(dim=8, z_dim=4, num_res_blocks=1, temperal_downsample=[False, True, True])
+MODELS = {
+    "image": lambda: AutoencoderKL(ddconfig=IMAGE, embed_dim=4),
+    "wan": lambda: wan.WanVAE(**VIDEO),
+    "wan22": lambda: wan22.WanVAE(dec_dim=8, **VIDEO),
+}
+
+
+def seeded(model):
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.requires_grad_(False).named_parameters():
+        weight.normal_(generator=generator)
+        if name.endswith("gamma") or weight.ndim <= 1:
+            weight.mul_(0.2).add_(not name.endswith("bias"))
+        else:
+            weight /= weight[0].numel() ** 0.5
+    return model.eval()
+
+
+def noise(*shape):
+    """With a slope, so that no strip has the whole image's statistics."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return values + torch.linspace(-1, 1, shape[-2])[:, None]
+
+
+def run(coder, x, room):
+    slots = [
+        Slot(m, name) for m in coder.part.modules() for name, _ in m.named_parameters("", False)
+    ]
+    with borrowed(Host(CPU), slots, x.dtype) as weights:
+        return coder.run(coder.operations(kernels.load(CPU), Host(CPU), weights), x, room)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_any_size_in_any_room_gives_eagers_result(seed):
+    chance, family, decodes = random.Random(seed), list(MODELS)[seed % 3], seed % 2 == 0
+    coder = vae_families.read(seeded(MODELS[family]()), decodes=decodes)
+    sides = [chance.randint(20, 30), chance.randint(1, 3)]
+    if not decodes:  # Wan 2.2 takes only whole latent pixels
+        sides = [s * coder.factor + chance.randrange(8) * (family != "wan22") for s in sides]
+    frames = [[1, 2, 5 if decodes else 14][seed // 6]] if coder.video else []
+    x = noise(chance.randint(1, 2), coder.channels, *frames, *sides)
+    before, expected = x.clone(), getattr(coder.part, coder.method)(x)
+    for share in (9, chance.uniform(0.2, 0.7)):
+        result, count = run(coder, x, int(share * coder.elements(x.shape)))
+        assert result.shape == expected.shape and (count > 1) == (share < 1)
+        assert (result - expected).abs().max() < 1e-3 * expected.std()
+    assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize(("family", "frames"), [("image", []), ("wan", [2])])
+def test_no_convolution_gets_a_map_that_cudnn_is_slow_on(monkeypatch, family, frames):
+    model = wan.WanVAE(**VIDEO | {"dim": 16}) if frames else MODELS[family]()
+    coder = vae_families.read(seeded(model), decodes=True)
+    x, sizes = noise(2, coder.channels, *frames, 24, 2), []
+    limit = 24 * 2 * 64 * (64 if family == "image" else 48)  # that of the largest map
+    for module in (strips, coders):
+        monkeypatch.setattr(module, "SLOW_MAP", limit)
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function in (torch.conv2d, torch.conv_transpose2d):
+                sizes.extend([args[0].numel(), result.numel()])
+            return result
+
+    with Watching():
+        outcome = run(coder, x, 2**50)
+    assert outcome.strips > 1 and max(sizes) < limit
+    assert error(outcome.result, getattr(coder.part, coder.method)(x)) < 1e-5
+
+
+def loaded(model, dtype=None):
+    config = {"params": {"ddconfig": IMAGE, "embed_dim": 4}}
+    return comfy.sd.VAE(model.state_dict(), config=config, dtype=dtype)
+
+
+@pytest.fixture
+def vae():
+    return loaded(seeded(MODELS["image"]()))
+
+
+def reason(engine):
+    (report,) = engine.snapshot()["models"]
+    assert report["state"] == "uncompiled" and report["kind"] == "vae"
+    return report["detail"]
+
+
+def test_the_vae_that_went_in_is_unchanged_and_nothing_is_kept(vae, engine):
+    latent = noise(2, 4, 5, 7)
+    expected, attributes = vae.decode(latent), dict(vars(vae))
+    ours = fast(fast(vae))
+    result = ours.decode(latent)
+    assert error(result, expected) < 1e-5 and result.stride() == expected.stride()
+    assert error(ours.encode(expected), vae.encode(expected)) < 1e-4
+    assert torch.equal(vae.decode(latent), expected) and vars(vae) == attributes
+    assert counters(engine)["vae_calls"] == 2 and not engine.holders(CPU)
+
+
+def test_changed_weights_count_at_once(vae, engine):
+    ours, latent = fast(vae), noise(1, 4, 4, 4)
+    first = ours.decode(latent)
+    vae.first_stage_model.decoder.up[1].upsample.conv.weight.data.neg_()
+    assert error(ours.decode(latent), vae.decode(latent)) < 1e-5 < error(first, vae.decode(latent))
+    assert counters(engine)["vae_calls"] == 2
+
+
+def _hook(model, patch):
+    model.decoder.mid.block_1.register_forward_hook(lambda m, i, out: out * 2)
+
+
+def _method(model, patch):
+    conv = model.decoder.conv_out
+    conv._conv_forward = lambda *args: type(conv)._conv_forward(conv, *args) / 2
+
+
+def _function(model, patch):
+    patch.setattr(image, "nonlinearity", lambda x: x.relu())
+
+
+def _layer(model, patch):
+    model.decoder.mid.block_2.swish = torch.nn.ReLU()
+
+
+def _attention(model, patch):
+    model.decoder.mid.attn_1.optimized_attention = lambda q, k, v: v
+
+
+def _torchs(name):
+    def change(model, patch):
+        original = getattr(torch.nn.functional, name)
+        patch.setattr(torch.nn.functional, name, lambda *a, **k: original(*a, **k).sin())
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        *((_torchs(name), "patched in") for name in ("group_norm", "interpolate", "conv2d")),
+        (_hook, "forward hook"),
+        (_method, "replaced _conv_forward"),
+        (_function, "nonlinearity"),
+        (_layer, "ReLU"),
+        (_attention, "AttnBlock"),
+    ],
+)
+def test_patch_after_a_fast_call_keeps_its_effect(vae, engine, monkeypatch, change, words):
+    ours, latent = fast(vae), noise(1, 4, 4, 4)
+    before = ours.decode(latent)
+    change(vae.first_stage_model, monkeypatch)
+    assert torch.equal(ours.decode(latent), vae.decode(latent))
+    assert error(vae.decode(latent), before) > 1e-2
+    assert words in reason(engine) and counters(engine)["vae_calls"] == 1
+
+
+def as_our_own(function):
+    """So that it passes for a fault of Warmstart's, and not for a patch."""
+    scope = globals() | {"__name__": "warmstart.faulty"}
+    return type(function)(function.__code__, scope, closure=function.__closure__)
+
+
+def test_wrong_result_is_noticed_before_it_is_used(vae, engine, monkeypatch):
+    monkeypatch.setattr(Operations, "add", as_our_own(lambda self, x, skip: skip))
+    latent = noise(1, 4, 4, 4)
+    assert torch.equal(fast(vae).decode(latent), vae.decode(latent))
+    assert "differed from eager's" in reason(engine)
+
+
+@pytest.fixture
+def touchy():
+    """Its decoder adds a large value and takes it away again, so that bf16 loses most digits."""
+    model = seeded(MODELS["image"]())
+    model.decoder.mid.block_1.conv2.bias += 128
+    model.decoder.mid.block_2.conv2.bias -= 128
+    return loaded(model, torch.bfloat16)
+
+
+def test_magnified_rounding_is_not_taken_for_a_wrong_result(touchy, engine):
+    latent = noise(1, 4, 6, 6)
+    assert error(fast(touchy).decode(latent), touchy.decode(latent)) > 5e-2
+    assert counters(engine)["vae_calls"] == 1
+
+
+def test_magnified_rounding_does_not_hide_a_wrong_result(touchy, engine, monkeypatch):
+    upsample = Operations.upsample
+    monkeypatch.setattr(
+        Operations,
+        "upsample",
+        as_our_own(lambda ops, layer, x: upsample(ops, layer, Features(x.settled().flip(2)))),
+    )
+    latent = noise(1, 4, 4, 4)
+    assert torch.equal(fast(touchy).decode(latent), touchy.decode(latent))
+    assert "differed from eager's" in reason(engine)
+
+
+def test_small_fault_everywhere_is_not_hidden_by_large_rounding_in_one_place():
+    def eager(x):
+        return x + (x.dtype != torch.float64) * (1e-3 + 9 * (x == x.max()))
+
+    probes = [noise(1, 4, 6, 6)]
+    assert rounding.explains(lambda x: eager(x) + 5e-4, eager, probes)
+    assert not rounding.explains(lambda x: eager(x) + 5e-2, eager, probes)
+    assert not rounding.explains(lambda x: eager(x) * torch.nan, eager, probes)
+
+
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("decodes", [False, True])
+def test_exact_result_is_that_of_the_model_in_fp64(family, decodes):
+    model = seeded(MODELS[family]()).bfloat16()
+    coder = vae_families.read(model, decodes=decodes)
+    sizes = [2 if decodes else 5] * coder.video + [2 if decodes else 2 * coder.factor] * 2
+    x, method = noise(1, coder.channels, *sizes).bfloat16(), getattr(coder.part, coder.method)
+    result = rounding.exact(method, x)
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+    model.double()
+    assert result.dtype == torch.float64 and torch.allclose(result, method(x.double()), atol=1e-10)
+
+
+@pytest.mark.parametrize("seconds", [(1.0, 2.0), (2.0, 1.0)])
+def test_the_faster_way_is_kept_and_only_a_win_is_stored(vae, engine, monkeypatch, seconds):
+    timed = []
+
+    def clock(path, probe):
+        timed.append(path)
+        return seconds[path.__name__ == "forward"]
+
+    monkeypatch.setattr(first_use, "_seconds", clock)
+    ours, wins = fast(vae, measure=True), seconds[0] < seconds[1]
+    for side in (4, 5):
+        latent = noise(1, 4, side, side)
+        assert error(ours.decode(latent), vae.decode(latent)) < 1e-5
+    assert len(timed) == 6 and counters(engine)["vae_calls"] == 2 * wins
+    assert wins or "faster as it is (1000 ms against 2000)" in reason(engine)
+    fast(vae, measure=True).decode(latent)
+    assert len(timed) == (6 if wins else 12)
+
+
+@pytest.mark.parametrize(("rows", "in_strips"), [(100, True), (48, False)])
+def test_running_out_of_memory_leads_to_strips_and_then_to_eager(
+    vae, engine, monkeypatch, rows, in_strips
+):
+    ours, latent, add = fast(vae), noise(1, 4, 24, 2), Operations.add
+    ours.decode(latent)
+
+    lost = []
+
+    def add_in_little_memory(self, x, skip):
+        assert not any(tensor() is not None for tensor in lost), "a failed attempt holds memory"
+        if x.shape.rows > rows or not in_strips:
+            lost.append(weakref.ref(x.tensor))
+            torch.empty(2**50)
+        return add(self, x, skip)
+
+    monkeypatch.setattr(Operations, "add", add_in_little_memory)
+    assert error(ours.decode(latent), vae.decode(latent)) < 1e-5
+    assert counters(engine)["vae_strips"] > 1 if in_strips else "out of memory" in reason(engine)
+
+
+def test_latent_of_another_model_gets_comfyuis_own_error(vae):
+    with pytest.raises(RuntimeError, match="16 channels"):
+        fast(vae).decode(noise(1, 16, 4, 4))
+
+
+def test_other_vae_passes_through_and_says_so(engine):
+    from comfy.taesd.taesd import TAESD
+
+    other = comfy.sd.VAE(seeded(TAESD()).state_dict())
+    assert fast(other) is other
+    assert "no kernels for a TAESD, so it passes through" in reason(engine)
