@@ -9,19 +9,14 @@ It needs one NVIDIA GPU with 80 GB, and for GGUF the ComfyUI-GGUF pack in COMFYU
 import argparse
 import itertools
 import json
-import os
 import statistics
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
-from pathlib import Path
 
-from steps import PEER_ENV, PEER_FLAGS, PEERS
+from steps import PEER_ENV, PEER_FLAGS, PEERS, parse, record
 
 from support import card, comfyui_path, quantised
 from support.models import write_at_once
-from support.server import Server
 from support.workflows import COMPILE, error, lora, switch, text_to_image
 
 PLAIN, STEPS, UNTIL_A_GRAPH = "bf16", 9, 36
@@ -147,16 +142,7 @@ def measure(args, compiled):
     yield stored, "status", {name: server.status()[name] for name in ("int8", "messages")}
 
 
-def run(args, work, cleanup):
-    def start(name, *flags, **env):
-        base = work / name
-        env |= {"TORCHINDUCTOR_CACHE_DIR": base / "inductor", "TRITON_CACHE_DIR": base / "triton"}
-        env["WARMSTART_CACHE_DIR"] = work / "store"
-        packs = [Path(os.environ["COMFYUI_PACKS"], "ComfyUI-GGUF")] if "gguf" in name else []
-        server = Server(base, args.folder.resolve(), *flags, env=env, packs=packs)
-        cleanup.callback(server.stop)
-        return server
-
+def run(args, start):
     for contender in list(compile_all(args, start)):
         try:
             yield from measure(args, contender)
@@ -174,20 +160,10 @@ def main():
     parser.add_argument("--tokens", type=int, default=512, help="of the prompt")
     parser.add_argument("--strengths", nargs="+", type=float, default=[0, 1], help="of the LoRA")
     parser.add_argument("--kernels", type=int, default=12, help="how many of the longest to list")
-    parser.add_argument("--limit", type=float, default=3600, help="seconds for compiling")
-    parser.add_argument("--folder", type=Path, default=Path(".dev/full-size"), help="for models")
-    parser.add_argument("--caches", type=Path, help="to keep what was compiled between runs")
-    parser.add_argument("--out", type=Path, default=Path(".dev/formats.json"))
-    args = parser.parse_args()
-    args.out.parent.mkdir(parents=True, exist_ok=True)
+    args = parse(parser, ".dev/formats.json")
     version = (comfyui_path() / "comfyui_version.py").read_text().split('"')[1]
     results = {"machine": card.describe() | {"ComfyUI": version, "tokens": args.tokens}}
-    with tempfile.TemporaryDirectory() as work, ExitStack() as cleanup:
-        for stored, row, figures in run(args, (args.caches or Path(work)).resolve(), cleanup):
-            shown = {name: value for name, value in figures.items() if name != "kernels"}
-            print(f"{stored}, {row}: {shown}", flush=True)
-            results.setdefault(stored, {}).setdefault(row, {}).update(figures)
-            args.out.write_text(json.dumps(results, indent=1) + "\n")
+    record(args, results, lambda start: run(args, start))
 
 
 if __name__ == "__main__":

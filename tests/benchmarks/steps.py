@@ -10,6 +10,7 @@ docs/benchmarks.md has the method.
 import argparse
 import itertools
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -81,10 +82,11 @@ class Contender:
         self._edit, self._seeds = edit, itertools.count(2)
         self.is_ours, self.ready = any(kind == COMPILE[0] for kind, _ in nodes), False
 
-    def sample(self, steps, model=None, **settings):
+    def sample(self, steps, model=None, last=(), **settings):
         settings = JOBS[self.model].settings | {"seed": next(self._seeds)} | settings
         model = model or self.model
-        workflow = text_to_image(model, self.nodes, steps=steps, edit=self._edit, **settings)
+        nodes = [*self.nodes, *last]
+        workflow = text_to_image(model, nodes, steps=steps, edit=self._edit, **settings)
         result = self.server.run(workflow)
         if self.is_ours:
             counted = result.counted
@@ -98,6 +100,11 @@ class Contender:
         steps = step_times(self.sample, extra, REPEATS)
         vram = card.used_by(self.server) // MIB
         return {"step_ms": statistics.median(steps), "each": steps, "vram_mib": vram}, latent
+
+    def profile(self):
+        path = self.server.base / "times.json"
+        self.sample(6, last=[("TimeSteps", {"path": str(path), "profile": True})])
+        return {"gpu_ms": round(sum(json.loads(path.read_bytes())["kernels"].values()), 2)}
 
 
 def own_team(model, args, start):
@@ -186,22 +193,51 @@ def measure(teams, args):
             yield model, contender.name, figures
             if contender.name == "warmstart" and "sizes" in args.stages:
                 yield from ((model, *row) for row in sizes(team[0], contender))
+        if team[0].name == "eager":  # last, since the profiler leaves Python slower
+            yield from (
+                (model, it.name, it.profile()) for it in team[:2] if it.ready or not it.nodes
+            )
         team[0].server.stop()
     for (model, name), latent in latents.items():
         if (expected := latents.get((model, "eager"))) is not None:
             yield model, name, {"from_eager": round(error(latent, expected), 5)}
 
 
-def run(args, work, cleanup):
+def starter(args, work, cleanup):
+    """Its servers share a store, and nothing else."""
+
     def start(name, *flags, **env):
         base = work / name
         env |= {"TORCHINDUCTOR_CACHE_DIR": base / "inductor", "TRITON_CACHE_DIR": base / "triton"}
         env["WARMSTART_CACHE_DIR"] = work / "store"
-        server = Server(base, args.folder.resolve(), *flags, env=env, patience=max(args.limit, 900))
+        packs = [Path(os.environ["COMFYUI_PACKS"], "ComfyUI-GGUF")] if "gguf" in name else []
+        folder, patience = args.folder.resolve(), max(args.limit, 900)
+        server = Server(base, folder, *flags, env=env, packs=packs, patience=patience)
         cleanup.callback(server.stop)
         return server
 
-    yield from measure(list(compile_all(args, start)), args)
+    return start
+
+
+def parse(parser, out):
+    parser.add_argument("--limit", type=float, default=3600, help="seconds for compiling")
+    parser.add_argument("--folder", type=Path, default=Path(".dev/full-size"), help="for models")
+    parser.add_argument("--caches", type=Path, help="to keep what was compiled between runs")
+    parser.add_argument("--out", type=Path, default=Path(out))
+    args = parser.parse_args()
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    return args
+
+
+def record(args, results, rows_from):
+    """`rows_from(start)` yields a subject, a row and figures. Each is saved as it comes."""
+    with tempfile.TemporaryDirectory() as work, ExitStack() as cleanup:
+        start = starter(args, (args.caches or Path(work)).resolve(), cleanup)
+        for subject, row, figures in rows_from(start):
+            shown = {name: value for name, value in figures.items() if name != "kernels"}
+            print(f"{subject}, {row}: {shown}", flush=True)
+            results.setdefault(subject, {}).setdefault(row, {}).update(figures)
+            args.out.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def main():
@@ -210,19 +246,10 @@ def main():
     parser.add_argument("--models", nargs="+", choices=JOBS, default=["sd15", "sdxl"])
     parser.add_argument("--stages", nargs="*", choices=stages, default=stages)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--limit", type=float, default=3600, help="seconds for compiling")
-    parser.add_argument("--folder", type=Path, default=Path(".dev/full-size"), help="for models")
-    parser.add_argument("--caches", type=Path, help="to keep what was compiled between runs")
-    parser.add_argument("--out", type=Path, default=Path(".dev/steps.json"))
-    args = parser.parse_args()
-    args.out.parent.mkdir(parents=True, exist_ok=True)
+    args = parse(parser, ".dev/steps.json")
     results = json.loads(args.out.read_bytes()) if args.out.exists() else {}
     results |= {model: {"machine": card.describe()} for model in args.models}
-    with tempfile.TemporaryDirectory() as work, ExitStack() as cleanup:
-        for model, name, figures in run(args, (args.caches or Path(work)).resolve(), cleanup):
-            print(f"{model}, {name}: {figures}", flush=True)
-            results[model].setdefault(name, {}).update(figures)
-            args.out.write_text(json.dumps(results, indent=1) + "\n")
+    record(args, results, lambda start: measure(list(compile_all(args, start)), args))
 
 
 if __name__ == "__main__":
