@@ -16,45 +16,83 @@ class Substitute:
     """What we put among an object's attributes. A copy or a pickle of that object is plain."""
 
     #: What other code had put there, which is then the original.
-    foreign: Any
+    foreign: Any = None
     _name: str
+    _owner: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.foreign is not None:
             return operator.getitem, ((self.foreign,), 0)
-        return getattr, (self._owner(), self._name)  # the copy has no attributes yet at that point
-
-    def _owner(self) -> object:
-        raise NotImplementedError
+        return getattr, (self._owner, self._name)  # the copy has no attributes yet at that point
 
 
-class Override:
-    """`handler(original, args, kwargs)` answers this thread's calls. Others get the original.
+class Override(Substitute):
+    """Inside one `with`, `handler(original, args, kwargs)` answers this thread's calls.
 
-    Of a thread's overrides for one method the latest is called first, unless it is `innermost`.
+    Other threads get the original. An override covers those before it, unless it is `innermost`.
+    It steps aside while its handler runs, so that the guards see the object unaltered. What other
+    code puts in its place meanwhile stays.
     """
 
     def __init__(
         self, owner: object, name: str, handler: Callable[..., Any], *, innermost: bool = False
     ) -> None:
         self._owner, self._name, self._innermost = owner, name, innermost
-        self.handler = handler
-        self.awaited: int | None = None  # the thread, while that is not inside the handler
+        self._attributes = vars(owner)
+        self._handler: Callable[..., Any] | None = handler  # None once it has ended
+        self._awaited: int | None = None  # the thread, while that is not inside the handler
 
     def __enter__(self) -> None:
+        if self._handler is None:  # other code may have wrapped it, and it would wrap that
+            raise RuntimeError("an override cannot be entered a second time")
+        self._awaited = threading.get_ident()
         with _switching:
-            found = vars(self._owner).get(self._name)
-            switch = found if isinstance(found, _Switch) else _Switch(self._owner, self._name)
-            others = switch.overrides
-            switch.overrides = [*others, self] if self._innermost else [self, *others]
-            self._switch, self.awaited = switch, threading.get_ident()
-            switch.settle()
+            above, below = None, self._attributes.get(self._name, _ABSENT)
+            while self._innermost and type(below) is Override and below._handler:
+                above, below = below, below._below
+            self._below: Any = below
+            if below is not _ABSENT:
+                self.foreign = _foreign(self._owner, self._name, below)
+            if above is None:
+                self.__wrapped__: Any = getattr(self._owner, self._name)
+                self._attributes[self._name] = self
+            else:
+                self.__wrapped__ = above.__wrapped__
+                above._below = above.__wrapped__ = self
 
     def __exit__(self, *_: object) -> None:
+        self._handler = self._awaited = None
+        self._step_aside()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        thread, handler = self._awaited, self._handler
+        if handler is None or thread != threading.get_ident():
+            return self.__wrapped__(*args, **kwargs)
+        self._awaited = None
+        self._step_aside()
+        try:
+            return handler(self.__wrapped__, args, kwargs)
+        finally:
+            self._awaited = thread
+            with _switching:
+                if self._attributes.get(self._name, _ABSENT) is self._covered():
+                    self._attributes[self._name] = self
+
+    def _step_aside(self) -> None:
         with _switching:
-            switch, self.awaited = self._switch, None
-            switch.overrides = [other for other in switch.overrides if other is not self]
-            switch.settle()
+            if self._attributes.get(self._name) is not self:
+                return
+            if (covered := self._covered()) is _ABSENT:
+                del self._attributes[self._name]
+            else:
+                self._attributes[self._name] = covered
+
+    def _covered(self) -> object:
+        """Overrides that ended while they were covered only pass calls on, and go with this one."""
+        below = self._below
+        while type(below) is Override and below._handler is None:
+            below = below._below
+        return below
 
 
 @contextmanager
@@ -69,51 +107,6 @@ def together(overrides: Iterable[Override]) -> Iterator[None]:
     finally:
         for override in entered:
             override.__exit__()
-
-
-class _Switch(Substitute):
-    """All overrides of one method. With only one, its handler sees the object unaltered."""
-
-    def __init__(self, owner: object, name: str) -> None:
-        self.overrides: list[Override] = []  # replaced, never changed, since calls take no lock
-        self._object, self._name, self.__wrapped__ = owner, name, getattr(owner, name)
-        self._attributes = vars(owner)
-        self._shadowed = self._attributes.get(name, _ABSENT)
-        self.foreign = None if self._shadowed is _ABSENT else _foreign(owner, name, self._shadowed)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        thread, overrides = threading.get_ident(), self.overrides
-        for override in overrides:
-            if override.awaited == thread:
-                break
-        else:
-            return self.__wrapped__(*args, **kwargs)
-        with _switching:
-            override.awaited = None
-            self.settle()
-        try:
-            return override.handler(self if len(overrides) > 1 else self.__wrapped__, args, kwargs)
-        finally:
-            with _switching:
-                override.awaited = thread
-                self.settle()
-
-    def settle(self) -> None:
-        """It is in place while a call is awaited. What other code has put there meanwhile stays."""
-        attributes = self._attributes
-        present = attributes.get(self._name, _ABSENT)
-        for override in self.overrides:
-            if override.awaited is not None:
-                if present is self._shadowed:
-                    attributes[self._name] = self
-                return
-        if present is self and self._shadowed is _ABSENT:
-            del attributes[self._name]
-        elif present is self:
-            attributes[self._name] = self._shadowed
-
-    def _owner(self) -> object:
-        return self._object
 
 
 class StandIn(Substitute):
@@ -149,6 +142,7 @@ class StandIn(Substitute):
                 if place == self._name and self.foreign is None:
                     del vars(module)[place]
 
+    @property
     def _owner(self) -> object:
         return self._module()
 
@@ -160,7 +154,7 @@ def is_replaced(owner: object, name: str) -> bool:
 
 def _foreign(owner: object, name: str, found: object) -> object:
     """Undoing a patch tends to leave the original behind as a bound method."""
-    if isinstance(found, _Switch):
+    if isinstance(found, Override):
         return found.foreign
     is_own = found is None or (hasattr(type(owner), name) and found == _bound(owner, name))
     return None if is_own else found

@@ -1,22 +1,67 @@
-"""Notices, cheaply enough for every step, that something in a set of containers was replaced."""
+"""Notices, cheaply enough for every step, that an object was replaced where it is kept."""
 
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from itertools import chain, repeat
+from operator import is_
+from types import CellType, FunctionType
 from typing import Any
+
+_END, _ABSENT = object(), object()
 
 
 class Watch:
-    def __init__(self, containers: Iterable[Any]) -> None:
-        containers = list(containers)
-        self._empty = [c for c in containers if not c]  # most are, and cost little this way
-        self._views = [c.values() if hasattr(c, "values") else c for c in containers if c]
-        self._seen = list(chain.from_iterable(self._views))
+    """Compares identities with those that it saw when a place was added, and never values."""
+
+    def __init__(self, containers: Iterable[Any] = ()) -> None:
+        self._empty: list[Any] = []  # most containers are, and cost little this way
+        # Both end in a mark, so that another length shows as another object.
+        self._views: list[Any] = [[_END]]
+        self._contents: list[object] = [_END]
+        self._owners: list[object] = []
+        self._names: list[str] = []
+        self._values: list[object] = []
+        self._tables: list[Sized] = []
+        self._sizes: list[int] = []
+        self.add(containers)
+
+    def add(self, containers: Iterable[Any]) -> None:
+        """Of a mapping it watches the values, and of a function all that can be assigned in it."""
+        for container in containers:
+            if not container:
+                self._empty.append(container)
+            elif type(container) is FunctionType:
+                for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                    self.add_attribute(container, name)
+                for cell in container.__closure__ or ():
+                    if cell != CellType():
+                        self.add_attribute(cell, "cell_contents")
+            else:
+                view = container.values() if hasattr(container, "values") else container
+                self._views.insert(-1, view)
+                self._contents[-1:-1] = view
+
+    def add_attribute(self, owner: object, name: str) -> None:
+        self._owners.append(owner)
+        self._names.append(name)
+        self._values.append(getattr(owner, name, _ABSENT))
+
+    def add_size(self, table: Sized) -> None:
+        self._tables.append(table)
+        self._sizes.append(len(table))
 
     def changed(self) -> bool:
-        if any(self._empty) or sum(map(len, self._views)) != len(self._seen):
+        if any(self._empty) or (self._tables and list(map(len, self._tables)) != self._sizes):
             return True
-        return not all(map(operator.is_, chain.from_iterable(self._views), self._seen))
+        contents = chain.from_iterable(self._views) if len(self._views) > 1 else ()
+        if contents and not all(map(is_, contents, self._contents)):
+            return True
+        if not self._owners:
+            return False
+        values = map(getattr, self._owners, self._names, repeat(_ABSENT))
+        try:
+            return not all(map(is_, values, self._values))
+        except ValueError:  # a closure's variable was deleted
+            return True
 
 
 class AttributeWatch:
@@ -41,19 +86,9 @@ class AttributeWatch:
             if not all(self._ignored(name) for table, old in pairs for name in table.keys() ^ old):
                 return True
             self._lengths = lengths
-        return not all(map(operator.is_, map(dict.get, self._places, self._keys), self._seen))
+        return not all(map(is_, map(dict.get, self._places, self._keys), self._seen))
 
 
 def views_of(container: Any) -> list[Any]:
-    """What a `Watch` needs to notice any change in it. Of a dictionary it looks at the values."""
+    """What a `Watch` needs to notice any change in it, a renamed key included."""
     return [container, container.keys()] if isinstance(container, dict) else [container]
-
-
-def containers_in(value: object) -> list[Any]:
-    """The mutable containers of a value, nested ones included."""
-    if not issubclass(type(value), dict | list | set | tuple):
-        return []
-    holder: Any = value
-    items = holder.values() if isinstance(holder, dict) else holder
-    nested = [inner for item in items for inner in containers_in(item)]
-    return nested if isinstance(holder, tuple) else [holder, *nested]

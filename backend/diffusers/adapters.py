@@ -73,7 +73,7 @@ class Adapters:
         self.problem: str | None = None
         self._recipes: dict[nn.Module, Recipe] = {}
         self._scale: float | None = 1.0
-        self._classes = _no_classes()
+        self._classes = Classes()
         self._watches: list[_Watching] = []
         self.drop_copies()
 
@@ -135,7 +135,7 @@ class Adapters:
         if not layers:
             return True
         if self._classes.changed():
-            self._classes, self._confirmed = _no_classes(), {}
+            self._classes, self._confirmed = Classes(), {}
         if any(is_replaced(layer, "forward") for layer in layers):  # ours may have been there
             return False
         if layers in self._confirmed and not _any_changed(self._confirmed[layers]):
@@ -200,7 +200,7 @@ class Adapters:
     def _read(self, model: nn.Module, host: Host) -> dict[nn.Module, Recipe]:
         """Each watch begins before the reading, so that no change can slip in between."""
         if self._classes.changed():
-            self._classes = _no_classes()
+            self._classes = Classes()
         self._watches = []
         tables = Watch(map(modules.child_table, model.modules()))
         layers = list(filter(lora_layers.is_adapter, model.modules()))
@@ -217,11 +217,6 @@ class Adapters:
         # Not before, since diffusers scales layers that are not merged in each step.
         self._watches += [scales, _watch_weights(active.values())]
         return recipes
-
-
-def _no_classes() -> Classes:
-    """For a host that owns no package, so that a patch by diffusers' code would count too."""
-    return Classes(Host(torch.device("cpu")))
 
 
 def _watch_weights(recipes: Iterable[Recipe | None]) -> TensorWatch:

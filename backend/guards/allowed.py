@@ -1,4 +1,8 @@
-"""Says which parts of Python, torch and numpy a block may use. All others may hide state."""
+"""Says which parts of Python, torch and numpy a block may use. All others may hide state.
+
+A function belongs here if it computes from nothing but its arguments and what every key holds.
+Torch's are listed in `torchutil.vocabulary`.
+"""
 
 import builtins
 import logging

@@ -4,7 +4,6 @@ A path is "module:step.step". A step is an attribute, the number of a part, `PAR
 """
 
 import builtins
-import enum
 import functools
 import inspect
 import re
@@ -18,17 +17,17 @@ from typing import Any
 
 from ..base import swaps
 from ..base.packages import LIBRARIES, package_of
-from ..torchutil import vocabulary
-from ..torchutil.values import cell_value, code_digest
+from ..torchutil import values, vocabulary
+from ..torchutil.values import COLLECTIONS
 from .allowed import is_constant, is_special, origin
 
 MISSING = Ellipsis, "missing"
 #: All parts of a function at once, and which of the names in use an object has.
 PARTS, PRESENT = "*", "?"
 EVERY = "*"  # among the names in use: the code may read any attribute
-_COLLECTIONS = tuple, list, set, frozenset, dict
-_PLAIN_BASES = object, int, float, str, *_COLLECTIONS, OrderedDict, defaultdict, SimpleNamespace
+_PLAIN_BASES = object, int, float, str, OrderedDict, defaultdict, SimpleNamespace, *COLLECTIONS
 _PLAIN_MODULES = "abc", "argparse", "collections.abc", "enum", "typing"
+# Python calls special methods without naming them. These take no part in computing a result.
 _NO_ARITHMETIC = (
     *("__array__", "__array_wrap__", "__class__", "__deepcopy__", "__delattr__", "__dir__"),
     *("__dlpack__", "__dlpack_device__", "__getstate__", "__init__", "__reduce_ex__"),
@@ -41,19 +40,13 @@ def is_library(value: object) -> bool:
     return package_of(origin(value)[0]) in LIBRARIES
 
 
-def is_in_library(module: types.ModuleType) -> bool:
-    return package_of(module.__name__) in LIBRARIES
-
-
 def is_record(value: object) -> bool:
     """Whether all its state is in its attributes and parts, and none in a library's base class."""
-    bases = (base for base in type(value).__mro__ if is_library(base))
+    kind = type(value)
+    bases = filter(is_library, kind.__mro__)
     plain = all(base in _PLAIN_BASES or base.__module__ in _PLAIN_MODULES for base in bases)
-    return plain and (is_library(type(value)) or _is_written_in_python(type(value)))
-
-
-def _is_written_in_python(kind: type) -> bool:
-    return "__slots__" in vars(kind) or kind.__dictoffset__ != 0
+    is_written_in_python = "__slots__" in vars(kind) or kind.__dictoffset__ != 0
+    return plain and (is_library(kind) or is_written_in_python)
 
 
 def join(path: str, step: object) -> str:
@@ -94,14 +87,10 @@ def take(owner: Any, step: str) -> Any:
 
 
 def is_asked_directly(owner: object, step: str) -> bool:
+    """Whether `getattr` is safe for it, since only Python's or a library's code would run."""
     if isinstance(owner, type):
         return step in _BY_PYTHON or step in getattr(owner, "_member_map_", ())
     return step in _BY_PYTHON or isinstance(owner, types.ModuleType) or is_library(type(owner))
-
-
-def is_computed(owner: object, step: str) -> bool:
-    """Whether a missing attribute could appear without the object's own table growing."""
-    return is_asked_directly(owner, step) and type(owner) is not types.ModuleType
 
 
 def holders(owner: object) -> list[object]:
@@ -114,46 +103,12 @@ def home_of_global(module: types.ModuleType, name: str) -> object:
     return module if name in vars(module) or name not in vars(builtins) else builtins
 
 
-def parts_of(value: Any) -> list[Any]:
-    """What a value is made of, apart from its attributes."""
-    if isinstance(value, dict):
-        return [part for pair in dict.items(value) for part in pair]
+def parts_of(value: object) -> list[Any]:
+    """In an order that is the same in every process, since a path numbers them."""
+    parts = values.parts_of(value)
     if isinstance(value, set | frozenset):
-        return sorted(value, key=lambda part: outline(part, "", {}))
-    if isinstance(value, tuple | list):
-        return list(value)
-    if isinstance(value, types.FunctionType):
-        cells = map(cell_value, value.__closure__ or ())
-        return [value.__defaults__, value.__kwdefaults__, *cells]
-    if is_bound_builtin(value):
-        return [value.__self__]
-    for kind, names in _FIELDS.items():
-        if isinstance(value, kind):
-            return [getattr(value, name) for name in names]
-    return []
-
-
-_FIELDS: dict[type, tuple[str, ...]] = {
-    functools.partial: ("func", "args", "keywords"),
-    types.MethodType: ("__func__", "__self__"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget", "fset"),
-    slice: ("start", "stop", "step"),
-    enum.Enum: ("_name_", "_value_"),
-}
-
-
-def is_made_of_parts(value: object) -> bool:
-    return isinstance(value, (*_COLLECTIONS, *_FIELDS)) or is_bound_builtin(value)
-
-
-def is_bound_builtin(value: Any) -> bool:
-    """Such as the `get` of one dictionary."""
-    if not isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
-        return False
-    unbound = isinstance(value.__self__, types.ModuleType | type | None)
-    return not unbound and not getattr(value, "__module__", None)  # pybind11 binds to a record
+        parts.sort(key=lambda part: outline(part, "", {}))
+    return parts
 
 
 def outline(value: Any, path: str, seen: dict[int, tuple[str, object]]) -> str:
@@ -171,7 +126,7 @@ def outline(value: Any, path: str, seen: dict[int, tuple[str, object]]) -> str:
         seen[id(value)] = f"{path} {len(seen)}", value
     name = ".".join(origin(value))
     if isinstance(value, types.FunctionType):
-        return f"{name} {code_digest(value.__code__)}"
+        return f"{name} {values.code_digest(value.__code__)}"
     if name.startswith(vocabulary.REGISTERED):
         return str(value)
     return f"{name}({', '.join(outline(part, path, seen) for part in parts_of(value))})"

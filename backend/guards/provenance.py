@@ -1,18 +1,15 @@
 """The source files and the state that some code was made from, and whether they still stand."""
 
-import functools
 import importlib
 import inspect
-import operator
+import sys
 import types
-from collections.abc import Collection, Iterator, Mapping
-from itertools import repeat
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..base.checksum import digest
 from ..base.watch import Watch, views_of
-from ..torchutil.values import Insides
+from ..torchutil.environment import source_digest
 from . import paths
 from .paths import MISSING, PARTS, PRESENT
 
@@ -39,7 +36,7 @@ class Provenance:
         """`names` are those of the attributes that the code uses, of whatever object."""
         self.sources, self.reads, self.names = sources, reads, frozenset(names)
         self._roots = roots or {}
-        self._probes: _Probes | None = None  # of the latest comparison
+        self._watch: _PathWatch | None = None  # over what the latest comparison went through
         self._change: str | None = None
 
     @classmethod
@@ -51,8 +48,8 @@ class Provenance:
         roots: Mapping[str, object],
     ) -> "Provenance":
         made = cls(sources, dict.fromkeys(sorted(read), ""), names, roots)
-        made.reads = dict(made._digests(probes := _Probes()))
-        made._probes = probes.armed()
+        made._watch = _PathWatch()
+        made.reads = dict(made._digests(made._watch))
         return made
 
     def changed_source(self) -> str | None:
@@ -61,47 +58,47 @@ class Provenance:
                 module = importlib.import_module(name)
             except ImportError:
                 return f"{name} is gone"
-            if file_digest(getattr(module, "__file__", None)) != expected:
+            if source_digest(getattr(module, "__file__", None)) != expected:
                 return f"the source of {name} changed"
         return None
 
     def changed_state(self) -> str | None:
         """Values are compared only when an object on the way to one has been replaced."""
-        if self._probes is None or self._probes.changed():
-            probes = _Probes()
-            self._change = self._compare(probes)
-            self._probes = probes.armed()
+        if self._watch is None or self._watch.changed():
+            watch = _PathWatch()
+            self._change = self._compare(watch)
+            self._watch = watch
         return self._change
 
-    def _compare(self, probes: "_Probes") -> str | None:
-        changed = (path for path, now in self._digests(probes) if now != self.reads[path])
+    def _compare(self, watch: "_PathWatch") -> str | None:
+        changed = (path for path, now in self._digests(watch) if now != self.reads[path])
         return next((f"{paths.in_words(path)} changed" for path in changed), None)
 
-    def _digests(self, probes: "_Probes") -> Iterator[tuple[str, str]]:
+    def _digests(self, watch: "_PathWatch") -> Iterator[tuple[str, str]]:
         seen: dict[int, tuple[str, object]] = {}
         for path in sorted(self.reads):
             value, steps = paths.parse(path, self._roots)
-            if value is MISSING:
-                probes.unsure = True  # the module may yet be imported
+            if value is MISSING:  # the module may yet be imported
+                watch.add_stored([sys.modules], path.rpartition(":")[0])
             for step in steps:
                 if step == PRESENT:
-                    probes.add_size(value)
+                    watch.add_growth(value)
                     value = tuple(paths.in_use(value, self.names))
                 else:
-                    value = probes.add_step(value, step)
-            probes.add_parts(value)
+                    value = watch.follow(value, step)
+            watch.add_parts(value)
             yield path, digest(paths.outline(value, path, seen))[:_DIGITS]
 
 
-class Together(Provenance):
-    """Several, with one look at what they have in common."""
+class CombinedProvenance(Provenance):
+    """Stands for several, and watches only once what they have in common."""
 
     def __init__(self, members: Collection[Provenance]) -> None:
         super().__init__({}, {})
         self._members = members
 
-    def _compare(self, probes: "_Probes") -> str | None:
-        return next(filter(None, (member._compare(probes) for member in self._members)), None)
+    def _compare(self, watch: "_PathWatch") -> str | None:
+        return next(filter(None, (member._compare(watch) for member in self._members)), None)
 
 
 class Verdict(NamedTuple):
@@ -111,91 +108,69 @@ class Verdict(NamedTuple):
     problem: str | None
 
 
-class _Probes:
-    """The places that a comparison went through, and what it found there."""
+class _PathWatch(Watch):
+    """Watches each place that some paths lead through, once."""
 
     def __init__(self) -> None:
-        self.unsure = False
-        self._known: set[tuple[int, str]] = set()
-        self._owners: list[object] = []
-        self._names: list[str] = []
-        self._values: list[object] = []
-        self._tables: list[Mapping[str, object]] = []  # that must not grow
-        self._sizes: list[int] = []
-        self._collections: list[object] = []
-        self._watch = Watch([])
+        self._known: dict[tuple[int, str], object] = {}  # it keeps each owner, and so its id
+        super().__init__()
 
-    def add_step(self, owner: Any, step: str) -> Any:
+    def follow(self, owner: Any, step: str) -> Any:
         """Returns where the step leads."""
         if isinstance(owner, types.ModuleType):
             if (home := paths.home_of_global(owner, step)) is not owner:
-                self.add_size(owner)
+                self.add_growth(owner)  # a new global would hide the built-in
             owner = home
-        value = paths.take(owner, step)
+        value, is_asked = paths.take(owner, step), paths.is_asked_directly(owner, step)
+        # A library's object can make up an attribute that is in none of its tables.
+        is_computed = is_asked and type(owner) is not types.ModuleType
         if step == PARTS or step.isdigit():
-            self._add_own_parts(owner)
-        elif value is MISSING and not paths.is_computed(owner, step):
+            self._add_container(owner)
+        elif value is MISSING and not is_computed:
             for holder in paths.holders(owner):
-                self.add_size(holder)
-        elif paths.is_asked_directly(owner, step) or _is_looked_up_plainly(owner, step, value):
-            self._add_attribute(owner, step)
+                self.add_growth(holder)
+        elif is_asked or _is_looked_up_plainly(owner, step, value):
+            self.add_attribute(owner, step)
         elif self._is_new(owner, step):
-            self._add_attribute(_Uncomputed(owner, step), "value")
+            self.add_stored([vars(holder) for holder in paths.holders(owner)], step)
         return value
 
-    def add_size(self, owner: object) -> None:
+    def add_attribute(self, owner: object, name: str) -> None:
+        if self._is_new(owner, name):
+            super().add_attribute(owner, name)
+
+    def add_stored(self, tables: Sequence[Mapping[str, object]], name: str) -> None:
+        self.add_attribute(_Stored(tables, name), "value")
+
+    def add_growth(self, owner: object) -> None:
         if hasattr(owner, "__dict__") and self._is_new(owner, PRESENT):
-            self._tables.append(vars(owner))
-            self._sizes.append(len(vars(owner)))
+            self.add_size(vars(owner))
 
     def add_parts(self, value: object, seen: frozenset[int] = frozenset()) -> None:
         """As far as `outline` goes."""
         if isinstance(value, types.FunctionType):
             if not paths.is_library(value):
-                self._add_attribute(value, "__code__")
+                self.add_attribute(value, "__code__")
         elif id(value) not in seen:
-            self._add_own_parts(value)
+            self._add_container(value)
             for part in paths.parts_of(value):
                 self.add_parts(part, seen | {id(value)})
 
-    def _add_own_parts(self, value: object) -> None:
-        if isinstance(value, types.FunctionType):
-            for owner, name in Insides.places(value):
-                self._add_attribute(owner, name)
-        elif isinstance(value, dict | list | set) and self._is_new(value, PARTS):
-            self._collections += views_of(value)
-
-    def _add_attribute(self, owner: object, name: str) -> None:
-        if self._is_new(owner, name):
-            self._owners.append(owner)
-            self._names.append(name)
-            self._values.append(getattr(owner, name, MISSING))
+    def _add_container(self, value: object) -> None:
+        if isinstance(value, dict | list | set | types.FunctionType) and self._is_new(value, PARTS):
+            self.add(views_of(value))
 
     def _is_new(self, owner: object, name: str) -> bool:
-        new = (id(owner), name) not in self._known
-        self._known.add((id(owner), name))
-        return new
-
-    def armed(self) -> "_Probes":
-        self._watch, self._known = Watch(self._collections), set()
-        return self
-
-    def changed(self) -> bool:
-        now = map(getattr, self._owners, self._names, repeat(MISSING))
-        try:
-            same = all(map(operator.is_, now, self._values))
-        except ValueError:  # a closure's variable was deleted
-            return True
-        grown = self._sizes != list(map(len, self._tables))
-        return not same or grown or self.unsure or bool(self._collections and self._watch.changed())
+        is_new = (id(owner), name) not in self._known
+        self._known[id(owner), name] = owner
+        return is_new
 
 
-class _Uncomputed:
-    """An attribute as it is stored, where `getattr` would make something of it."""
+class _Stored:
+    """An attribute as the first of some tables has it, where `getattr` would compute with it."""
 
-    def __init__(self, owner: object, name: str) -> None:
-        self._name, self._tables = name, [vars(holder) for holder in paths.holders(owner)]
-        self._owner = owner  # so that its id stays its own
+    def __init__(self, tables: Sequence[Mapping[str, object]], name: str) -> None:
+        self._tables, self._name = tables, name
 
     @property
     def value(self) -> object:
@@ -213,11 +188,3 @@ def _is_looked_up_plainly(owner: object, name: str, value: object) -> bool:
         return True
     computed = inspect.isfunction(type(owner).__getattribute__)
     return not computed and not hasattr(type(value), "__get__")
-
-
-@functools.cache
-def file_digest(path: str | None) -> str:
-    try:
-        return digest(Path(path or "").read_bytes().replace(b"\r\n", b"\n"))
-    except OSError:
-        return "no source"

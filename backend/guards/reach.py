@@ -2,6 +2,10 @@
 
 Python does not show what an expression evaluates to. So an object that the code holds is taken to
 be asked for each attribute name that the code uses anywhere.
+
+Guarded, to any depth, are globals, built-ins, imports, containers, closures, defaults and the
+attributes of modules, classes and objects written in Python. Library code must be in `allowed`.
+Anything else is refused, such as a `ContextVar`, a cache, an iterator, a clock or a global tensor.
 """
 
 import builtins
@@ -11,16 +15,17 @@ import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..base.errors import Unsupported
-from ..base.packages import package_of
+from ..base.packages import LIBRARIES, package_of
 from ..host import Host
 from ..torchutil import modules
-from ..torchutil.values import Sealed, is_plain
+from ..torchutil.values import Sealed, is_bound_builtin, is_made_of_parts, is_plain
 from . import allowed, paths
 from .allowed import Use
 from .paths import EVERY, MISSING, PARTS, PRESENT, join
@@ -33,6 +38,17 @@ _LEAVES = Tensor, torch.SymInt, nn.Module, Sealed
 _SLOTS = types.MemberDescriptorType, types.GetSetDescriptorType
 
 
+class Purpose(Enum):
+    """What the recorded code is about to be replaced by."""
+
+    #: Compiled code. It runs on a twin with fake tensors, where all that no key holds is sealed.
+    TRACE = auto()
+    #: A CUDA graph. It runs on the model itself, whose settings need guards too.
+    CAPTURE = auto()
+    #: A rewrite of known code. All that counts is that the code's functions are not replaced.
+    REWRITE = auto()
+
+
 class _Open(NamedTuple):
     """An object whose attributes the code can ask for."""
 
@@ -42,22 +58,24 @@ class _Open(NamedTuple):
 
 
 class _Attributes:
+    """Some of a module's attributes, without the module."""
+
     def __init__(self, table: Mapping[str, object]) -> None:
         vars(self).update(table)
 
 
-class Reach:
+class ReachableState:
     """A value's path is None where the block's key already stands for the value."""
 
-    def __init__(self, host: Host, *, twin: bool, code_only: bool) -> None:
-        """On a `twin`, whatever the key does not stand for is sealed."""
-        self.reads: set[str] = set()
-        self.names: set[str] = set(_ALWAYS_IN_USE)
-        self.roots: dict[str, object] = {}
+    def __init__(self, host: Host, purpose: Purpose) -> None:
+        self.reads: set[str] = set()  # the paths to guard
+        self.names: set[str] = set(_ALWAYS_IN_USE)  # of the attributes that the code uses
+        self.roots: dict[str, object] = {}  # the model's own objects, at which some paths begin
         self.undo = Undo()
-        self._host, self._twin, self._code_only = host, twin, code_only
+        self._host, self._purpose, self._code_only = host, purpose, purpose is Purpose.REWRITE
         self._seen: dict[tuple[int, bool], object] = {}
         self._open: list[_Open] = []
+        #: By a name that the code has not used yet, the open objects that have such an attribute.
         self._having: defaultdict[str, list[_Open]] = defaultdict(list)
         #: What a function holds matters only once it runs.
         self._waiting: defaultdict[types.CodeType, list[tuple[Any, str | None]]] = defaultdict(list)
@@ -88,6 +106,7 @@ class Reach:
                 self._visit(value, path)
 
     def use(self, names: Iterable[str]) -> None:
+        """The code uses attributes of these names, of whatever object."""
         for name in sorted(set(names) - self.names):
             self.names.add(name)
             if name == EVERY:
@@ -98,6 +117,7 @@ class Reach:
                     self._ask(opened, name)
 
     def run(self, code: types.CodeType) -> None:
+        """A function with this code begins to run."""
         self.use([code.co_name])
         self._running.add(code)
         for function, path in self._waiting.pop(code, ()):
@@ -109,7 +129,7 @@ class Reach:
             table.clear()
 
     def hold(self, value: object) -> None:
-        """An argument."""
+        """The code is given it as an argument."""
         if not self._code_only:
             self._visit(value, None)
 
@@ -127,12 +147,13 @@ class Reach:
     def _open_module(self, module: nn.Module) -> None:
         def reached(name: str) -> None:
             value = own[name]
-            if self._twin or is_plain(value):
+            if self._purpose is Purpose.TRACE or is_plain(value):
                 self._visit(value, None)
             else:
                 root = f"{kind}.{name}#{len(self.roots)}"
                 self.roots[root] = value
-                self.reads.update([f"{root}:"] * paths.is_made_of_parts(value))
+                if is_made_of_parts(value):
+                    self.reads.add(f"{root}:")
                 self._visit(value, f"{root}:")
 
         kind = type(module).__name__
@@ -145,7 +166,7 @@ class Reach:
 
     def _visit_member(self, owner: object, value: Any, path: str) -> None:
         """A library's own tables, such as that of all modules, are no settings."""
-        in_library = isinstance(owner, types.ModuleType) and paths.is_in_library(owner)
+        in_library = isinstance(owner, types.ModuleType) and package_of(owner.__name__) in LIBRARIES
         if in_library and isinstance(value, dict | list | set):
             raise _unguarded(path)
         self._visit(value, path)
@@ -185,14 +206,14 @@ class Reach:
             if own_path := paths.path_of(base) or (path and join(path, step)):
                 self._open_path(base, own_path)
             elif not self._code_only:
-                self.undo.keep_attributes(base, base.__name__)
+                self.undo.save_attributes(base, base.__name__)
                 self._add(base, functools.partial(self._reach_local_member, base))
 
     def _reach_local_member(self, kind: type, name: str) -> None:
         """Of a class that was made in a function, and that no guarded path leads to."""
         member = paths.take(kind, name)
         if id(kind) in self._keyed and _is_shown_whole(member):
-            self.undo.keep_all(member, f"{kind.__name__}:{name}")
+            self.undo.save_all(member, f"{kind.__name__}:{name}")
             self._visit(member, None)
         elif not (isinstance(member, kind) or allowed.is_special(name)):
             raise _unguarded(f"{kind.__name__}:{name}")
@@ -203,14 +224,15 @@ class Reach:
 
         if isinstance(value, types.FunctionType):
             self._visit_function(value, path)
-        elif paths.is_made_of_parts(value) or paths.is_record(value):
+        elif is_made_of_parts(value) or paths.is_record(value):
             if path is not None and isinstance(value, dict | list | set):
-                self.undo.keep_contents(value, path)
+                self.undo.save_contents(value, path)
             for number, part in enumerate(paths.parts_of(value)):
                 self._visit(part, below(number))
             if not paths.is_library(type(value)):
                 self._visit(type(value), below("__class__"))
-                self.reads.update(filter(None, [below("__class__")]))
+                if path:
+                    self.reads.add(join(path, "__class__"))
             self._open_attributes(value, path)
         else:
             self._judge(value, path)
@@ -228,9 +250,9 @@ class Reach:
             self._open_attributes(function, path)
 
     def _look_into(self, function: types.FunctionType, path: str | None) -> None:
-        self.undo.keep_cells(function, path or function.__name__)
+        self.undo.save_cells(function, path or function.__name__)
         if path is None:
-            self.undo.keep_all(paths.parts_of(function), function.__name__)
+            self.undo.save_all(paths.parts_of(function), function.__name__)
         else:
             self.reads.add(join(path, PARTS))
         for number, part in enumerate(paths.parts_of(function)):
@@ -240,7 +262,8 @@ class Reach:
         use = allowed.use_of(value)
         if use is Use.REFUSED:
             raise _unguarded(path or ":".join(allowed.origin(value)))
-        self.use([EVERY] * (use is Use.REFLECTS))
+        if use is Use.REFLECTS:
+            self.use([EVERY])
 
     def _is_trusted(self, value: Any) -> bool:
         module, name = allowed.origin(value)
@@ -267,7 +290,7 @@ class Reach:
 
         if join(path, PRESENT) not in self.reads:
             self.reads.add(join(path, PRESENT))
-            self.undo.keep_attributes(owner, path)
+            self.undo.save_attributes(owner, path)
             self._add(owner, reached)
 
     def _add(self, owner: object, reached: Callable[[str], None]) -> None:
@@ -293,11 +316,11 @@ def _leads_on(owner: object, name: str) -> bool:
     """Whether a dotted name goes on past `owner`. If not, the code holds all of `owner`."""
     if isinstance(owner, types.ModuleType):
         return True
-    if owner is MISSING or allowed.is_constant(owner) or paths.is_made_of_parts(owner):
+    if owner is MISSING or allowed.is_constant(owner) or is_made_of_parts(owner):
         return False
     value = paths.take(owner, name)
     if paths.is_asked_directly(owner, name):
-        return not isinstance(value, types.MethodType) and not paths.is_bound_builtin(value)
+        return not isinstance(value, types.MethodType) and not is_bound_builtin(value)
     if isinstance(owner, type) and paths.is_library(owner):
         return isinstance(value, types.FunctionType | types.MethodDescriptorType) or (
             allowed.is_constant(value)

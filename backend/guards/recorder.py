@@ -1,4 +1,8 @@
-"""Follows the Python that runs on this thread, and stops it before it can do harm."""
+"""Follows the Python that runs on this thread line by line, and stops it before it can do harm.
+
+Dynamo has such guards, but it would trace again after each restart. Watching only the globals of
+the modules that ran is not enough: it misses closures, class attributes, clocks and counters.
+"""
 
 import importlib
 import sys
@@ -14,13 +18,14 @@ from ..base.errors import Unsupported
 from ..base.packages import LIBRARIES, package_of
 from ..host import Host
 from ..threads import garbage
+from ..torchutil.environment import source_digest
 from ..torchutil.modules import starts_compiling
 from ..torchutil.values import Sealed
 from . import allowed, paths
 from .allowed import Use
 from .bytecode import Line, lines_of
-from .provenance import Provenance, file_digest
-from .reach import Reach
+from .provenance import Provenance
+from .reach import Purpose, ReachableState
 
 # Code that runs below these is not the model's doing.
 _SIDE_PACKAGES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings"})
@@ -32,27 +37,19 @@ _MODULE_CALLS = "torch.nn.modules.module"
 
 
 class Recorder:
-    """Code from outside `packages`, and code that can reach state which has no guard, raise
-    `Unsupported` before they run.
+    """Notes the state that some code reaches.
+
+    It raises `Unsupported` before a line that can reach state which has no guard, and before any
+    code from outside `packages` and the host's.
     """
 
     def __init__(
-        self,
-        host: Host,
-        packages: Collection[str] = (),
-        *,
-        fake: bool = False,
-        code_only: bool = False,
+        self, host: Host, packages: Collection[str] = (), purpose: Purpose = Purpose.CAPTURE
     ) -> None:
-        """With `fake`, it is a trace of a twin, whose tensors no kernel may be launched on.
-
-        `code_only` is for known code that a rewrite stands for: all that counts is that its
-        functions are not replaced.
-        """
         self.refusals: list[str] = []
-        self._host, self._fake, self._code_only = host, fake, code_only
-        self._packages = {*packages, *host.code.packages}
-        self._reach = Reach(host, twin=fake, code_only=code_only)
+        self._host, self._packages = host, {*packages, *host.code.packages}
+        self._fake, self._code_only = purpose is Purpose.TRACE, purpose is Purpose.REWRITE
+        self._reach = ReachableState(host, purpose)
         self._sources: dict[str, str] = {}
         self._named: set[str] = set()  # packages that the code asks for by name
         self._assigned: set[str] = set()
@@ -81,11 +78,9 @@ class Recorder:
 
     def provenance(self) -> Provenance:
         reach, sources = self._reach, dict(sorted(self._sources.items()))
-        roots = {name: reach.roots[name] for name in reach.roots.keys() & self._roots_read()}
+        starts = {path.rpartition(":")[0] for path in reach.reads}
+        roots = {name: root for name, root in reach.roots.items() if name in starts}
         return Provenance.as_of_now(sources, reach.reads, reach.names, roots)
-
-    def _roots_read(self) -> set[str]:
-        return {path.rpartition(":")[0] for path in self._reach.reads}
 
     @contextmanager
     def _noting_refusals(self) -> Iterator[None]:
@@ -135,10 +130,11 @@ class Recorder:
             file = Path(frame.f_code.co_filename).name
             raise Unsupported(f"other code was patched in ({function} in {file})")
         if module not in self._sources:
-            self._sources[module] = file_digest(frame.f_globals.get("__file__"))
+            self._sources[module] = source_digest(frame.f_globals.get("__file__"))
         return not plumbing
 
     def _is_aside(self, start: types.FrameType) -> bool:
+        """Whether it runs for an import, a log, a finaliser or the like, and not for the model."""
         frame: types.FrameType | None = start
         while frame is not None and frame is not self._base:
             module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
@@ -164,6 +160,7 @@ class Recorder:
         return self._on_line
 
     def _follow(self, frame: types.FrameType, number: int | None, *, trusted: bool) -> None:
+        """Notes what one line can reach. Of `trusted` code, only the functions that it calls."""
         if (place := (id(frame.f_globals), frame.f_code, number)) in self._followed:
             return
         self._followed.add(place)
@@ -171,9 +168,10 @@ class Recorder:
         if getattr(module := sys.modules.get(name or ""), "__dict__", 0) is not frame.f_globals:
             raise Unsupported(f"the globals of {name} cannot be watched")
         reads: list[tuple[Any, tuple[str, ...]]] = [(module, chain) for chain in line.globals]
+        if self._code_only:
+            self._note_packages(frame, line)
         if trusted or self._code_only:
             self._reach.use(line.attributes)
-            self._note_packages(frame, line)
         else:
             if line.assigned:
                 raise Unsupported(_changes(f"{name}:{'.'.join(line.assigned[0])}"))
@@ -185,7 +183,7 @@ class Recorder:
 
     def _note_packages(self, frame: types.FrameType, line: Line) -> None:
         """The host's own choice of a library, such as one for attention, is no patch."""
-        for chain in line.globals if self._code_only else ():
+        for chain in line.globals:
             if isinstance(root := frame.f_globals.get(chain[0]), types.ModuleType):
                 self._named |= {package_of(root.__name__)} - self._packages - LIBRARIES
 
@@ -193,7 +191,8 @@ class Recorder:
         uses = {allowed.use_of_attribute(name): name for name in attributes}
         if Use.REFUSED in uses:
             raise Unsupported(f"the code reads {uses[Use.REFUSED]}, which leads to any state")
-        self._reach.use([*attributes, *[paths.EVERY] * (reflects or Use.REFLECTS in uses)])
+        reflects = reflects or Use.REFLECTS in uses
+        self._reach.use([*attributes, paths.EVERY] if reflects else attributes)
 
     def _look_at_locals(self, frame: types.FrameType, line: Line) -> None:
         if line.name_holders:

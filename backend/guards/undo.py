@@ -4,8 +4,8 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ..base.watch import Watch, containers_in, views_of
-from ..torchutil.values import cell_value
+from ..base.watch import Watch, views_of
+from ..torchutil.values import cell_value, containers_in
 from . import paths
 from .paths import MISSING
 
@@ -14,10 +14,12 @@ _Restore = Callable[[Collection[str]], bool]
 
 
 class Undo:
+    """Each `save` method notes something as it is now, with the path that names it to a user."""
+
     def __init__(self) -> None:
         self._restores: list[tuple[str, _Restore]] = []
 
-    def keep_contents(self, collection: Any, path: str) -> None:
+    def save_contents(self, collection: Any, path: str) -> None:
         content = list(collection.items() if isinstance(collection, dict) else collection)
         watch = Watch(views_of(collection))
 
@@ -29,11 +31,11 @@ class Undo:
 
         self._restores.append((path, restore))
 
-    def keep_all(self, value: object, path: str) -> None:
+    def save_all(self, value: object, path: str) -> None:
         for collection in containers_in(value):
-            self.keep_contents(collection, path)
+            self.save_contents(collection, path)
 
-    def keep_cells(self, function: types.FunctionType, path: str) -> None:
+    def save_cells(self, function: types.FunctionType, path: str) -> None:
         saved = [(cell, cell_value(cell)) for cell in function.__closure__ or ()]
 
         def restore(_: object) -> bool:
@@ -44,7 +46,7 @@ class Undo:
 
         self._restores.append((path, restore))
 
-    def keep_attributes(self, owner: object, path: str) -> None:
+    def save_attributes(self, owner: object, path: str) -> None:
         """Only those that the code assigns are restored, since other threads may assign others."""
 
         def own(name: str) -> object:

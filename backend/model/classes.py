@@ -16,42 +16,43 @@ from ..torchutil.values import describe, is_plain, mutable_parts
 class Classes:
     """The methods and class attributes of the module classes met so far."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: Host | None = None) -> None:
+        """Without a host, a patch by the host's own packages counts as somebody else's."""
+        self._trusted = LIBRARIES | host.code.packages if host else LIBRARIES
         self._known: dict[type, tuple[str, str | None]] = {}
-        self._bases: dict[type, None] = {}
+        self._bases: set[type] = set()
         self._parts: list[object] = []
-        self._watch = Watch([])
+        self._watch = Watch()
 
     def read(self, cls: type) -> tuple[str, str | None]:
         """A name that changes with the class's behaviour, and a problem if it was patched."""
         if cls not in self._known:
             texts, problem = [], None
-            for base in cls.__mro__:
-                if base in (nn.Module, object):
-                    continue
-                self._bases[base] = None
-                is_local = path_of(base) is None  # of other classes, a trace guards what it reads
-                for name, member in vars(base).items():
-                    if name.startswith("__") and name not in ("__call__", "__getattr__"):
-                        continue
-                    member = getattr(member, "__func__", getattr(member, "fget", member))
+            for base in (base for base in cls.__mro__ if base not in (nn.Module, object)):
+                members = _members(base)
+                if base not in self._bases:
+                    self._begin_watching(base, members.values())
+                for name, member in members.items():
                     texts.append(f"{name}={describe(member)}")
-                    if is_local:
-                        inside = member if is_plain(member) else getattr(member, "__dict__", None)
-                        self._parts += mutable_parts(inside)
                     if self._is_foreign(base, member):
                         problem = f"other code replaced {base.__name__}.{name}"
             self._known[cls] = (f"{describe(cls)}#{digest(repr(texts))[:12]}", problem)
-            self._watch = Watch([*map(vars, self._bases), *self._parts])
         return self._known[cls]
+
+    def _begin_watching(self, cls: type, members: Iterable[object]) -> None:
+        self._bases.add(cls)
+        self._watch.add([vars(cls)])
+        if path_of(cls) is None:  # of a class that can be imported, a trace guards what it reads
+            for member in members:
+                inside = member if is_plain(member) else getattr(member, "__dict__", None)
+                self._watch.add(parts := mutable_parts(inside))
+                self._parts += parts
 
     def _is_foreign(self, cls: type, member: object) -> bool:
         if not isinstance(member, types.FunctionType):
             return False
         package = package_of(member.__globals__.get("__name__"))
-        own = package == package_of(cls.__module__)
-        return not (own or package in LIBRARIES or package in self._host.code.packages)
+        return package != package_of(cls.__module__) and package not in self._trusted
 
     def watch(self, kinds: Iterable[type]) -> Watch:
         """Over some of those that were read, which is quicker than over all."""
@@ -60,3 +61,12 @@ class Classes:
 
     def changed(self) -> bool:
         return self._watch.changed()
+
+
+def _members(cls: type) -> dict[str, object]:
+    """With the function in place of a class method, a static method or a property."""
+    return {
+        name: getattr(member, "__func__", getattr(member, "fget", member))
+        for name, member in vars(cls).items()
+        if not name.startswith("__") or name in ("__call__", "__getattr__")
+    }

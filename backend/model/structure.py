@@ -1,25 +1,57 @@
-"""Reads a block's structure, and builds twins of it that run on any weights."""
+"""Reads a block's structure, and builds twins of it that run on any weights.
+
+A twin is a private copy of a block's modules, without the block's weights.
+"""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..base.checksum import digest
-from ..base.override import Substitute
+from ..base.override import Substitute, is_replaced
 from ..base.packages import package_of
-from ..base.watch import AttributeWatch, Watch, containers_in
+from ..base.watch import AttributeWatch, Watch
 from ..host import Host
 from ..host.weights import Slot
 from ..ops.callouts import Callout, OpaqueLinear, linear_callout
 from ..torchutil import modules
-from ..torchutil.values import SCALARS, Positive, Sealed, describe, is_plain, mutable_parts
+from ..torchutil.values import (
+    SCALARS,
+    Positive,
+    Sealed,
+    containers_in,
+    describe,
+    is_plain,
+    mutable_parts,
+)
 from ..weights.formats import Packed, PackedLinear, Weight
 from .classes import Classes
 
 #: By owner and name, attributes that count blocks off, and whether all of that kind are above 0.
 Numbering = Mapping[tuple[nn.Module, str], bool]
+
+
+class _Attribute(Enum):
+    """Marks a value that a twin shares with its module, unless the twin is to be traced."""
+
+    HELPER = auto()  # a trace gets a twin of it
+    UNGUARDED = auto()  # a trace gets a seal
+    POSITIVE = auto()  # a trace gets a seal that may be compared with 0
+
+
+@dataclass
+class _Layer:
+    """One module as it was read. Twins are made from this, since another thread may change it."""
+
+    module: nn.Module  # without the adapter around it, if there is one
+    is_packed: bool
+    attributes: dict[str, object] = field(default_factory=dict)
+    has_weight: dict[str, bool] = field(default_factory=dict)
+    children: dict[str, nn.Module | None] = field(default_factory=dict)
 
 
 class Structure:
@@ -41,109 +73,112 @@ class Structure:
         split: bool = False,
     ) -> None:
         self.root = root
-        self.slots: list[Slot] = []
-        self.lines: list[str] = []
+        self.slots: list[Slot] = []  # its weights, in the order that a twin takes them
+        self.lines: list[str] = []  # the key in readable form
         self.unguarded: list[object] = []  # attribute values that the key does not cover
         self.packages: set[str] = set()
-        self.problem: str | None = None
+        self.problem: str | None = None  # why it must run as it is
         self.callouts: dict[nn.Module, Callout] = {}
-        self._host, self._outside, self._sealed, self._split = host, outside, sealed or {}, split
-        self._attributes: dict[nn.Module, dict[str, object]] = {}
+        #: What a `Watch` and an `AttributeWatch` need to notice that it has changed.
         self.containers: list[Any] = []
         self.watched: dict[nn.Module, list[str]] = {}
-        self._packed: set[nn.Module] = set()
-        # A twin is made from these, since another thread may be changing the modules by then.
-        self._weights: dict[nn.Module, dict[str, bool]] = {}  # whether each is there
-        self._children: dict[nn.Module, dict[str, nn.Module | None]] = {}
-        self._plain: dict[nn.Module, nn.Module] = {}  # by the adapter around it
-        self._read(root, "", classes)
+        self._host, self._classes, self._outside = host, classes, outside
+        self._sealed, self._split = sealed or {}, split
+        self._layers: dict[nn.Module, _Layer] = {}
+        self._read(root, "")
         self.key = digest("\n".join(self.lines))
-        self._watches = (
-            Watch(self.containers),
-            AttributeWatch(self.watched, host.layers.is_bookkeeping),
-        )
+        self._container_watch = Watch(self.containers)
+        self._attribute_watch = AttributeWatch(self.watched, host.layers.is_bookkeeping)
 
     def changed(self) -> bool:
-        return self._watches[0].changed() or self._watches[1].changed()
+        return self._container_watch.changed() or self._attribute_watch.changed()
 
-    def _read(self, module: nn.Module, path: str, classes: Classes) -> None:
-        outer, module = module, self._host.layers.plain_layer(module)
-        if outer is not module:
-            self._plain[outer] = module
-            self.containers.append(modules.child_table(outer))
-        _, problem = classes.read(type(module))
-        class_name, _ = classes.read(self._host.layers.twin_class(module))
-        if module is not self.root and modules.has_hooks(module):
-            problem = "a layer inside has a forward hook"
-        if modules.is_compiled(module):
-            problem = "torch.compile was applied to it"
-        self.problem = self.problem or problem or self._host.layers.unsupported(module)
-        first_slot, packed = len(self.slots), self._host.layers.is_packed(module)
-        if not packed:
-            self.packages.add(package_of(type(module).__module__))
-        unguarded = [] if packed else self.unguarded
-        self.containers += modules.tables(module)
-        watched = self.watched[module] = [*modules.TABLES]
+    def _read(self, outer: nn.Module, path: str) -> None:
+        host = self._host.layers
+        module, first_slot = host.plain_layer(outer), len(self.slots)
+        layer = self._layers[outer] = _Layer(module, host.is_packed(module))
+        self.problem = self.problem or self._problem_of(module)
+        self._note_what_to_watch(outer, module)
+        class_name, _ = self._classes.read(host.twin_class(module))
 
         texts = []
-        attributes = self._attributes[module] = {}
         for name, value in modules.attributes(module):
-            if self._host.layers.is_bookkeeping(name):
-                continue
-            watched.append(name)
-            sealed = (module, name) in self._sealed
-            if isinstance(value, Substitute) and value.foreign is None:
-                continue
-            if type(value) in SCALARS and not sealed:
-                attributes[name] = value
-                texts.append(f"{name}={describe(value)}")
-            elif isinstance(value, Tensor):
-                attributes[name] = value
-                self.slots.append(Slot(module, name))
-                texts.append(f"{name}=tensor")
-            elif callable(getattr(type(module), name, None)):
-                # Undoing a patch tends to leave the original behind as a bound method.
-                if value != getattr(type(module), name).__get__(module):
-                    owner = type(module).__name__
-                    self.problem = self.problem or f"other code replaced {name} of a {owner}"
-            elif is_plain(value) and not sealed:
-                attributes[name] = value
-                self.containers += mutable_parts(value)
-                texts.append(f"{name}={describe(value)}")
-            elif self._is_helper(value):
-                attributes[name] = _HELPER
-                texts.append(f"{name}={self._read_helper(value, f'{path}.{name}', classes)}")
-            else:
-                positive = self._sealed.get((module, name))
-                attributes[name] = _POSITIVE if positive else _UNGUARDED
-                unguarded.append(value)
-                texts.append(f"{name}={'positive' if positive else 'unguarded'}")
-        self._weights[module] = {name: w is not None for name, w in modules.weights(module)}
-        for name, is_there in self._weights[module].items():
-            if is_there:
+            if not host.is_bookkeeping(name):
+                self.watched[module].append(name)
+                if text := self._read_attribute(layer, name, value, path):
+                    texts.append(f"{name}={text}")
+        for name, weight in modules.weights(module):
+            layer.has_weight[name] = weight is not None
+            if weight is not None:
                 self.slots.append(Slot(outer, name))
-            texts.append(f"{name}={'tensor' if is_there else None}")
-        for name in self._host.layers.weight_attributes(module):
-            watched.append(name)
-            self.containers += containers_in(getattr(module, name, None))
-        if packed:  # its format stands for its code and its attributes
-            self._packed.add(module)
-            names = ["weight"] if module.bias is None else ["bias", "weight"]
-            self.slots[first_slot:] = [Slot(module, name) for name in names]
-            class_name, texts = f"packed {module.in_features} to {module.out_features}", names
+            texts.append(f"{name}={None if weight is None else 'tensor'}")
+        if layer.is_packed:  # its format stands for its code and its attributes
+            texts = ["weight"] if module.bias is None else ["bias", "weight"]
+            self.slots[first_slot:] = [Slot(module, name) for name in texts]
+            class_name = f"packed {module.in_features} to {module.out_features}"
+        else:
+            self.packages.add(package_of(type(module).__module__))
         self.lines.append(f"{path or '.'}: {class_name} {' '.join(sorted(texts))}")
 
-        self._children[module] = dict(modules.children(module))
-        for name, child in self._children[module].items():
-            if child is None or child in self._outside:
-                self.lines.append(f"{path}.{name}: {type(child).__name__}")
-            elif self._split and self._host.layers.is_opaque(child):
-                label = f"the layer {path}.{name}".replace(" .", " ")
-                self.callouts.setdefault(child, linear_callout(label, child))
-                width = getattr(child, "out_features", None)
-                self.lines.append(f"{path}.{name}: {self.callouts[child].name}, {width}")
-            else:
-                self._read(child, f"{path}.{name}", classes)
+        layer.children = dict(modules.children(module))
+        for name, child in layer.children.items():
+            self._read_child(child, f"{path}.{name}")
+
+    def _problem_of(self, module: nn.Module) -> str | None:
+        if modules.is_compiled(module):
+            return "torch.compile was applied to it"
+        if module is not self.root and modules.has_hooks(module):
+            return "a layer inside has a forward hook"
+        return self._classes.read(type(module))[1] or self._host.layers.unsupported(module)
+
+    def _note_what_to_watch(self, outer: nn.Module, module: nn.Module) -> None:
+        self._classes.read(type(module))  # which watches the class
+        about_weights = self._host.layers.weight_attributes(module)
+        self.watched[module] = [*modules.TABLES, *about_weights]
+        self.containers += modules.tables(module)
+        for name in about_weights:
+            self.containers += containers_in(getattr(module, name, None))
+        if outer is not module:
+            self.containers.append(modules.child_table(outer))
+
+    def _read_attribute(self, layer: _Layer, name: str, value: object, path: str) -> str | None:
+        """Returns what the key says of it."""
+        module, is_positive = layer.module, self._sealed.get((layer.module, name))
+        is_sealed = is_positive is not None
+        if type(value) in SCALARS and not is_sealed:  # as most are
+            layer.attributes[name] = value
+            return describe(value)
+        if isinstance(value, Substitute) and value.foreign is None:
+            return None
+        if isinstance(value, Tensor):
+            layer.attributes[name] = value
+            self.slots.append(Slot(module, name))
+            return "tensor"
+        if callable(getattr(type(module), name, None)):
+            if is_replaced(module, name) and not self.problem:
+                self.problem = f"other code replaced {name} of a {type(module).__name__}"
+            return None
+        if is_plain(value) and not is_sealed:
+            layer.attributes[name] = value
+            self.containers += mutable_parts(value)
+            return describe(value)
+        if self._is_helper(value):
+            layer.attributes[name] = _Attribute.HELPER
+            return self._read_helper(value, f"{path}.{name}")
+        layer.attributes[name] = _Attribute.POSITIVE if is_positive else _Attribute.UNGUARDED
+        if not layer.is_packed:
+            self.unguarded.append(value)
+        return "positive" if is_positive else "unguarded"
+
+    def _read_child(self, child: nn.Module | None, path: str) -> None:
+        if child is None or child in self._outside:
+            self.lines.append(f"{path}: {type(child).__name__}")
+        elif self._split and self._host.layers.is_opaque(child):
+            label = f"the layer {path.removeprefix('.')}"
+            callout = self.callouts.setdefault(child, linear_callout(label, child))
+            self.lines.append(f"{path}: {callout.name}, {getattr(child, 'out_features', None)}")
+        else:
+            self._read(child, path)
 
     def _is_helper(self, value: object) -> bool:
         """An object of the model's own that it calls, such as an attention processor."""
@@ -152,14 +187,14 @@ class Structure:
             return False
         return all(is_plain(part) or _is_activation(part) for part in vars(value).values())
 
-    def _read_helper(self, helper: object, path: str, classes: Classes) -> str:
-        class_name, problem = classes.read(type(helper))
+    def _read_helper(self, helper: object, path: str) -> str:
+        class_name, problem = self._classes.read(type(helper))
         self.problem = self.problem or problem
         self.containers += mutable_parts(vars(helper))
         settings = {}
         for name, part in sorted(vars(helper).items()):
             if isinstance(part, nn.Module):
-                self._read(part, f"{path}.{name}", classes)
+                self._read(part, f"{path}.{name}")
             else:
                 settings[name] = part
         return f"{class_name} {describe(settings)}"
@@ -175,31 +210,27 @@ class Structure:
         return self._twin(self.root, iter(weights), uses, hollow)
 
     def _twin(
-        self, module: nn.Module, weights: Iterator[Weight], uses: list[str] | None, hollow: bool
+        self, outer: nn.Module, weights: Iterator[Weight], uses: list[str] | None, hollow: bool
     ) -> nn.Module:
-        module = self._plain.get(module, module)
-        if module in self._packed:
+        layer = self._layers[outer]
+        module = layer.module
+        if layer.is_packed:
             bias = None if module.bias is None else next(weights)
             return self._packed_twin(module, next(weights), bias)
         attributes = self._host.layers.twin_attributes(module)
-        for name, value in self._attributes[module].items():
+        for name, value in layer.attributes.items():
             if isinstance(value, Tensor):
                 value = next(weights)
-            elif value is _HELPER:
-                real = getattr(module, name)
-                value = real if uses is None else self._twin_of_helper(real, uses)
-            elif value is _UNGUARDED or value is _POSITIVE:
-                seal = Positive if value is _POSITIVE else Sealed
-                label = f"{type(module).__name__}.{name}"
-                value = getattr(module, name) if uses is None else seal(label, uses)
+            elif type(value) is _Attribute:
+                value = self._twin_attribute(module, name, value, uses)
             elif isinstance(value, list | dict | set):
                 value = copy.deepcopy(value)
             attributes[name] = value
-        own = {n: next(weights) if there else None for n, there in self._weights[module].items()}
+        own = {name: next(weights) if has else None for name, has in layer.has_weight.items()}
         if isinstance(own.get("weight"), Packed):
             return self._packed_twin(module, own["weight"], own.get("bias"))
         children = {}
-        for name, child in self._children[module].items():
+        for name, child in layer.children.items():
             if child in self._outside:
                 child = nn.ModuleList() if hollow else child
             elif child in self.callouts:
@@ -220,7 +251,15 @@ class Structure:
         vars(twin).update(self._host.layers.stand_in_attributes())
         return twin
 
-    def _twin_of_helper(self, helper: object, uses: list[str]) -> object:
+    def _twin_attribute(
+        self, module: nn.Module, name: str, kind: _Attribute, uses: list[str] | None
+    ) -> object:
+        if uses is None:
+            return getattr(module, name)
+        if kind is not _Attribute.HELPER:
+            seal = Positive if kind is _Attribute.POSITIVE else Sealed
+            return seal(f"{type(module).__name__}.{name}", uses)
+        helper = getattr(module, name)
         twin = object.__new__(type(helper))  # `copy` would leave a note on its class
         for name, part in vars(helper).items():
             if isinstance(part, nn.Module):
@@ -228,9 +267,6 @@ class Structure:
             else:
                 vars(twin)[name] = copy.deepcopy(part) if containers_in(part) else part
         return twin
-
-
-_UNGUARDED, _POSITIVE, _HELPER = object(), object(), object()
 
 
 def _is_activation(value: object) -> bool:

@@ -1,7 +1,7 @@
 """Splits a call into what compiled code takes as input and what it has baked in."""
 
-import copy
 import dataclasses
+import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
@@ -16,8 +16,11 @@ from ..base.packages import LIBRARIES, package_of
 from .values import SCALARS, Sealed, describe
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+#: A node's kind, then its contents. Kinds are strings, since manifests hold templates as JSON.
 Template = tuple[Any, ...]
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
+_SEQUENCE_NAMES = {kind: name for name, kind in _SEQUENCES.items()}
+_ONLY_TEXT = frozenset({str})
 
 
 class Hidden(NamedTuple):
@@ -52,24 +55,24 @@ class Call:
 
     def _flatten(self, value: Any) -> Template:
         kind = type(value)
-        if kind is Hidden:
-            self.hidden.append(value)
-            return ("hidden", value.name)
+        if kind is int and self._symbolic_ints and value > 1:
+            self.ints.append(value)
+            return ("int",)
+        if kind in _SEQUENCE_NAMES:
+            return (_SEQUENCE_NAMES[kind], tuple(map(self._flatten, value)))
+        if kind in SCALARS or issubclass(kind, Enum):
+            return ("constant", value, repr(value))  # the text tells 1, 1.0 and True apart
+        if kind is dict and _ONLY_TEXT.issuperset(map(type, value)):
+            return ("dict", tuple(zip(value, map(self._flatten, value.values()), strict=True)))
         if issubclass(kind, Tensor):
             for index, seen in enumerate(self.tensors):
                 if seen is value:
                     return ("tensor", index)
             self.tensors.append(value)
             return ("tensor", len(self.tensors) - 1)
-        if kind is int and self._symbolic_ints and value > 1:
-            self.ints.append(value)
-            return ("int",)
-        if kind in (tuple, list, torch.Size):
-            return (kind.__name__, tuple(map(self._flatten, value)))
-        if kind in SCALARS or issubclass(kind, Enum):
-            return ("constant", value, repr(value))  # the text tells 1, 1.0 and True apart
-        if kind is dict and set(map(type, value)) <= {str}:
-            return ("dict", tuple(zip(value, map(self._flatten, value.values()), strict=True)))
+        if kind is Hidden:
+            self.hidden.append(value)
+            return ("hidden", value.name)
         if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
             return ("dataclass", kind, self._flatten(vars(value)))
         if fields := _slots(kind):
@@ -80,8 +83,8 @@ class Call:
         return self._flatten(Hidden(f"an argument of type {kind.__name__}", value))
 
     def with_tensors(self, tensors: list[Tensor]) -> "Call":
-        other = copy.copy(self)
-        other.tensors = tensors
+        other = object.__new__(Call)  # `copy.copy` takes as long as reading the call did
+        vars(other).update(vars(self), tensors=tensors)
         return other
 
     def rebuild(self) -> Any:
@@ -102,7 +105,7 @@ class Call:
 
     def sizes(self) -> tuple[int, ...]:
         """The numbers that compiled code treats as symbols, in the order that guards use."""
-        return (*self.ints, *(size for t in self.tensors for size in t.shape if size > 1))
+        return (*self.ints, *[size for t in self.tensors for size in t.shape if size > 1])
 
 
 def in_words(node: Template) -> str:
@@ -174,17 +177,24 @@ def densify(tensor: Tensor) -> tuple[Tensor, Layout]:
     """
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         raise Unsupported(f"it is given a {type(tensor).__name__}, not a plain dense tensor")
-    order = tuple(range(tensor.ndim))
+    order = None
     if not tensor.is_contiguous():
-        by_stride = tuple(sorted(order, key=tensor.stride().__getitem__, reverse=True))
+        by_stride = tuple(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
         scattered = tensor.ndim == 3 and by_stride[-1] != 2 and tensor.shape[2] > 1
         if not scattered and tensor.permute(by_stride).is_contiguous():
             order = by_stride
         else:
             tensor = tensor.contiguous()
-    small_sizes = tuple(min(size, 2) for size in tensor.shape)
-    if 1 in small_sizes:  # the stride of such a dimension is arbitrary
-        strides = tuple(dense_strides(tensor.shape, order))
-        if strides != tensor.stride():
-            tensor = tensor.as_strided(tensor.shape, strides)
-    return tensor, Layout(tensor.dtype, tensor.device, small_sizes, order)
+    layout, strides = _dense_form(tensor.dtype, tensor.device, tensor.shape, order)
+    if 1 in layout.small_sizes and strides != tensor.stride():  # such a size has any stride
+        tensor = tensor.as_strided(tensor.shape, strides)
+    return tensor, layout
+
+
+@functools.lru_cache(maxsize=1024)  # every block asks this in every step
+def _dense_form(
+    dtype: torch.dtype, device: torch.device, shape: torch.Size, order: tuple[int, ...] | None
+) -> tuple[Layout, tuple[int, ...]]:
+    order = order or tuple(range(len(shape)))
+    small_sizes = tuple(min(size, 2) for size in shape)
+    return Layout(dtype, device, small_sizes, order), tuple(dense_strides(shape, order))

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import os
 import platform
 import sys
 from collections.abc import Mapping
@@ -47,16 +48,18 @@ def first_difference(built: Mapping[str, str], now: Mapping[str, str]) -> str | 
     return None
 
 
-def source_digest(*files: Path) -> str:
-    return digest(b"".join(file.read_bytes().replace(b"\r\n", b"\n") for file in files))[:12]
+@functools.cache
+def source_digest(*files: Path | str | None) -> str:
+    """It ignores line endings, and the file of a module that has none."""
+    found = [Path(file) for file in files if file and os.path.isfile(file)]
+    return digest(b"".join(file.read_bytes().replace(b"\r\n", b"\n") for file in found))[:12]
 
 
 @functools.cache
 def _engine_version() -> str:
     here = Path(__file__).parents[1]
-    return source_digest(
-        *(file for name in _ENGINE for file in sorted((here / name).rglob("*.py")))
-    )
+    files = (file for name in _ENGINE for file in sorted((here / name).rglob("*.py")))
+    return source_digest(*files)
 
 
 @functools.cache

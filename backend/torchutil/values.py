@@ -1,9 +1,9 @@
-"""Turns Python values into text that is the same in every process, or seals them off."""
+"""Takes Python values apart, describes them for a key, and seals those that no key can hold."""
 
 import enum
 import functools
 import types
-from collections.abc import Iterator
+from collections import OrderedDict
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +17,56 @@ SCALARS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, type(Ellipsis), range}
     | {torch.dtype, torch.device, torch.memory_format, torch.layout, torch.Size}
 )
+COLLECTIONS = tuple, list, set, frozenset, dict
+#: Other types that are made of parts, and the attributes that hold those.
+_FIELDS: dict[type, tuple[str, ...]] = {
+    functools.partial: ("func", "args", "keywords"),
+    types.MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    slice: ("start", "stop", "step"),
+    enum.Enum: ("_name_", "_value_"),
+}
+#: A value of these types is plain if all its parts and attributes are.
+_PLAIN_HOLDERS = *COLLECTIONS, slice, functools.partial, types.FunctionType
 _MAX_DEPTH = 12
+
+
+def parts_of(value: Any) -> list[Any]:
+    """What a value is made of, apart from its attributes. No method of a subclass runs for it."""
+    if isinstance(value, dict):
+        kind: Any = OrderedDict if isinstance(value, OrderedDict) else dict  # it has its own order
+        return [part for pair in kind.items(value) for part in pair]
+    if isinstance(value, COLLECTIONS):
+        return list(value)
+    if isinstance(value, types.FunctionType):
+        return [value.__defaults__, value.__kwdefaults__, *map(cell_value, value.__closure__ or ())]
+    if is_bound_builtin(value):
+        return [value.__self__]
+    for kind, names in _FIELDS.items():
+        if isinstance(value, kind):
+            return [getattr(value, name) for name in names]
+    return []
+
+
+def is_made_of_parts(value: object) -> bool:
+    return isinstance(value, (*COLLECTIONS, *_FIELDS)) or is_bound_builtin(value)
+
+
+def is_bound_builtin(value: Any) -> bool:
+    """Such as the `get` of one dictionary."""
+    if not isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
+        return False
+    unbound = isinstance(value.__self__, types.ModuleType | type | None)
+    return not unbound and not getattr(value, "__module__", None)  # pybind11 binds to a record
+
+
+def _parts_and_attributes(value: object) -> list[Any]:
+    parts = parts_of(value)
+    if isinstance(value, types.FunctionType):  # one that calls itself is in its own closure
+        parts = [part for part in parts if part is not value]
+    return [*parts, own] if (own := getattr(value, "__dict__", None)) else parts
 
 
 def is_plain(value: object, depth: int = 0) -> bool:
@@ -26,8 +75,9 @@ def is_plain(value: object, depth: int = 0) -> bool:
         return True
     if isinstance(value, types.BuiltinFunctionType):
         return isinstance(value.__self__, types.ModuleType | type | None)
-    parts = _parts(value)
-    return parts is not None and depth < _MAX_DEPTH and all(is_plain(p, depth + 1) for p in parts)
+    if not isinstance(value, _PLAIN_HOLDERS) or depth >= _MAX_DEPTH:
+        return False
+    return all(is_plain(part, depth + 1) for part in _parts_and_attributes(value))
 
 
 def describe(value: object, depth: int = 0) -> str:
@@ -48,18 +98,19 @@ def describe(value: object, depth: int = 0) -> str:
     name = type(value).__qualname__
     if depth >= _MAX_DEPTH:
         return name
-    parts = _parts(value)
     if isinstance(value, types.FunctionType):
         name = f"{value.__module__}.{value.__qualname__}#{code_digest(value.__code__)}"
-        if package_of(value.__globals__.get("__name__")) in LIBRARIES:
-            parts = [getattr(value, "__wrapped__", None)]
+    if _is_library_function(value):
+        parts = [getattr(value, "__wrapped__", None)]
     elif isinstance(value, types.MethodType):
-        parts = [value.__func__, value.__self__]
-    elif parts is None:
-        if not _shows_attributes(value):
-            return name
+        parts = parts_of(value)
+    elif isinstance(value, _PLAIN_HOLDERS):
+        parts = _parts_and_attributes(value)
+    elif _shows_attributes(value):
         parts = [item for item in getattr(value, "__dict__", {}).items() if is_plain(item[1])]
-    texts = [describe(part, depth + 1) for part in parts or ()]
+    else:
+        return name
+    texts = [describe(part, depth + 1) for part in parts]
     return f"{name}({', '.join(sorted(texts) if isinstance(value, set | frozenset) else texts)})"
 
 
@@ -69,57 +120,25 @@ def _shows_attributes(value: object) -> bool:
     return package_of(kind.__module__) not in LIBRARIES or kind.__name__.endswith("Namespace")
 
 
-def mutable_parts(value: object, depth: int = 0) -> list[Any]:
-    """Collections through which a plain value can be changed in place, for a `Watch`."""
-    if type(value) in SCALARS or depth >= _MAX_DEPTH:
+def _is_library_function(value: Any) -> bool:
+    is_function = type(value) is types.FunctionType
+    return is_function and package_of(value.__globals__.get("__name__")) in LIBRARIES
+
+
+def containers_in(value: Any, holders: tuple[type, ...] = COLLECTIONS, depth: int = 0) -> list[Any]:
+    """The parts of a nest of `holders` that can be changed in place, the outermost included."""
+    # Not `isinstance`, which would count as a use of a sealed value.
+    if not issubclass(type(value), holders) or depth >= _MAX_DEPTH or _is_library_function(value):
         return []
-    own = views_of(value) if isinstance(value, dict | list | set) else []
-    if isinstance(value, types.FunctionType):
-        if package_of(value.__globals__.get("__name__")) in LIBRARIES:
-            return []
-        own.append(Insides(value))
-    return own + [inner for part in _parts(value) or () for inner in mutable_parts(part, depth + 1)]
+    found = [value] if isinstance(value, dict | list | set | types.FunctionType) else []
+    for part in _parts_and_attributes(value):
+        found += containers_in(part, holders, depth + 1)
+    return found
 
 
-class Insides:
-    """What can be assigned in a function, as a collection."""
-
-    def __init__(self, function: types.FunctionType) -> None:
-        self._owners, self._names = zip(*self.places(function), strict=True)
-
-    @staticmethod
-    def places(function: types.FunctionType) -> list[tuple[object, str]]:
-        own = [(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
-        cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
-        return [*own, *((cell, "cell_contents") for cell in cells)]
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __iter__(self) -> Iterator[object]:
-        return map(getattr, self._owners, self._names)
-
-
-def _parts(value: Any) -> list[Any] | None:
-    """What a container or a function is made of, with its attributes. None for any other object."""
-    parts = _contents(value)
-    own = getattr(value, "__dict__", None) if parts is not None else None
-    return [*parts, own] if parts is not None and own else parts
-
-
-def _contents(value: Any) -> list[Any] | None:
-    if isinstance(value, tuple | list | set | frozenset):
-        return list(value)
-    if isinstance(value, dict):
-        return list(value.items())
-    if isinstance(value, slice):
-        return [value.start, value.stop, value.step]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, types.FunctionType):
-        cells = [cell_value(cell) for cell in value.__closure__ or ()]
-        return [value.__defaults__, value.__kwdefaults__, *(c for c in cells if c is not value)]
-    return None
+def mutable_parts(value: object) -> list[Any]:
+    """What a `Watch` needs to notice any change to a plain value."""
+    return [view for part in containers_in(value, _PLAIN_HOLDERS) for view in views_of(part)]
 
 
 def cell_value(cell: types.CellType) -> object:

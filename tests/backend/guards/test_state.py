@@ -10,6 +10,7 @@ import random
 import sys
 import time
 import weakref
+from collections import OrderedDict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -336,3 +337,11 @@ def test_empty_default_and_the_type_for_autocast_do_not_keep_a_block_uncompiled(
             assert follows(step) == "compiled"
         finally:
             torch.set_autocast_dtype("cuda", torch.float16)
+
+
+def test_order_of_an_ordered_dictionary_is_guarded(quick_engine, monkeypatch):
+    monkeypatch.setattr(THIS, "CURRENT", OrderedDict(soft=2.0, hard=3.0))
+    with Session(quick_engine, scaled_by(lambda _: next(iter(CURRENT.values())))) as step:
+        assert follows(step) == "compiled"
+        CURRENT.move_to_end("soft")
+        assert follows(step) == "compiled"

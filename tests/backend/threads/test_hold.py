@@ -143,8 +143,9 @@ def test_thread_in_unknown_native_code_is_reported(monkeypatch, directly):
     (thread := threading.Thread(target=native if directly else work)).start()
     until(lambda: is_in(thread, "run" if directly else "work"))
     time.sleep(A_WHILE)
+    file = "threading.py" if directly else "test_hold.py"
     try:
-        with pytest.raises(ThreadBusy, match=r"using the GPU \(.*thread.*py, line"):
+        with pytest.raises(ThreadBusy, match=rf"using the GPU \({file}, line"):
             other_threads_held().__enter__()
     finally:
         asked.put(None)
