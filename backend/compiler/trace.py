@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..base.errors import Unsupported
-from ..base.watch import Watch, containers_in
+from ..base.watch import Watch
 from ..model.structure import watch_state
 from ..ops import attention, callouts
 from ..torchutil.arguments import Call, in_words
+from ..torchutil.values import containers_in
 from . import serialize
 from .passes.marks import marking
 from .passes.patterns import fuse

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..guards.reach import Purpose
 from ..guards.recorder import Recorder
 from ..ops.callouts import OpaqueLinear, linear_callout
 from ..regions.request import Request
@@ -22,7 +23,7 @@ class TraceInput:
         structure = request.structure
         self.host, self.layouts = request.host, request.layouts
         self.fusions, self.unpacked = request.fusions, unpacked_forms(request.weights.given)
-        self.recorder = Recorder(request.host, structure.packages, fake=True)
+        self.recorder = Recorder(request.host, structure.packages, Purpose.TRACE)
         self.weight_shapes = [list(weight.shape) for weight in request.weights.tensors]
         shapes = [torch.empty(tensor.shape, device="meta") for tensor in request.call.tensors]
         self.call = request.call.with_tensors(shapes)

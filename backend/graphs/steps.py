@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..base.errors import ThreadBusy, Unsupported, is_out_of_memory, summary
 from ..base.status import Status
-from ..guards.provenance import Provenance, Together
+from ..guards.provenance import CombinedProvenance, Provenance
 from ..guards.recorder import Recorder
 from ..host import Host
 from ..regions.request import RunScope
@@ -252,7 +252,7 @@ class StepGraphs:
         sibling = next((graph.graph for graph in self.graphs), None)
         with step.regions.exclusively():  # the blocks need it, and a held thread would keep it
             captured = self._capturer.capture(work, sibling)
-        provenance = Together([recorder.provenance(), *silent.provenances])
+        provenance = CombinedProvenance([recorder.provenance(), *silent.provenances])
         graph = _Graph(captured, inputs, output, provenance, silent.outcomes)
         free = step.host.memory.free()
         compare.compare(graph.replay(call.tensors), expected)

@@ -25,6 +25,7 @@ from ..base.errors import (
 )
 from ..base.packages import package_of
 from ..guards.provenance import Verdict
+from ..guards.reach import Purpose
 from ..guards.recorder import Recorder
 from ..host import Host
 from ..model import first_call
@@ -321,7 +322,7 @@ class Rewritten(Layer):
         inner = [getattr(self.module, name) for name in [self.rewrite.inner_list] if name]
         hollow = self.structure.twin(bound.given, hollow=True)
         packages = {package_of(type(layer).__module__) for layer in self.module.modules()}
-        recorder, problem = Recorder(step.host, packages, code_only=True), None
+        recorder, problem = Recorder(step.host, packages, Purpose.REWRITE), None
 
         def fast(call: Call) -> Any:
             args, kwargs = call.rebuild()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..base.errors import OutOfRoom, Unsupported, drop_frames, recovering_from_memory, summary
 from ..base.override import Override
 from ..guards.provenance import Provenance
+from ..guards.reach import Purpose
 from ..guards.recorder import Recorder
 from ..host import Host
 from ..kernels import Kernels
@@ -127,7 +128,7 @@ class Speedup:
             return
         self._checked.pop(kind, None)
         self._verdicts.pop(kind, None)
-        recorder = Recorder(host, reading.structure.packages, code_only=True)
+        recorder = Recorder(host, reading.structure.packages, Purpose.REWRITE)
         try:
             self._once(kind, partial(trial.check, recorder))
         finally:

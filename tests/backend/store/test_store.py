@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from support import CHECKOUT, toys
 from support.toys import Session, Stack, tokens
 from warmstart.base.checksum import digest
-from warmstart.guards import provenance
 from warmstart.runtime.engine import Engine
 from warmstart.store.store import Store
 from warmstart.torchutil import environment
@@ -90,7 +89,7 @@ def test_changed_source_is_a_miss(warm_engine, monkeypatch, tmp_path):
 def test_windows_line_endings_are_the_same_source(tmp_path):
     (tmp_path / "a.py").write_bytes(b"x = 1\n")
     (tmp_path / "b.py").write_bytes(b"x = 1\r\n")
-    assert len({provenance.file_digest(str(tmp_path / name)) for name in ("a.py", "b.py")}) == 1
+    assert len({environment.source_digest(tmp_path / name) for name in ("a.py", "b.py")}) == 1
 
 
 def test_global_that_differs_after_a_restart_is_a_miss(warm_engine, monkeypatch):
