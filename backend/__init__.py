@@ -15,17 +15,17 @@ def compile(target: _Target, *, when: str = "auto") -> _Target:
     With `when="background"` it runs uncompiled until its code is ready. `auto` follows
     `WARMSTART_WHEN`, and otherwise waits for the compile in the first call.
     """
-    from .diffusers import attachment
+    from .diffusers import attach
 
-    attachment.attach(target, when)
+    attach.attach(target, when)
     return target
 
 
 def restore(target: _Target) -> _Target:
     """Undoes `compile`, and gives back the memory that it kept."""
-    from .diffusers import attachment
+    from .diffusers import attach
 
-    attachment.detach(target)
+    attach.detach(target)
     return target
 
 

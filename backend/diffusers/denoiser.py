@@ -12,28 +12,31 @@ import torch
 from torch import Tensor, nn
 
 from ..base.options import Options
+from ..model.families import Family
 from ..runtime.plan import Plan
 from ..runtime.run import Run, rules_everything_out
 from ..threads.turn import BUSY
 from ..torchutil import devices, modules
 from ..torchutil.arguments import Call
-from .adapters import Adapters, without_scale
-from .families import family_of, replayable_call
-from .host import PipelineCode, PipelineHost
+from .host import DiffusersCode, DiffusersHost, is_from_diffusers
+from .lora import MergedLoras, without_scale
 from .process import engine
 
 
 @dataclass(eq=False)
 class _Caller:
+    """A pipeline that is being called, or the `Denoiser` itself for one call of the model."""
+
     owner: object
     steps: int | None
 
 
 @dataclass
-class _Open:
+class _OpenRun:
     run: Run
-    host: PipelineHost
+    host: DiffusersHost
     owner: object
+    step: Callable[..., Any]  # the run's, with what the model's family needs around it
     is_stamped: bool = False
 
 
@@ -44,14 +47,15 @@ class Denoiser:
     """
 
     def __init__(self, options: Options) -> None:
-        self._options, self._adapters = options, Adapters()
+        self._options, self._loras = options, MergedLoras()
         self._callers: list[_Caller] = []
-        self._open: _Open | None = None
+        self._open: _OpenRun | None = None
         self._device: torch.device | None = None  # of the latest step
         self._thread: int | None = None  # likewise
         self._in_step = False
         self._stamp: object = None
         # A plan refers to the model. It goes with its pipeline, so that the model can go too.
+        # A model that was called alone owns its plan, and so is freed only by `gc.collect()`.
         self._plans: weakref.WeakKeyDictionary[object, Plan] = weakref.WeakKeyDictionary()
 
     @contextmanager
@@ -69,7 +73,7 @@ class Denoiser:
         if not given:
             return forward(*args, **kwargs)
         device = given[0].device
-        with engine().turn(device).taken(PipelineCode.packages) as is_ours:
+        with engine().turn(device).taken(DiffusersCode.packages) as is_ours:
             if is_ours:
                 with self.running(self, None):
                     opened = self._open or self._begin(model, device)
@@ -83,7 +87,7 @@ class Denoiser:
 
     def move(self, model: nn.Module, move: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """For `to`, `cpu` and their like. It waits for a step, whose graph reads the weights."""
-        with engine().turn(self._device or torch.device("cpu")).taken(PipelineCode.packages):
+        with engine().turn(self._device or torch.device("cpu")).taken(DiffusersCode.packages):
             before = [(weight.device, weight.dtype) for weight in model.parameters()]
             try:
                 return move(*args, **kwargs)
@@ -95,40 +99,47 @@ class Denoiser:
         self._soon(partial(self._release, model))
 
     def _step(
-        self, opened: _Open, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+        self,
+        opened: _OpenRun,
+        model: nn.Module,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         if self._thread not in (None, threading.get_ident()):
             devices.synchronize(opened.host.device)  # the last step may be on another stream
         self._thread, self._in_step = threading.get_ident(), True
         try:
-            adapters, (scale, unscaled) = self._adapters, without_scale(model, kwargs)
-            if adapters.follow(model, scale, opened.host):
+            loras, (scale, unscaled) = self._loras, without_scale(model, kwargs)
+            if loras.update(model, scale, opened.host):
                 self._plans.clear()
                 opened.run.resume(None)
             if not opened.is_stamped:
                 self._compare_stamp(model, opened.host.device)
                 opened.is_stamped = True
-            if adapters.problem is None:
-                forward, kwargs = adapters.with_scale(forward), unscaled
-            return replayable_call(model, opened.run.step, forward, (args, kwargs))
+            if loras.problem is None:
+                forward, kwargs = loras.with_scale(forward), unscaled
+            return opened.step(forward, args, kwargs)
         finally:
             self._in_step = False
 
     def _compare_stamp(self, model: nn.Module, device: torch.device) -> None:
         """Notices writes that torch keeps no record of, such as those of a CUDA graph."""
-        sources = [*self._adapters.sources(), *(w for w in model.parameters() if w.ndim == 4)]
+        sources = [*self._loras.sources(), *(w for w in model.parameters() if w.ndim == 4)]
         stamp = modules.contents_stamp([w for w in sources if _can_be_copied(w, device)])
         if stamp != self._stamp:
             self._stamp = stamp
-            self._adapters.distrust()
+            self._loras.invalidate()
 
-    def _begin(self, model: nn.Module, device: torch.device) -> _Open:
+    def _begin(self, model: nn.Module, device: torch.device) -> _OpenRun:
         caller, name = self._callers[0], type(model).__name__
-        host = PipelineHost(device, self._adapters)
+        host = DiffusersHost(device, self._loras)
         host.family, host.jobs.planned_steps = name, caller.steps
-        run = Run(engine(), model, family_of(model), host, self._options, name)
+        family, call_step = _path_of(model)
+        run = Run(engine(), model, family, host, self._options, name)
         run.resume(self._plans.get(caller.owner))
-        self._open, self._device = _Open(run, host, caller.owner), device
+        self._open = _OpenRun(run, host, caller.owner, partial(call_step, run.step))
+        self._device = device
         return self._open
 
     def _soon(self, work: Callable[[], None]) -> None:
@@ -142,13 +153,23 @@ class Denoiser:
         if (plan := opened.run.close()) is not None:
             self._plans[opened.owner] = plan
         if not opened.host.memory.may_keep_between_runs():
-            self._adapters.drop_copies()
+            self._loras.drop_copies()
 
     def _release(self, model: nn.Module) -> None:
         self._close()
         self._plans.clear()
-        self._adapters.release()
+        self._loras.release()
         engine().release(model)
+
+
+def _path_of(model: nn.Module) -> tuple[Family, Callable[..., Any]]:
+    """Its family, and how to call a step. Diffusers is imported only for a model from there."""
+    if is_from_diffusers(model):
+        from . import unet
+
+        if type(model) in unet.OUTPUTS:  # the exact type: a subclass can do anything in its step
+            return unet.FAMILY, partial(unet.replayable_step, type(model))
+    return Family(), lambda step, *call: step(*call)
 
 
 def _can_be_copied(weight: Tensor, device: torch.device) -> bool:

@@ -4,7 +4,6 @@ import functools
 import sys
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,10 +18,11 @@ from ..host.weights import Slot, WeightSource
 from ..ops.callouts import Exchange
 from ..torchutil.arguments import Arguments
 from ..torchutil.environment import source_digest
-from .adapters import Adapters
+from .lora import MergedLoras
 from .lora_layers import OTHER_KIND, is_adapter
 
-# They have no settings of their own, and end in torch's attention function.
+# The attention processors that compile. They have no settings of their own, and end in torch's
+# attention function.
 _PROCESSORS = {
     "diffusers.models.attention_processor": (
         *("AttnProcessor2_0", "FusedAttnProcessor2_0"),
@@ -31,6 +31,7 @@ _PROCESSORS = {
     "diffusers.models.transformers.transformer_flux": ("FluxAttnProcessor",),
 }
 _DISPATCH = "diffusers.models.attention_dispatch"
+_OTHER_BACKEND = "another attention backend was chosen"
 # Estimates of a step's memory, for a UNet and for a transformer of tokens.
 _BYTES_A_LATENT_PIXEL, _BYTES_A_TOKEN = 32 * 1024, 256 * 1024
 
@@ -39,23 +40,28 @@ def is_from_diffusers(value: object) -> bool:
     return any(package_of(kind.__module__) == "diffusers" for kind in type(value).__mro__)
 
 
-class PipelineHost(Host):
-    def __init__(self, device: torch.device, adapters: Adapters | None = None) -> None:
+class DiffusersHost(Host):
+    """Its memory and its jobs are those of plain PyTorch."""
+
+    def __init__(self, device: torch.device, loras: MergedLoras | None = None) -> None:
         super().__init__(device)
-        adapters = adapters or Adapters()
-        self.layers, self.code = PipelineLayers(adapters), PipelineCode()
-        self.weights = PipelineWeights(device, adapters)
+        loras = loras or MergedLoras()
+        self.layers, self.code = DiffusersLayers(loras), DiffusersCode()
+        self.weights = DiffusersWeights(device, loras)
 
     def note_input(self, x: Tensor) -> None:
+        """Estimates from it how much memory a step needs."""
         if x.ndim > 3:
             self.memory.step_bytes = x[:, 0].numel() * _BYTES_A_LATENT_PIXEL
         else:
             self.memory.step_bytes = x.shape[:-1].numel() * _BYTES_A_TOKEN
 
 
-class PipelineLayers(Layers):
-    def __init__(self, adapters: Adapters) -> None:
-        self._adapters = adapters
+class DiffusersLayers(Layers):
+    """Reads a LoRA's layer as the one inside it, and a processor as part of its layer's class."""
+
+    def __init__(self, loras: MergedLoras) -> None:
+        self._loras = loras
 
     def is_bookkeeping(self, attribute: str) -> bool:
         return attribute == "processor"  # the twin's class stands for it
@@ -64,25 +70,25 @@ class PipelineLayers(Layers):
         return ("processor",) if "processor" in vars(module) else ()
 
     def plain_layer(self, module: nn.Module) -> nn.Module:
-        return self._adapters.plain_layer(module)
+        return self._loras.plain_layer(module)
 
     def twin_class(self, module: nn.Module) -> type[nn.Module]:
-        kinds: Any = type(module), type(processor := vars(module).get("processor"))
-        return _with_processor(*kinds) if _is_stock(processor) else type(module)
+        kinds: Any = type(module), type(processor := _stock_processor(module))
+        return type(module) if processor is None else _with_processor(*kinds)
 
     def unsupported(self, module: nn.Module) -> str | None:
         if is_adapter(module) or package_of(type(module).__module__) == "peft":
-            return f"an adapter could not be merged: {self._adapters.problem or OTHER_KIND}"
-        if "processor" in vars(module) and not _is_stock(processor := vars(module)["processor"]):
-            return f"its attention processor is not a usual one ({type(processor).__name__})"
+            return f"an adapter could not be merged: {self._loras.problem or OTHER_KIND}"
+        if "processor" in vars(module) and _stock_processor(module) is None:
+            return f"its attention processor is not a usual one ({type(module.processor).__name__})"
         if any(type(w) not in (Tensor, nn.Parameter) for w in module.parameters(recurse=False)):
             return f"quantised and custom layers are not compiled ({type(module).__name__})"
         return None
 
 
-class PipelineCode(Code):
+class DiffusersCode(Code):
     packages = frozenset({"diffusers", "huggingface_hub"})  # the second decorates some methods
-    version = source_digest(Path(__file__))
+    version = source_digest(__file__)
 
     def is_plumbing(self, module_name: str, function: str) -> bool:
         # `block_arguments` looks at the attention backend, far quicker than a guard would.
@@ -93,11 +99,9 @@ class PipelineCode(Code):
         self, block: nn.Module, arguments: Arguments, exchange: Exchange
     ) -> Arguments:
         _require_usual_attention()
-        for child in block.children():
-            if _is_stock(processor := vars(child).get("processor")) and any(
-                vars(processor).values()
-            ):
-                raise Unsupported("another attention backend was chosen")
+        for processor in filter(None, map(_stock_processor, block.children())):
+            if any(vars(processor).values()):
+                raise Unsupported(_OTHER_BACKEND)
         return arguments
 
     def step_arguments(self, arguments: Arguments) -> Arguments:
@@ -105,36 +109,40 @@ class PipelineCode(Code):
         return arguments
 
 
-class PipelineWeights(WeightSource):
-    def __init__(self, device: torch.device, adapters: Adapters) -> None:
-        self.device, self._adapters = device, adapters
+class DiffusersWeights(WeightSource):
+    """The modules' own weights, or for a layer with LoRAs the merged copy."""
+
+    def __init__(self, device: torch.device, loras: MergedLoras) -> None:
+        self.device, self._loras = device, loras
 
     def hold(self) -> AbstractContextManager[Hashable | None]:
-        return nullcontext(self._adapters.epoch)
+        return nullcontext(self._loras.epoch)
 
     def in_place(self, slots: Sequence[Slot]) -> list[Tensor] | None:
-        weights = [self._adapters.kept_weight(slot) for slot in slots]
+        weights = [self._loras.kept_weight(slot) for slot in slots]
         ready = [w for w in weights if w is not None and w.device == self.device]
         return ready if len(ready) == len(slots) else None
 
     def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[list[Tensor]]:
         if any(slot.stored().device != self.device for slot in slots):
             raise Unsupported("its weights are offloaded")
-        return nullcontext([self._adapters.weight(slot) for slot in slots])
+        return nullcontext([self._loras.weight(slot) for slot in slots])
 
     def origins(self, slot: Slot) -> list[Tensor]:
-        return [] if self._adapters.has_copy(slot) else [slot.stored()]
+        return [] if self._loras.has_copy(slot) else [slot.stored()]
 
     def is_current(self, slots: Sequence[Slot]) -> bool:
-        return self._adapters.is_current(slots)
+        return self._loras.is_current(slots)
 
 
-def _is_stock(processor: object) -> bool:
-    return type(processor).__name__ in _PROCESSORS.get(type(processor).__module__, ())
+def _stock_processor(module: nn.Module) -> Any:
+    """Its attention processor, if it has one of `_PROCESSORS`."""
+    kind = type(processor := vars(module).get("processor"))
+    return processor if kind.__name__ in _PROCESSORS.get(kind.__module__, ()) else None
 
 
 @functools.cache
-def _with_processor(kind: type, processor: type) -> Any:
+def _with_processor(kind: type, processor: type) -> type[nn.Module]:
     return type(kind.__name__, (kind,), {"__module__": kind.__module__, "processor": processor()})
 
 
@@ -146,4 +154,4 @@ def _require_usual_attention() -> None:
                 raise Unsupported(f"other code changed {kind.__name__}")
     registry = getattr(sys.modules.get(_DISPATCH), "_AttentionBackendRegistry", None)
     if registry is not None and registry.get_active_backend()[0] != "native":
-        raise Unsupported("another attention backend was chosen")
+        raise Unsupported(_OTHER_BACKEND)

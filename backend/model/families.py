@@ -11,7 +11,7 @@ from ..torchutil import modules
 from .structure import Numbering
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-#: `Host.plain_layer`. An adapter must not change which blocks are alike.
+#: `Layers.plain_layer`. An adapter must not change which blocks are alike.
 Plain = Callable[[nn.Module], nn.Module]
 
 

@@ -1,4 +1,7 @@
-"""Compares what a fast form of a block adds to its input with what the host's own block adds."""
+"""Compares what a fast form of a block adds to its input with what the host's own block adds.
+
+Whole results would not do: the input that a block passes on can drown a dropped bias or branch.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,7 +30,7 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Overflow(Unsupported):
-    """Nothing is known yet."""
+    """The host's own block overflows, so nothing is known of the fast form yet."""
 
 
 class _Distance(NamedTuple):
@@ -45,7 +48,7 @@ def check(call: Call, fast: Block, own: Block, weights: Sequence[Weight]) -> Non
     compare = partial(_compare, fast=fast, own=partial(_or_unsupported, own), tolerance=tolerance)
     try:
         quieter = compare(call)
-    except Overflow:
+    except Overflow:  # if tame inputs overflow too, the run goes without the fast form
         call = call.with_tensors(list(map(_tamed, call.tensors)))
         quieter = compare(call)
     # Where an input drowns what is added to it, the sum's rounding would hide any fault.
@@ -67,6 +70,7 @@ def own_block(
 
 
 def _likeness(module: Any, replaced: Mapping[nn.Module, nn.Module]) -> Any:
+    """Only the modules above a replaced one are copied."""
     if module is None or module in replaced:
         return replaced.get(module)
     children = {name: _likeness(child, replaced) for name, child in modules.children(module)}
@@ -110,7 +114,8 @@ def _compare(call: Call, fast: Block, own: Block, tolerance: float) -> dict[int,
         distance = _distance(differing.pop(position) - base, wanted - base)
         limit = tolerance * added + torch.finfo(wanted.dtype).eps * size
         limits = [limit, _SYSTEMATIC * limit, _SYSTEMATIC * limit]
-        if not _is_within(distance, limits):  # some blocks magnify rounding: does this one?
+        if not _is_within(distance, limits):
+            # Some blocks magnify rounding. Flipping the last bit of the inputs shows how much.
             moved = call.with_tensors(list(map(_nudged, call.tensors)))
             nudged = nudged or _outcome(own, moved)
             moved_base = 0 if source is None else moved.tensors[source]

@@ -1,4 +1,7 @@
-"""Keeps Python's collector of cycles out of work that a stray finaliser would spoil."""
+"""Keeps Python's collector of cycles out of work that a stray finaliser would spoil.
+
+One that destroys an old CUDA graph voids a capture, and in a trace any would look like the model.
+"""
 
 import gc
 import threading

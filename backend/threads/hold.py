@@ -3,6 +3,10 @@
 A capture concerns the whole process. Meanwhile another thread cannot wait for the device, empty the
 cache or draw from the default generator, nor under cudaMallocAsync even drop a tensor. No lock of
 ours would stop code that does not know of it.
+
+A thread cannot be stopped inside native code, so we wait for each to come out, unless `waits` knows
+that call for a wait. That goes by the call's name, and threads that run no Python are not seen at
+all. A mistake of either kind can void a capture, but never changes a result.
 """
 
 import sys
@@ -106,7 +110,11 @@ def _innermost_frames(hold: _Hold) -> dict[int, FrameType]:
 
 
 def _place_of(thread: int) -> tuple[Any, ...]:
-    """One native call. If we held its frame for a moment, its tensors might outlive a capture."""
+    """Its code, offset and globals.
+
+    They are read in one native call. If we held its frame for a moment, its tensors might outlive
+    a capture.
+    """
     frames = filter(None, map(methodcaller("get", thread), starmap(sys._current_frames, [()])))
     return next(map(attrgetter("f_code", "f_lasti", "f_globals"), frames), ())
 

@@ -40,9 +40,8 @@ def missing_backend(device: torch.device) -> str | None:
         return None
     if device.type == "mps":
         return "torch's compiler for mps devices is only a prototype"
-    if hasattr(
-        getattr(torch, device.type, None), "Scheduling"
-    ):  # how a plug-in offers Inductor one
+    # This is how a vendor's plug-in offers Inductor a compiler.
+    if hasattr(getattr(torch, device.type, None), "Scheduling"):
         return None
     return f"this torch has no compiler for {device.type} devices"
 

@@ -29,6 +29,7 @@ _denoisers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Denoiser]] = (
 
 
 def attach(target: Any, when: str) -> None:
+    """To the parts that it has now. One that is put in later needs another call."""
     # It waits by default, since a script may end before a background compile does.
     options, models = Options.resolve(when, default="before_sampling"), list(_models(target))
     if problem := toolchain.torch_problem():
@@ -37,16 +38,14 @@ def attach(target: Any, when: str) -> None:
     detach(target)
     for model in models:
         if _is_autoencoder(model):
-            from .autoencoder import stand_ins
+            from . import vae  # which imports diffusers
 
-            _stand_ins[model] = weakref.WeakSet(stand_ins(model, options))
+            _stand_ins[model] = weakref.WeakSet(vae.stand_ins(model, options))
         else:
             denoiser = Denoiser(options)
             _denoisers[model] = weakref.ref(denoiser)
-            _stand_ins[model] = weakref.WeakSet(
-                StandIn(model, name, handler)
-                for name, handler in (("forward", denoiser.call), (modules.MOVE, denoiser.move))
-            )
+            call = StandIn(model, "forward", denoiser.call)
+            _stand_ins[model] = weakref.WeakSet([call, StandIn(model, modules.MOVE, denoiser.move)])
     if not isinstance(target, nn.Module):
         plain: Any = type(target)
         target.__class__ = _with_runs(plain)
@@ -88,7 +87,7 @@ def _denoiser(model: nn.Module) -> Denoiser | None:
     return _denoisers[model]() if model in _denoisers else None
 
 
-def _beside(pipeline: Any) -> Any:
+def _with_own_scheduler(pipeline: Any) -> Any:
     """The same models, for a call that begins while another is paused in the middle of its run."""
     likeness = copy.copy(pipeline)
     if "scheduler" in vars(pipeline):
@@ -108,7 +107,9 @@ def _with_runs(plain: Any) -> type:
             for model in models:
                 if (denoiser := _denoiser(model)) is not None:
                     runs.enter_context(denoiser.running(pipeline, steps))
-            return plain.__call__(pipeline if is_ours else _beside(pipeline), *args, **kwargs)
+            return plain.__call__(
+                pipeline if is_ours else _with_own_scheduler(pipeline), *args, **kwargs
+            )
 
     def reduce(pipeline: Any, protocol: int) -> Any:
         return object.__new__, (plain,), vars(pipeline)  # a copy is plain, as its models are

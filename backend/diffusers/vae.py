@@ -23,7 +23,7 @@ from ..vae.features import Norm
 from ..vae.reading import exactly, only_silu, require
 from ..vae.speedup import Speedup
 from ..vae.stages import Stage
-from .host import PipelineHost
+from .host import DiffusersHost
 from .process import engine
 
 
@@ -48,7 +48,7 @@ class _Half:
             decodes = half is vae.decoder
             self._speedups[vae] = Speedup(engine(), half, partial(_read, half), decodes=decodes)
         speedup, device = self._speedups[vae], args[0].device
-        name, host = f"{type(vae).__name__}'s {type(half).__name__}", PipelineHost(device)
+        name, host = f"{type(vae).__name__}'s {type(half).__name__}", DiffusersHost(device)
         report, reason = reports.report_for(engine(), half, name, "image", device), BUSY
         with engine().turn(device).taken(host.code.packages) as is_ours:
             try:

@@ -60,7 +60,7 @@ class _Merged(NamedTuple):
         return same and not self.watch.changed()
 
 
-class Adapters:
+class MergedLoras:
     """It refers to the model's layers, but not to the model."""
 
     def __init__(self) -> None:
@@ -73,22 +73,23 @@ class Adapters:
         self.problem: str | None = None
         self._recipes: dict[nn.Module, Recipe] = {}
         self._scale: float | None = 1.0
-        self._classes = Classes()
+        self._classes = Classes()  # without a host, so that a patch by diffusers counts too
         self._watches: list[_Watching] = []
         self.drop_copies()
 
     def drop_copies(self) -> None:
         self._merged: dict[nn.Module, _Merged] = {}
+        #: For the layers of each block that `is_current` has read, what would notice a change.
         self._confirmed: dict[tuple[nn.Module, ...], tuple[_Watching, ...]] = {}
         if self._recipes:  # the next step must find room for them again
             self._watches, self.epoch = [], self.epoch + 1
 
-    def distrust(self) -> None:
+    def invalidate(self) -> None:
         """All copies are to be filled again. The buffers stay, and so do the CUDA graphs."""
         self._merged = {layer: m._replace(recipe=None) for layer, m in self._merged.items()}
         self.epoch += 1
 
-    def follow(self, model: nn.Module, scale: float | None, host: Host) -> bool:
+    def update(self, model: nn.Module, scale: float | None, host: Host) -> bool:
         """Call it before each step. True if other layers are now read as plain ones."""
         if not (self._watches or self._recipes or scale != 1 or hasattr(model, "peft_config")):
             return False  # an adapter that is there all the same keeps its block uncompiled

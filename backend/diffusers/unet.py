@@ -14,20 +14,22 @@ from torch import Tensor, nn
 
 from ..model.families import Family, Rewrite
 from ..ops.channels_last import ChannelsLast, is_plain_3x3, transposed
-from ..torchutil.arguments import Arguments
 from .lora_layers import base_of
 
 OUTPUTS = {UNet2DConditionModel: UNet2DConditionOutput, ControlNetModel: ControlNetOutput}
 _USUAL_ARGUMENTS = 3  # the latent, the timestep and the prompt; pipelines name the rest
 
 
-def call(
-    model: nn.Module, step: Callable[..., Any], forward: Callable[..., Any], arguments: Arguments
+def replayable_step(
+    kind: Any, step: Callable[..., Any], forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
-    """The timestep becomes a tensor on the device, and the result leaves the step as a tuple."""
-    args, kwargs = list(arguments[0]), dict(arguments[1])
+    """`step(forward, args, kwargs)` for a model of this class, in a form that a graph can replay.
+
+    The timestep becomes a tensor on the device, and the result leaves the step as a tuple.
+    """
+    args, kwargs = list(args), dict(kwargs)
     if len(args) > _USUAL_ARGUMENTS:
-        names = [*inspect.signature(type(model).forward).parameters][1 + _USUAL_ARGUMENTS :]
+        names = [*inspect.signature(kind.forward).parameters][1 + _USUAL_ARGUMENTS :]
         kwargs |= zip(names, args[_USUAL_ARGUMENTS:], strict=False)
         del args[_USUAL_ARGUMENTS:]
     sample = args[0] if args else kwargs.get("sample")
@@ -36,7 +38,7 @@ def call(
         _put_on_device(holder, place, sample.device)
     as_object = kwargs.get("return_dict", True)
     result = step(forward, tuple(args), kwargs | {"return_dict": False})
-    return OUTPUTS[type(model)](*result) if as_object else result
+    return OUTPUTS[kind](*result) if as_object else result
 
 
 def _put_on_device(holder: Any, place: int | str, device: torch.device) -> None:
