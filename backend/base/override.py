@@ -136,11 +136,12 @@ class StandIn(Substitute):
     def remove(self) -> None:
         """Where other code has wrapped it meanwhile, it stays, and passes calls on."""
         self.handler, module = None, self._module()
-        for place, value in list(vars(module).items()) if module is not None else ():
-            if value is self:
-                vars(module)[place] = self.foreign or _bound(module, self._name)
-                if place == self._name and self.foreign is None:
-                    del vars(module)[place]
+        attributes = {} if module is None else vars(module)
+        for place in [place for place, value in attributes.items() if value is self]:
+            if place == self._name and self.foreign is None:
+                del attributes[place]
+            else:
+                attributes[place] = self.foreign or _bound(module, self._name)
 
     @property
     def _owner(self) -> object:

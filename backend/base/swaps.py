@@ -1,7 +1,8 @@
 """Gives a host's global functions other meanings, for one thread.
 
 A module's names are the same for all threads. So each name gets a switch, which calls what was
-there before unless the caller is the thread that swapped it.
+there before unless the caller is the thread that swapped it. Unlike an `Override`, it is a
+plain function, and names that held one function share one, since the host compares them.
 """
 
 import functools
@@ -23,7 +24,7 @@ def swapped(swaps: Iterable[Swap]) -> Iterator[None]:
     """Names that a table lacks are left out. Two threads must not be inside it at once."""
     owners = {threading.get_ident()}
 
-    @functools.cache  # names that held one function still do
+    @functools.cache
     def switch(old: Callable[..., Any], new: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(old)
         def either(*args: Any, **kwargs: Any) -> Any:

@@ -37,8 +37,10 @@ class Watch:
                         self.add_attribute(cell, "cell_contents")
             else:
                 view = container.values() if hasattr(container, "values") else container
-                self._views.insert(-1, view)
-                self._contents[-1:-1] = view
+                # An item could go from the end of one list to the start of the next.
+                for part in (view, [_END]) if isinstance(view, list | set) else (view,):
+                    self._views.insert(-1, part)
+                    self._contents[-1:-1] = part
 
     def add_attribute(self, owner: object, name: str) -> None:
         self._owners.append(owner)

@@ -7,14 +7,14 @@ compiles nothing and costs nothing a step, and the model is never changed.
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..base.errors import Unsupported, summary
 from ..base.override import Override, is_replaced, together
-from ..base.watch import Watch
+from ..base.watch import AttributeWatch, Watch
 from ..host import Host
 from ..host.weights import Slot
 from ..model.classes import Classes
@@ -22,6 +22,8 @@ from ..torchutil import modules
 from ..torchutil.writes import TensorWatch, can_watch
 from . import lora_layers
 from .lora_layers import Recipe
+
+_Watching = Watch | AttributeWatch | TensorWatch
 
 
 def without_scale(model: nn.Module, kwargs: dict[str, Any]) -> tuple[float | None, dict[str, Any]]:
@@ -44,10 +46,6 @@ def without_scale(model: nn.Module, kwargs: dict[str, Any]) -> tuple[float | Non
 def _scale_argument(forward: Any) -> Any:
     """Diffusers' decorator `apply_lora_scale` knows its name."""
     return inspect.getclosurevars(forward).nonlocals.get("kwargs_name")
-
-
-class _Watching(Protocol):
-    def changed(self) -> bool: ...
 
 
 class _Merged(NamedTuple):

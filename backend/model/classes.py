@@ -13,16 +13,16 @@ from ..host import Host
 from ..torchutil.values import describe, is_plain, mutable_parts
 
 
-class Classes:
-    """The methods and class attributes of the module classes met so far."""
+class Classes(Watch):
+    """Watches the methods and class attributes of the module classes that it has read."""
 
     def __init__(self, host: Host | None = None) -> None:
         """Without a host, a patch by the host's own packages counts as somebody else's."""
+        super().__init__()
         self._trusted = LIBRARIES | host.code.packages if host else LIBRARIES
         self._known: dict[type, tuple[str, str | None]] = {}
         self._bases: set[type] = set()
         self._parts: list[object] = []
-        self._watch = Watch()
 
     def read(self, cls: type) -> tuple[str, str | None]:
         """A name that changes with the class's behaviour, and a problem if it was patched."""
@@ -41,11 +41,11 @@ class Classes:
 
     def _begin_watching(self, cls: type, members: Iterable[object]) -> None:
         self._bases.add(cls)
-        self._watch.add([vars(cls)])
+        self.add([vars(cls)])
         if path_of(cls) is None:  # of a class that can be imported, a trace guards what it reads
             for member in members:
                 inside = member if is_plain(member) else getattr(member, "__dict__", None)
-                self._watch.add(parts := mutable_parts(inside))
+                self.add(parts := mutable_parts(inside))
                 self._parts += parts
 
     def _is_foreign(self, cls: type, member: object) -> bool:
@@ -58,9 +58,6 @@ class Classes:
         """Over some of those that were read, which is quicker than over all."""
         bases = {base for kind in kinds for base in kind.__mro__ if base in self._bases}
         return Watch([*map(vars, bases), *self._parts])
-
-    def changed(self) -> bool:
-        return self._watch.changed()
 
 
 def _members(cls: type) -> dict[str, object]:

@@ -73,8 +73,9 @@ def _likeness(module: Any, replaced: Mapping[nn.Module, nn.Module]) -> Any:
     """Only the modules above a replaced one are copied."""
     if module is None or module in replaced:
         return replaced.get(module)
-    children = {name: _likeness(child, replaced) for name, child in modules.children(module)}
-    if all(children[name] is child for name, child in modules.children(module)):
+    given = modules.child_table(module)
+    children = {name: _likeness(child, replaced) for name, child in given.items()}
+    if all(children[name] is child for name, child in given.items()):
         return module
     own = {name: value for name, value in modules.attributes(module) if name != "forward"}
     return modules.assemble(type(module), own, dict(modules.weights(module)), children)

@@ -120,7 +120,7 @@ class Structure:
             self.packages.add(package_of(type(module).__module__))
         self.lines.append(f"{path or '.'}: {class_name} {' '.join(sorted(texts))}")
 
-        layer.children = dict(modules.children(module))
+        layer.children = dict(modules.child_table(module))
         for name, child in layer.children.items():
             self._read_child(child, f"{path}.{name}")
 

@@ -1,6 +1,6 @@
 """The private parts of `nn.Module`: its hooks and its tables of weights and children."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -49,8 +49,8 @@ def weights(module: nn.Module) -> list[tuple[str, Tensor | None]]:
     return sorted({**module._parameters, **module._buffers}.items())
 
 
-def children(module: nn.Module) -> Iterable[tuple[str, nn.Module | None]]:
-    return module._modules.items()
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def tables(module: nn.Module) -> list[Any]:
@@ -85,10 +85,6 @@ def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
             target.copy_(source)
     elif pairs:
         torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
-
-
-def child_table(module: nn.Module) -> dict[str, Any]:
-    return module._modules
 
 
 def contents_stamp(tensors: Sequence[Tensor]) -> list[float]:

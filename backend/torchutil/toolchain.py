@@ -68,13 +68,10 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def missing_headers() -> str | None:
-    if any(Path(folder, "Python.h").exists() for folder in _include_folders()):
+    folders = sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""
+    if any(Path(folder, "Python.h").exists() for folder in folders):
         return None
     remedy = "Install them (python3-dev on Debian)"
     if sys.platform == "win32":  # as in ComfyUI's portable build
         remedy = "Copy the include and libs folders of a full Python of this version beside it"
     return f"Python's header files are missing. {remedy}"
-
-
-def _include_folders() -> list[str]:
-    return [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""]

@@ -16,6 +16,13 @@ def test_any_one_edit_to_any_container_is_noticed():
         assert watch.changed()
 
 
+def test_item_that_moves_to_the_next_list_is_noticed():
+    first, second = [1, 2], [3]
+    watch = Watch([first, second])
+    second.insert(0, first.pop())
+    assert watch.changed()
+
+
 def test_change_is_not_forgotten_when_more_is_added():
     watch = Watch([table := {"gain": 1.0}])
     table["gain"] = 2.0
