@@ -19,7 +19,7 @@ from ..base.packages import LIBRARIES, package_of
 from ..host import Host
 from ..threads import garbage
 from ..torchutil.environment import source_digest
-from ..torchutil.modules import starts_compiling
+from ..torchutil.modules import COMPILED_CALL
 from ..torchutil.values import Sealed
 from . import allowed, paths
 from .allowed import Use
@@ -52,6 +52,7 @@ class Recorder:
         self._reach = ReachableState(host, purpose)
         self._sources: dict[str, str] = {}
         self._named: set[str] = set()  # packages that the code asks for by name
+        self._unfollowed: set[str] = set()  # the modules of libraries that have run
         self._assigned: set[str] = set()
         self._followed: set[tuple[int, types.CodeType, int | None]] = set()
         self._base: types.FrameType | None = None
@@ -93,13 +94,17 @@ class Recorder:
             raise Unsupported(self.refusals[-1]) from error
 
     def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Any:
-        module, code = frame.f_globals.get("__name__") or "builtins", frame.f_code
-        package = module.partition(".")[0]
-        if self._fake and starts_compiling(frame):  # its kernels would run on no memory
+        # A trace makes most of a million calls inside torch, so those must leave here at once.
+        if (module := frame.f_globals.get("__name__") or "builtins") in self._unfollowed:
+            return None
+        package, code = package_of(module), frame.f_code
+        if self._fake and (module, code.co_name) == COMPILED_CALL:  # no memory for its kernels
             with self._noting_refusals():
                 raise Unsupported("it calls a function that went through torch.compile")
         is_layer = module.startswith((*_LAYERS, *_OWN_LAYERS)) and module != _MODULE_CALLS
         if not is_layer and (package in LIBRARIES or package.startswith("namedtuple_")):
+            if module != COMPILED_CALL[0]:
+                self._unfollowed.add(module)
             return None
         if self._host.code.is_adapter(module) or self._is_aside(frame):
             return None

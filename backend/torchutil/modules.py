@@ -1,7 +1,6 @@
 """The private parts of `nn.Module`: its hooks and its tables of weights and children."""
 
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,6 +11,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 #: The method that `to`, `cpu`, `half` and their like all go through.
 MOVE = "_apply"
+#: The module and the function that a call of what `torch.compile` returned begins in.
+COMPILED_CALL = "torch._dynamo.eval_frame", "compile_wrapper"
 _INTERNAL = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 
 
@@ -31,12 +32,6 @@ def foreign_mode() -> str | None:
 
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
-
-
-def starts_compiling(frame: FrameType) -> bool:
-    """Whether it is a call of something that `torch.compile` returned."""
-    module = frame.f_globals.get("__name__")
-    return module == "torch._dynamo.eval_frame" and frame.f_code.co_name == "compile_wrapper"
 
 
 def attributes(module: nn.Module) -> list[tuple[str, Any]]:
