@@ -16,7 +16,7 @@ from torch import Tensor
 
 from warmstart.host import Host
 from warmstart.host.weights import Slot, WeightSource
-from warmstart.ops.int8 import HostLinear
+from warmstart.ops.context import HostLinear
 from warmstart.weights.formats import Dense, Weight
 
 from ..comfyui.compat import Capability, Differs, capabilities, relying_on_internals

@@ -4,7 +4,7 @@ import pytest
 
 from warmstart.compiler.queue import CompileQueue
 from warmstart.diffusers import process
-from warmstart.host import memory
+from warmstart.host.memory import Memory
 from warmstart.runtime.engine import Engine
 from warmstart.vae.first_use import Trial
 
@@ -24,7 +24,7 @@ def pipeline_engine(shared_engine):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(process, "_make_engine", lambda: shared_engine)
         patch.setattr(Trial, "race", lambda *_: None)  # on a CPU the plain VAE would win
-        patch.setattr(memory, "may_keep_between_runs", lambda _: True)  # as on a GPU
+        patch.setattr(Memory, "may_keep_between_runs", lambda _: True)  # as on a GPU
         yield
 
 
