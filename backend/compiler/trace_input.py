@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..guards.reach import Purpose
 from ..guards.recorder import Recorder
 from ..host import Host
 from ..model.structure import Structure
@@ -33,7 +34,7 @@ class TraceInput:
         """`layouts` are those of the call's tensors, and then of the weights."""
         self.host, self.layouts = host, layouts
         self.fusions, self.unpacked = fusions, unpacked_forms(weights.given)
-        self.recorder = Recorder(host, structure.packages, fake=True)
+        self.recorder = Recorder(host, structure.packages, Purpose.TRACE)
         self.weight_shapes = [list(weight.shape) for weight in weights.tensors]
         self.call = call.with_tensors([torch.empty(x.shape, device="meta") for x in call.tensors])
         self.call.hidden = [hidden._replace(value=None) for hidden in call.hidden]

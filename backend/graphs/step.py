@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..guards.provenance import Provenance, Together
+from ..guards.provenance import CombinedProvenance, Provenance
 from ..guards.recorder import Recorder
 from ..host import Host
 from ..torchutil import devices
@@ -85,4 +85,4 @@ class StepWork(Work):
     def guards(self) -> Provenance | None:
         if self._recorder is None:
             return None
-        return Together([self._recorder.provenance(), *self._repeat.provenances])
+        return CombinedProvenance([self._recorder.provenance(), *self._repeat.provenances])

@@ -1,4 +1,8 @@
-"""Follows the Python that runs on this thread, and stops it before it can do harm."""
+"""Follows the Python that runs on this thread line by line, and stops it before it can do harm.
+
+Dynamo has such guards, but it would trace again after each restart. Watching only the globals of
+the modules that ran is not enough: it misses closures, class attributes, clocks and counters.
+"""
 
 import importlib
 import sys
@@ -14,13 +18,14 @@ from ..base.errors import Unsupported
 from ..base.packages import LIBRARIES, package_of
 from ..host import Host
 from ..threads import garbage
-from ..torchutil.modules import starts_compiling
+from ..torchutil.environment import source_digest
+from ..torchutil.modules import COMPILED_CALL
 from ..torchutil.values import Sealed
 from . import allowed, paths
 from .allowed import Use
 from .bytecode import Line, lines_of
-from .provenance import Provenance, file_digest
-from .reach import Reach
+from .provenance import Provenance
+from .reach import Purpose, ReachableState
 
 # Code that runs below these is not the model's doing.
 _SIDE_PACKAGES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings"})
@@ -32,29 +37,22 @@ _MODULE_CALLS = "torch.nn.modules.module"
 
 
 class Recorder:
-    """Code from outside `packages`, and code that can reach state which has no guard, raise
-    `Unsupported` before they run.
+    """Notes the state that some code reaches.
+
+    It raises `Unsupported` before a line that can reach state which has no guard, and before any
+    code from outside `packages` and the host's.
     """
 
     def __init__(
-        self,
-        host: Host,
-        packages: Collection[str] = (),
-        *,
-        fake: bool = False,
-        code_only: bool = False,
+        self, host: Host, packages: Collection[str] = (), purpose: Purpose = Purpose.CAPTURE
     ) -> None:
-        """With `fake`, it is a trace of a twin, whose tensors no kernel may be launched on.
-
-        `code_only` is for known code that a rewrite stands for: all that counts is that its
-        functions are not replaced.
-        """
         self.refusals: list[str] = []
-        self._host, self._fake, self._code_only = host, fake, code_only
-        self._packages = {*packages, *host.code.packages}
-        self._reach = Reach(host, twin=fake, code_only=code_only)
+        self._host, self._packages = host, {*packages, *host.code.packages}
+        self._fake, self._code_only = purpose is Purpose.TRACE, purpose is Purpose.REWRITE
+        self._reach = ReachableState(host, purpose)
         self._sources: dict[str, str] = {}
         self._named: set[str] = set()  # packages that the code asks for by name
+        self._unfollowed: set[str] = set()  # the modules of libraries that have run
         self._assigned: set[str] = set()
         self._followed: set[tuple[int, types.CodeType, int | None]] = set()
         self._base: types.FrameType | None = None
@@ -81,11 +79,9 @@ class Recorder:
 
     def provenance(self) -> Provenance:
         reach, sources = self._reach, dict(sorted(self._sources.items()))
-        roots = {name: reach.roots[name] for name in reach.roots.keys() & self._roots_read()}
+        starts = {path.rpartition(":")[0] for path in reach.reads}
+        roots = {name: root for name, root in reach.roots.items() if name in starts}
         return Provenance.as_of_now(sources, reach.reads, reach.names, roots)
-
-    def _roots_read(self) -> set[str]:
-        return {path.rpartition(":")[0] for path in self._reach.reads}
 
     @contextmanager
     def _noting_refusals(self) -> Iterator[None]:
@@ -98,13 +94,17 @@ class Recorder:
             raise Unsupported(self.refusals[-1]) from error
 
     def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Any:
-        module, code = frame.f_globals.get("__name__") or "builtins", frame.f_code
-        package = module.partition(".")[0]
-        if self._fake and starts_compiling(frame):  # its kernels would run on no memory
+        # A trace makes most of a million calls inside torch, so those must leave here at once.
+        if (module := frame.f_globals.get("__name__") or "builtins") in self._unfollowed:
+            return None
+        package, code = package_of(module), frame.f_code
+        if self._fake and (module, code.co_name) == COMPILED_CALL:  # no memory for its kernels
             with self._noting_refusals():
                 raise Unsupported("it calls a function that went through torch.compile")
         is_layer = module.startswith((*_LAYERS, *_OWN_LAYERS)) and module != _MODULE_CALLS
         if not is_layer and (package in LIBRARIES or package.startswith("namedtuple_")):
+            if module != COMPILED_CALL[0]:
+                self._unfollowed.add(module)
             return None
         if self._host.code.is_adapter(module) or self._is_aside(frame):
             return None
@@ -135,10 +135,11 @@ class Recorder:
             file = Path(frame.f_code.co_filename).name
             raise Unsupported(f"other code was patched in ({function} in {file})")
         if module not in self._sources:
-            self._sources[module] = file_digest(frame.f_globals.get("__file__"))
+            self._sources[module] = source_digest(frame.f_globals.get("__file__"))
         return not plumbing
 
     def _is_aside(self, start: types.FrameType) -> bool:
+        """Whether it runs for an import, a log, a finaliser or the like, and not for the model."""
         frame: types.FrameType | None = start
         while frame is not None and frame is not self._base:
             module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
@@ -164,6 +165,7 @@ class Recorder:
         return self._on_line
 
     def _follow(self, frame: types.FrameType, number: int | None, *, trusted: bool) -> None:
+        """Notes what one line can reach. Of `trusted` code, only the functions that it calls."""
         if (place := (id(frame.f_globals), frame.f_code, number)) in self._followed:
             return
         self._followed.add(place)
@@ -171,9 +173,10 @@ class Recorder:
         if getattr(module := sys.modules.get(name or ""), "__dict__", 0) is not frame.f_globals:
             raise Unsupported(f"the globals of {name} cannot be watched")
         reads: list[tuple[Any, tuple[str, ...]]] = [(module, chain) for chain in line.globals]
+        if self._code_only:
+            self._note_packages(frame, line)
         if trusted or self._code_only:
             self._reach.use(line.attributes)
-            self._note_packages(frame, line)
         else:
             if line.assigned:
                 raise Unsupported(_changes(f"{name}:{'.'.join(line.assigned[0])}"))
@@ -185,7 +188,7 @@ class Recorder:
 
     def _note_packages(self, frame: types.FrameType, line: Line) -> None:
         """The host's own choice of a library, such as one for attention, is no patch."""
-        for chain in line.globals if self._code_only else ():
+        for chain in line.globals:
             if isinstance(root := frame.f_globals.get(chain[0]), types.ModuleType):
                 self._named |= {package_of(root.__name__)} - self._packages - LIBRARIES
 
@@ -193,7 +196,8 @@ class Recorder:
         uses = {allowed.use_of_attribute(name): name for name in attributes}
         if Use.REFUSED in uses:
             raise Unsupported(f"the code reads {uses[Use.REFUSED]}, which leads to any state")
-        self._reach.use([*attributes, *[paths.EVERY] * (reflects or Use.REFLECTS in uses)])
+        reflects = reflects or Use.REFLECTS in uses
+        self._reach.use([*attributes, paths.EVERY] if reflects else attributes)
 
     def _look_at_locals(self, frame: types.FrameType, line: Line) -> None:
         if line.name_holders:

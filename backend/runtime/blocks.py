@@ -26,6 +26,7 @@ from ..base.packages import package_of
 from ..graphs.cache import Key, Outcome, Work, form_of_tensor
 from ..graphs.region import RegionWork
 from ..guards.provenance import Verdict
+from ..guards.reach import Purpose
 from ..guards.recorder import Recorder
 from ..host import Host
 from ..model import first_call
@@ -385,7 +386,7 @@ class RewrittenBlock(Layer):
         inner = [getattr(self.module, name) for name in [self.rewrite.inner_list] if name]
         hollow = self.structure.twin(bound.given, hollow=True)
         packages = {package_of(type(layer).__module__) for layer in self.module.modules()}
-        recorder, problem = Recorder(step.run.host, packages, code_only=True), None
+        recorder, problem = Recorder(step.run.host, packages, Purpose.REWRITE), None
 
         def fast(call: Call) -> Any:
             args, kwargs = call.rebuild()

@@ -40,9 +40,8 @@ def missing_backend(device: torch.device) -> str | None:
         return None
     if device.type == "mps":
         return "torch's compiler for mps devices is only a prototype"
-    if hasattr(
-        getattr(torch, device.type, None), "Scheduling"
-    ):  # how a plug-in offers Inductor one
+    # This is how a vendor's plug-in offers Inductor a compiler.
+    if hasattr(getattr(torch, device.type, None), "Scheduling"):
         return None
     return f"this torch has no compiler for {device.type} devices"
 
@@ -69,13 +68,10 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def missing_headers() -> str | None:
-    if any(Path(folder, "Python.h").exists() for folder in _include_folders()):
+    folders = sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""
+    if any(Path(folder, "Python.h").exists() for folder in folders):
         return None
     remedy = "Install them (python3-dev on Debian)"
     if sys.platform == "win32":  # as in ComfyUI's portable build
         remedy = "Copy the include and libs folders of a full Python of this version beside it"
     return f"Python's header files are missing. {remedy}"
-
-
-def _include_folders() -> list[str]:
-    return [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""]

@@ -7,14 +7,14 @@ compiles nothing and costs nothing a step, and the model is never changed.
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..base.errors import Unsupported, summary
 from ..base.override import Override, is_replaced, together
-from ..base.watch import Watch
+from ..base.watch import AttributeWatch, Watch
 from ..host import Host
 from ..host.weights import Slot
 from ..model.classes import Classes
@@ -22,6 +22,8 @@ from ..torchutil import modules
 from ..torchutil.writes import TensorWatch, can_watch
 from . import lora_layers
 from .lora_layers import Recipe
+
+_Watching = Watch | AttributeWatch | TensorWatch
 
 
 def without_scale(model: nn.Module, kwargs: dict[str, Any]) -> tuple[float | None, dict[str, Any]]:
@@ -46,10 +48,6 @@ def _scale_argument(forward: Any) -> Any:
     return inspect.getclosurevars(forward).nonlocals.get("kwargs_name")
 
 
-class _Watching(Protocol):
-    def changed(self) -> bool: ...
-
-
 class _Merged(NamedTuple):
     weight: Tensor
     recipe: Recipe | None  # None if it must be merged again
@@ -60,7 +58,7 @@ class _Merged(NamedTuple):
         return same and not self.watch.changed()
 
 
-class Adapters:
+class MergedLoras:
     """It refers to the model's layers, but not to the model."""
 
     def __init__(self) -> None:
@@ -73,22 +71,23 @@ class Adapters:
         self.problem: str | None = None
         self._recipes: dict[nn.Module, Recipe] = {}
         self._scale: float | None = 1.0
-        self._classes = _no_classes()
+        self._classes = Classes()  # without a host, so that a patch by diffusers counts too
         self._watches: list[_Watching] = []
         self.drop_copies()
 
     def drop_copies(self) -> None:
         self._merged: dict[nn.Module, _Merged] = {}
+        #: For the layers of each block that `is_current` has read, what would notice a change.
         self._confirmed: dict[tuple[nn.Module, ...], tuple[_Watching, ...]] = {}
         if self._recipes:  # the next step must find room for them again
             self._watches, self.epoch = [], self.epoch + 1
 
-    def distrust(self) -> None:
+    def invalidate(self) -> None:
         """All copies are to be filled again. The buffers stay, and so do the CUDA graphs."""
         self._merged = {layer: m._replace(recipe=None) for layer, m in self._merged.items()}
         self.epoch += 1
 
-    def follow(self, model: nn.Module, scale: float | None, host: Host) -> bool:
+    def update(self, model: nn.Module, scale: float | None, host: Host) -> bool:
         """Call it before each step. True if other layers are now read as plain ones."""
         if not (self._watches or self._recipes or scale != 1 or hasattr(model, "peft_config")):
             return False  # an adapter that is there all the same keeps its block uncompiled
@@ -135,7 +134,7 @@ class Adapters:
         if not layers:
             return True
         if self._classes.changed():
-            self._classes, self._confirmed = _no_classes(), {}
+            self._classes, self._confirmed = Classes(), {}
         if any(is_replaced(layer, "forward") for layer in layers):  # ours may have been there
             return False
         if layers in self._confirmed and not _any_changed(self._confirmed[layers]):
@@ -200,7 +199,7 @@ class Adapters:
     def _read(self, model: nn.Module, host: Host) -> dict[nn.Module, Recipe]:
         """Each watch begins before the reading, so that no change can slip in between."""
         if self._classes.changed():
-            self._classes = _no_classes()
+            self._classes = Classes()
         self._watches = []
         tables = Watch(map(modules.child_table, model.modules()))
         layers = list(filter(lora_layers.is_adapter, model.modules()))
@@ -217,11 +216,6 @@ class Adapters:
         # Not before, since diffusers scales layers that are not merged in each step.
         self._watches += [scales, _watch_weights(active.values())]
         return recipes
-
-
-def _no_classes() -> Classes:
-    """For a host that owns no package, so that a patch by diffusers' code would count too."""
-    return Classes(Host(torch.device("cpu")))
 
 
 def _watch_weights(recipes: Iterable[Recipe | None]) -> TensorWatch:
