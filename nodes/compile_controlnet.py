@@ -13,16 +13,14 @@ from .comfyui import compat
 class CompileControlNet(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return schemas.tolerant(
-            io.Schema,
-            node_id="WarmstartCompileControlNet",
-            display_name="Compile ControlNet",
-            category=schemas.CATEGORY,
+        return schemas.node(
+            "WarmstartCompileControlNet",
+            "Compile ControlNet",
             description=(
                 "Makes a ControlNet faster. Put it between the loader and the node that applies "
                 "it. New strengths, images and sizes compile nothing."
             ),
-            search_aliases=["warmstart", "speed up controlnet", "accelerate controlnet"],
+            aliases=["speed up controlnet", "accelerate controlnet"],
             inputs=[
                 io.ControlNet.Input(
                     "control_net", tooltip="The ControlNet to speed up. It is left unchanged."
@@ -30,7 +28,6 @@ class CompileControlNet(io.ComfyNode):
                 schemas.when_input(),
             ],
             outputs=[io.ControlNet.Output(tooltip="An ordinary CONTROL_NET that runs faster.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -40,6 +37,6 @@ class CompileControlNet(io.ComfyNode):
         def attach() -> Any:
             from .attach.controlnet import attach
 
-            return attach(control_net, options, getattr(cls.hidden, "unique_id", None))
+            return attach(control_net, options, schemas.id_of(cls))
 
         return io.NodeOutput(compat.attached(compat.Capability.CONTROLNET, attach, control_net))

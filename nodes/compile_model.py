@@ -13,23 +13,20 @@ from .comfyui import compat
 class CompileModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return schemas.tolerant(
-            io.Schema,
-            node_id="WarmstartCompileModel",
-            display_name="Compile Model",
-            category=schemas.CATEGORY,
+        return schemas.node(
+            "WarmstartCompileModel",
+            "Compile Model",
             description=(
                 "Makes sampling faster. Each kind of model is compiled once and kept on disk; "
                 "new prompts, sizes, LoRAs and checkpoints reuse it."
             ),
-            search_aliases=["warmstart", "speed up", "accelerate", "torch compile"],
+            aliases=["speed up", "accelerate", "torch compile"],
             inputs=[
                 io.Model.Input("model", tooltip="The model to speed up. It is left unchanged."),
                 schemas.when_input(),
                 schemas.precision_input(),
             ],
             outputs=[io.Model.Output(tooltip="An ordinary MODEL that samples faster.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -39,6 +36,6 @@ class CompileModel(io.ComfyNode):
         def attach() -> Any:
             from .attach.sampler import attach
 
-            return attach(model, options, getattr(cls.hidden, "unique_id", None))
+            return attach(model, options, schemas.id_of(cls))
 
         return io.NodeOutput(compat.attached(compat.Capability.SAMPLING, attach, model))

@@ -5,6 +5,8 @@ from contextlib import suppress
 
 from comfy_api.latest import ComfyExtension, io
 
+from warmstart.store import prune
+from warmstart.store.store import Store
 from warmstart.torchutil import toolchain
 
 from . import onediff
@@ -17,11 +19,14 @@ from .panel import routes
 from .switch_lora import SwitchLora
 from .vae_speedup import VaeSpeedup
 
+_PRELOAD_DELAY = 0.2  # seconds; ComfyUI's own start goes first
+
 
 class WarmstartExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         routes.register()  # here, since an old ComfyUI never calls `on_load`
-        _preload_compiler_after_start()
+        if server() is not None and not toolchain.torch_problem():
+            server().app.on_startup.append(_on_startup)
         compilers: list[type[io.ComfyNode]] = [
             CompileModel, LoadCompiledCache, CompileControlNet, VaeSpeedup,
             *onediff.unclaimed_nodes(),
@@ -32,24 +37,13 @@ class WarmstartExtension(ComfyExtension):
         return [*compilers, SwitchLora]
 
 
-_DELAY = 0.2  # seconds; ComfyUI's own start goes first
-
-
-def _preload_compiler_after_start() -> None:
-    """Imports what loads compiled code once the server is up, if the store has any to load."""
-    if server() is not None and not toolchain.torch_problem():
-        server().app.on_startup.append(_on_startup)
-
-
 async def _on_startup(app: object) -> None:
     loop = asyncio.get_running_loop()
-    loop.call_later(_DELAY, loop.run_in_executor, None, _import)
+    loop.call_later(_PRELOAD_DELAY, loop.run_in_executor, None, _preload_compiler)
 
 
-def _import() -> None:
-    from warmstart.store import prune
-    from warmstart.store.store import Store
-
+def _preload_compiler() -> None:
+    """Spares the first job the import of torch's loader, if the store has any code to load."""
     with suppress(OSError):
         if prune.entries(Store(store_folder())):
             from warmstart.compiler.backlog import import_compiler

@@ -7,6 +7,7 @@ from comfy_api.latest import io
 
 from warmstart.base.errors import CacheMiss
 from warmstart.base.options import Options
+from warmstart.store import manifest
 from warmstart.torchutil import toolchain
 
 from . import schemas
@@ -21,16 +22,14 @@ _ON_MISS = ("run uncompiled", "stop")
 class LoadCompiledCache(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return schemas.tolerant(
-            io.Schema,
-            node_id="WarmstartLoadCompiledCache",
-            display_name="Load Compiled Cache",
-            category=schemas.CATEGORY,
+        return schemas.node(
+            "WarmstartLoadCompiledCache",
+            "Load Compiled Cache",
             description=(
                 "Makes sampling faster with code that was compiled before, on this machine or on "
                 "another. It takes the place of Compile Model, and never compiles."
             ),
-            search_aliases=["warmstart", "load compiled", "load engine", "load graph"],
+            aliases=["load compiled", "load engine", "load graph"],
             inputs=[
                 io.Model.Input("model", tooltip="The model to speed up. It is left unchanged."),
                 io.Combo.Input(
@@ -39,17 +38,14 @@ class LoadCompiledCache(io.ComfyNode):
                     default=AUTO,
                     tooltip="What to load ahead of sampling. auto finds what suits the model.",
                 ),
-                io.Combo.Input(
+                schemas.choice(
                     "on_miss",
-                    options=list(_ON_MISS),
-                    default=_ON_MISS[0],
-                    optional=True,
-                    tooltip="What to do if the stored code does not fit. Both say what differs.",
+                    _ON_MISS,
+                    "What to do if the stored code does not fit. Both say what differs.",
                 ),
                 schemas.precision_input(),
             ],
             outputs=[io.Model.Output(tooltip="An ordinary MODEL that samples faster.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -72,7 +68,7 @@ class LoadCompiledCache(io.ComfyNode):
                 if stop:
                     raise CacheMiss(miss)
                 services.engine.status.say_once(f"{miss}. Any other stored code that fits is used.")
-            return attach(model, options, getattr(cls.hidden, "unique_id", None))
+            return attach(model, options, schemas.id_of(cls))
 
         result = compat.attached(compat.Capability.SAMPLING, attach, model)
         if stop and result is model:
@@ -82,7 +78,6 @@ class LoadCompiledCache(io.ComfyNode):
 
 def _load(patcher: Any, name: str) -> str | None:
     """For `auto`, only sampling shows what is missing: another family's code may fit too."""
-    from warmstart.store import manifest
     from warmstart.torchutil import environment
 
     from .host import family_name

@@ -112,15 +112,14 @@ def _run(successor: Any, old: type[io.ComfyNode], given: Any) -> Any:
 def _schema(
     node_id: str, name: str, successor: str, inputs: list[Any], outputs: list[Any]
 ) -> io.Schema:
-    return io.Schema(
-        node_id=node_id,
-        display_name=f"{name} (was OneDiff)",
-        category=f"{schemas.CATEGORY}/from OneDiff",
+    return schemas.node(
+        node_id,
+        f"{name} (was OneDiff)",
+        category="Warmstart/from OneDiff",
         description=f"Runs a workflow that was made for OneDiff. In new ones, use {successor}.",
         is_deprecated=True,
         inputs=inputs,
         outputs=outputs,
-        hidden=[io.Hidden.unique_id],
     )
 
 
@@ -131,6 +130,6 @@ def _booster() -> Any:
 
 def _inplace() -> Any:
     tooltip = "Ignored. Warmstart never changes its input."
-    return schemas.tolerant(
-        io.Boolean.Input, "inplace", default=True, optional=True, advanced=True, tooltip=tooltip
+    return schemas.advanced(
+        io.Boolean.Input("inplace", default=True, optional=True, tooltip=tooltip)
     )

@@ -1,47 +1,54 @@
-"""What the nodes' schemas share."""
+"""What the nodes' schemas share.
 
-import inspect
-from collections.abc import Callable
+Cosmetic settings are assigned afterwards. A ComfyUI that is too old refuses them as arguments, and
+its users are to get nodes that say "too old", not missing ones.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 from comfy_api.latest import io
 
 from warmstart.base.options import PRECISIONS, WHEN
 
-CATEGORY = "Warmstart"
-_COSMETIC = ("advanced", "search_aliases")
+
+def node(node_id: str, title: str, *, aliases: Sequence[str] = (), **fields: Any) -> io.Schema:
+    """Each node is told its id, so that its status line can be found."""
+    fields.setdefault("category", "Warmstart")
+    schema = io.Schema(node_id=node_id, display_name=title, hidden=[io.Hidden.unique_id], **fields)
+    schema.search_aliases = ["warmstart", *aliases] if aliases else []
+    return schema
 
 
-def tolerant(make: Callable[..., Any], *args: Any, **settings: Any) -> Any:
-    """`make(...)` without the cosmetic settings that an old ComfyUI lacks, so that a node loads."""
-    known = inspect.signature(make).parameters
-    return make(*args, **{k: v for k, v in settings.items() if k in known or k not in _COSMETIC})
+def id_of(node: type[io.ComfyNode]) -> str | None:
+    """None if a script calls the node."""
+    return getattr(node.hidden, "unique_id", None)
+
+
+def advanced(widget: Any) -> Any:
+    widget.advanced = True
+    return widget
 
 
 def when_input() -> Any:
-    return tolerant(
-        io.Combo.Input,
-        "when",
-        options=list(WHEN),
-        default="auto",
-        optional=True,
-        advanced=True,
-        tooltip=(
-            "background samples uncompiled until the code is ready. before_sampling waits, so "
-            "that the first image has the same bits as later ones. auto is background, unless "
-            "WARMSTART_WHEN says otherwise."
-        ),
+    tooltip = (
+        "background samples uncompiled until the code is ready. before_sampling waits, so "
+        "that the first image has the same bits as later ones. auto is background, unless "
+        "WARMSTART_WHEN says otherwise."
     )
+    return advanced(choice("when", WHEN, tooltip))
 
 
 def precision_input() -> Any:
+    tooltip = (
+        "default gives the picture that you would get without this node. fp8 is faster and "
+        "needs less VRAM, but changes the picture. It needs an RTX 40 series, an H100 or later."
+    )
+    return choice("precision", PRECISIONS, tooltip)
+
+
+def choice(name: str, options: Sequence[str], tooltip: str) -> Any:
+    """An optional input whose default is its first option."""
     return io.Combo.Input(
-        "precision",
-        options=list(PRECISIONS),
-        default="default",
-        optional=True,
-        tooltip=(
-            "default gives the picture that you would get without this node. fp8 is faster and "
-            "needs less VRAM, but changes the picture. It needs an RTX 40 series, an H100 or later."
-        ),
+        name, options=list(options), default=options[0], optional=True, tooltip=tooltip
     )

@@ -25,16 +25,14 @@ _files = FileChanges("loras")
 class SwitchLora(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return schemas.tolerant(
-            io.Schema,
-            node_id="WarmstartSwitchLora",
-            display_name="Switch LoRA",
-            category=schemas.CATEGORY,
+        return schemas.node(
+            "WarmstartSwitchLora",
+            "Switch LoRA",
             description=(
                 "Applies a LoRA like Load LoRA does, but changes between recent ones in a moment "
                 "and refuses one that does not fit the model. Chain it for several."
             ),
-            search_aliases=["warmstart", "load lora", "lora loader", "swap lora"],
+            aliases=["load lora", "lora loader", "swap lora"],
             inputs=[
                 io.Model.Input("model", tooltip="The model to patch. It is left unchanged."),
                 io.Clip.Input("clip", optional=True, tooltip="The text encoder to patch, if any."),
@@ -50,7 +48,6 @@ class SwitchLora(io.ComfyNode):
                 io.Model.Output(tooltip="The model with the LoRA."),
                 io.Clip.Output(tooltip="The text encoder with the LoRA, if one is connected."),
             ],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -93,7 +90,7 @@ class SwitchLora(io.ComfyNode):
             from .attach.sampler import attach_switching
 
             switching = attach_switching(patched, options)
-            progress = Progress(getattr(cls.hidden, "unique_id", None))
+            progress = Progress(schemas.id_of(cls))
             progress.show(warning or line, LineState.PARTIAL if warning else LineState.READY)
             if warning:
                 services.engine.status.note(warning)

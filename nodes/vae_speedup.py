@@ -9,36 +9,30 @@ from warmstart.base.options import Options
 from . import schemas
 from .comfyui import compat
 
+_MEASURE = (
+    "Times both ways on first use, and keeps the faster. "
+    "Off, Warmstart's is used whenever it gives the right result."
+)
+
 
 class VaeSpeedup(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return schemas.tolerant(
-            io.Schema,
-            node_id="WarmstartVaeSpeedup",
-            display_name="VAE Speedup",
-            category=schemas.CATEGORY,
+        return schemas.node(
+            "WarmstartVaeSpeedup",
+            "VAE Speedup",
             description=(
                 "Decodes and encodes faster and in less memory. An image that does not fit runs "
                 "in strips, without seams. New sizes compile nothing."
             ),
-            search_aliases=["warmstart", "speed up vae", "fast decode", "compile vae"],
+            aliases=["speed up vae", "fast decode", "compile vae"],
             inputs=[
                 io.Vae.Input("vae", tooltip="The VAE to speed up. It is left unchanged."),
-                schemas.tolerant(
-                    io.Boolean.Input,
-                    "measure",
-                    default=True,
-                    optional=True,
-                    advanced=True,
-                    tooltip=(
-                        "Times both ways on first use, and keeps the faster. "
-                        "Off, Warmstart's is used whenever it gives the right result."
-                    ),
+                schemas.advanced(
+                    io.Boolean.Input("measure", default=True, optional=True, tooltip=_MEASURE)
                 ),
             ],
             outputs=[io.Vae.Output(tooltip="An ordinary VAE that runs faster.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -48,6 +42,6 @@ class VaeSpeedup(io.ComfyNode):
         def attach() -> Any:
             from .attach.vae import attach
 
-            return attach(vae, options, getattr(cls.hidden, "unique_id", None), measure=measure)
+            return attach(vae, options, schemas.id_of(cls), measure=measure)
 
         return io.NodeOutput(compat.attached(compat.Capability.VAE, attach, vae))

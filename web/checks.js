@@ -19,8 +19,8 @@ const copyReport = action("There is no report", async () => {
 });
 
 /** @param {import("./types").Status} status */
-export function checksSection({ checks, messages = [] }) {
-  const items = checks?.map(({ name, state, detail }) =>
+export function checksSection({ checks = [], messages = [] }) {
+  const items = checks.map(({ name, state, detail }) =>
     h(
       "li.ws-state",
       { "data-state": state },
@@ -30,7 +30,7 @@ export function checksSection({ checks, messages = [] }) {
   const warnings = messages.map((message) => h("li", {}, message)).reverse();
   return section(
     "Checks",
-    items ? h("ul", {}, items) : h("p.ws-muted", {}, "They run once the job has ended."),
+    h("ul", {}, items),
     warnings.length > 0 &&
       h("details", {}, h("summary", {}, `Messages (${warnings.length})`), h("ul", {}, warnings)),
     button("Copy diagnostic report", copyReport),

@@ -23,7 +23,7 @@ const exportAll = action("Nothing was exported", async () => {
 
 /** @param {import("./types").Status} status */
 export function storeSection({ store }) {
-  if (!store) return section("Store", h("p.ws-muted", {}, "It is read once the job has ended."));
+  if (!store) return null;
   if ("error" in store) return section("Store", h("p", {}, `It cannot be read: ${store.error}.`));
   return section(
     "Store",

@@ -98,7 +98,7 @@ export interface Status {
   times?: Record<number, Time[]>;
   compiles?: Compile[];
   messages?: string[];
-  checks?: Check[] | null;
-  store?: Store | { error: string } | null;
+  checks?: Check[];
+  store?: Store | { error: string };
   memory?: Device[];
 }

@@ -1,7 +1,8 @@
 """Sees to it that our optional memory goes when anybody else needs it.
 
 ComfyUI asks the entries of its list of loaded models for memory, so we put one there. Nobody asks
-on behalf of another process, so between jobs a thread looks at the card.
+on behalf of another process, so between jobs a thread looks at the card. A node that allocates VRAM
+without going through that list cannot make us give way.
 """
 
 import threading

@@ -1,6 +1,6 @@
 """A VAE whose decodes and encodes go through the engine, and otherwise run as they would.
 
-Its model and patcher are the original's. Each call runs ComfyUI's own method on a passing copy.
+Its model and patcher are the original's. Each call runs ComfyUI's own method on a temporary copy.
 """
 
 import copy
@@ -52,14 +52,18 @@ def _sped_up(vae: Any, settings: "_Settings") -> Any:
 class _Settings:
     def __init__(self, options: Options, node_id: str | None, measure: bool) -> None:
         self.options, self.node_id, self.measure = options, node_id, measure
-        self._halves: dict[bool, Speedup] = {}
+        self._speedups: dict[bool, Speedup] = {}
 
-    def half(self, model: nn.Module, decodes: bool) -> Speedup:
+    def speedup(self, model: nn.Module, decodes: bool) -> Speedup:
         """Another node may have given a copy of the VAE another model."""
-        if decodes not in self._halves or self._halves[decodes].model is not model:
+        if decodes not in self._speedups or self._speedups[decodes].model is not model:
             read = partial(vae_families.read, model, decodes=decodes)
-            self._halves[decodes] = Speedup(services.engine, model, read, decodes=decodes)
-        return self._halves[decodes]
+            self._speedups[decodes] = Speedup(services.engine, model, read, decodes=decodes)
+        return self._speedups[decodes]
+
+
+def _through_engine(method: str) -> Any:
+    return lambda vae, *args, **kwargs: _call(vae, method, args, kwargs)
 
 
 class FastVAE(comfy.sd.VAE):
@@ -69,17 +73,10 @@ class FastVAE(comfy.sd.VAE):
         """Where ComfyUI has this method, it makes a plain VAE."""
         return _sped_up(getattr(super(), "clone", partial(copy.copy, self))(), self.warmstart)
 
-    def decode(self, *args: Any, **kwargs: Any) -> Any:
-        return _call(self, "decode", args, kwargs)
-
-    def decode_tiled(self, *args: Any, **kwargs: Any) -> Any:
-        return _call(self, "decode_tiled", args, kwargs)
-
-    def encode(self, *args: Any, **kwargs: Any) -> Any:
-        return _call(self, "encode", args, kwargs)
-
-    def encode_tiled(self, *args: Any, **kwargs: Any) -> Any:
-        return _call(self, "encode_tiled", args, kwargs)
+    decode = _through_engine("decode")
+    decode_tiled = _through_engine("decode_tiled")
+    encode = _through_engine("encode")
+    encode_tiled = _through_engine("encode_tiled")
 
 
 def _call(vae: FastVAE, method: str, args: Any, kwargs: Any) -> Any:
@@ -97,15 +94,15 @@ def _call(vae: FastVAE, method: str, args: Any, kwargs: Any) -> Any:
                     result = stock(vae)
             return result
         try:
-            passing = _Passing(vae, method, progress)
+            proxy = _ModelProxy(vae, method, progress)
             with progress.timed(report, what):
-                result = stock(passing.vae)
+                result = stock(proxy.vae)
         except Unsupported as error:
             reason = str(error)
         except compat.CHANGES as error:  # if the input is at fault, ComfyUI's own way says so
             reason = compat.explain(error)
         else:
-            reports.note_fast(report, *passing.speedup.latest)
+            reports.note_fast(report, *proxy.speedup.latest)
             return result
         result = stock(vae)
         reports.note_eager(services.engine, report, reason)
@@ -149,7 +146,7 @@ class _VaeMemory(ComfyMemory):
         mm.soft_empty_cache()
 
 
-class _Passing:
+class _ModelProxy:
     """Passes for the model, in the copy of a VAE that serves one call."""
 
     def __init__(self, vae: FastVAE, method: str, progress: Progress) -> None:
@@ -159,7 +156,7 @@ class _Passing:
         if vae_families.family_name(vae.first_stage_model) is None:
             raise Unsupported("another node gave it another model")
         self._decodes, self._measure = method.startswith("decode"), settings.measure
-        self.speedup = settings.half(vae.first_stage_model, self._decodes)
+        self.speedup = settings.speedup(vae.first_stage_model, self._decodes)
         self._host = VaeHost(vae.patcher, vae.vae_dtype, progress)
         self._coder = self.speedup.coder(self._host)
         #: ComfyUI then hands `decode` the tensor that the image belongs in.

@@ -1,7 +1,11 @@
 """How ComfyUI's releases differ, and which of our capabilities work on this one.
 
 A version's number only says whether it is too old. Each capability is confirmed by trying it beside
-ComfyUI's own way, and one that fails goes off alone, with a message.
+ComfyUI's own way, and one that fails goes off alone, with a message. So every use of a name of
+ComfyUI's must fail softly, which tests/e2e/test_other_hosts.py checks.
+
+Releases after 0.33.0, up to 0.45, were read but never run. ComfyUI's own compiler, which records a
+step's allocations, and Qwen-Image 2.1 are not handled.
 """
 
 import functools
@@ -72,6 +76,7 @@ class Capabilities:
     def __init__(self) -> None:
         self.off: dict[Capability, str] = {}  # with the reason
         self._confirmed: set[tuple[Capability, object]] = set()
+        self._verdicts: dict[object, Any] = {}
 
     def is_on(self, capability: Capability) -> bool:
         return capability not in self.off
@@ -101,6 +106,21 @@ class Capabilities:
                 raise
             self.turn_off(capability, error)
             return otherwise
+
+    def verdict(
+        self, capability: Capability, case: object, trial: Callable[[], _Result], otherwise: _Result
+    ) -> _Result:
+        """The remembered result of `trial`. A failure is told, and costs only this `case`."""
+        if case not in self._verdicts:
+            try:
+                self._verdicts[case] = trial()
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                self.tell(capability, error)
+                self._verdicts[case] = otherwise
+        result: _Result = self._verdicts[case]
+        return result
 
     def turn_off(self, capability: Capability, error: Exception) -> None:
         self.off = {**self.off, capability: explain(error)}

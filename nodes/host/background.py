@@ -1,6 +1,7 @@
 """Gives background compiles their turn while ComfyUI runs no job.
 
-A cache provider is ComfyUI's one hook on the start of a job. Ours caches nothing, and is
+A trace takes seconds, so it runs between jobs, on a thread that the start of a job waits for.
+A cache provider is ComfyUI's one hook on that start. Ours caches nothing, and is
 registered only while something compiles.
 """
 
@@ -19,22 +20,22 @@ from ..comfyui.jobs import job_queue
 _LOOK_EVERY = 0.1  # seconds
 
 
-def attend(backlog: IdleWork) -> bool:
+def run_between_jobs(backlog: IdleWork) -> bool:
     """Call it on the thread that runs jobs. False if the caller must trace for itself."""
     if (queue := job_queue()) is None:
         return False
-    if not any(isinstance(p, _Attendant) for p in cache_provider._get_cache_providers()):
-        attendant = _Attendant(backlog, queue)
-        cache_provider.register_cache_provider(attendant)
+    if not any(isinstance(p, _BacklogRunner) for p in cache_provider._get_cache_providers()):
+        runner = _BacklogRunner(backlog, queue)
+        cache_provider.register_cache_provider(runner)
         try:
-            threading.Thread(target=attendant.watch, name="warmstart-idle", daemon=True).start()
+            threading.Thread(target=runner.watch, name="warmstart-idle", daemon=True).start()
         except RuntimeError:  # the process may have no more threads
-            cache_provider.unregister_cache_provider(attendant)
+            cache_provider.unregister_cache_provider(runner)
             return False
     return True
 
 
-class _Attendant(cache_provider.CacheProvider):
+class _BacklogRunner(cache_provider.CacheProvider):
     def __init__(self, backlog: IdleWork, queue: Any) -> None:
         self._backlog, self._queue = backlog, queue
         self._turn = threading.Lock()  # no job gets past its start while the other thread has it

@@ -14,12 +14,12 @@ class ComfyJobs(Jobs):
         self._progress = progress
 
     def run_when_idle(self, work: IdleWork) -> bool:
-        def attend() -> bool:
+        def start() -> bool:
             from . import background
 
-            return background.attend(work)
+            return background.run_between_jobs(work)
 
-        return capabilities.attempt(Capability.BACKGROUND, attend, False)
+        return capabilities.attempt(Capability.BACKGROUND, start, False)
 
     def check_cancelled(self) -> None:
         try:

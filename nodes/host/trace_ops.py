@@ -1,4 +1,7 @@
-"""Forms of ComfyUI's and comfy-kitchen's functions that trace for any size, and fuse."""
+"""Forms of ComfyUI's and comfy-kitchen's functions that trace for any size, and fuse.
+
+comfy-kitchen's in-place forms of rope have none, and stay one kernel of its own.
+"""
 
 import sys
 from collections.abc import Callable
@@ -33,7 +36,7 @@ def _fp16_linear(
     residual: Tensor | None = None,
     residual_scale: Any = None,
 ) -> Tensor:
-    """ComfyUI uses it only where torch's own product accumulates in fp16 too."""
+    """ComfyUI uses it only under `--fast`, where torch's own product accumulates in fp16 too."""
     result = F.linear(x, weight, bias)
     return result if residual is None else residual + result * residual_scale
 

@@ -1,4 +1,7 @@
-"""Channels-last forms of the UNet's convolution blocks. Each is checked against the original."""
+"""Channels-last forms of the UNet's convolution blocks. Each is checked against the original.
+
+They are written out, since compiling convolutions with symbolic sizes takes minutes.
+"""
 
 from typing import Any
 

@@ -13,23 +13,23 @@ from safetensors.torch import save_file
 from ..comfyui.compat import Differs
 from .cache import Lora
 from .files import BadLora
-from .match import Fit, fit
+from .match import Match, match_keys
 
 # An inpainting or video variant of a model differs in a layer or two, and still takes its LoRAs.
 _MOST_MISFITS = 0.05
 _TEXT_KEY = re.compile(r"lora_(prior_)?te|text_encoder")
-_NOTHING = Fit({}, set(), [])
+_NOTHING = Match({}, set(), [])
 
 
 def apply(
     lora: Lora, model: Any, clip: Any, strength_model: float, strength_clip: float
 ) -> tuple[Any, Any, str | None]:
     """The MODEL, the CLIP and a warning. What the LoRA does not change is returned as it is."""
-    for_model = lora.fit(model.model, comfy.lora.model_lora_keys_unet)
+    for_model = lora.match_to(model.model, comfy.lora.model_lora_keys_unet)
     for_clip = _NOTHING
     if clip is not None:
-        for_clip = lora.fit(clip.cond_stage_model, comfy.lora.model_lora_keys_clip)
-    warning = _judge(lora, for_model, for_clip, type(model.model.model_config).__name__, clip)
+        for_clip = lora.match_to(clip.cond_stage_model, comfy.lora.model_lora_keys_clip)
+    warning = _check_match(lora, for_model, for_clip, type(model.model.model_config).__name__, clip)
 
     if for_model.patches and strength_model != 0:
         model = model.clone()
@@ -60,11 +60,13 @@ def try_reading() -> None:
         save_file({f"layer.lora_{name}.weight": half for name, half in halves.items()}, path)
         lora = Lora(path, path.name)
     layer = torch.nn.Linear(2, 2, device="meta")
-    if not fit(lora.content, layer, {"layer": "weight"}).patches:
+    if not match_keys(lora.content, layer, {"layer": "weight"}).patches:
         raise Differs("it reads no LoRA")
 
 
-def _judge(lora: Lora, model: Fit, clip: Fit, architecture: str, given_clip: Any) -> str | None:
+def _check_match(
+    lora: Lora, model: Match, clip: Match, architecture: str, given_clip: Any
+) -> str | None:
     unused = sorted(lora.content.keys() - model.used - clip.used)
     others = [key for key in unused if not _TEXT_KEY.match(key)]
     wrong = f"Warmstart: the LoRA {lora.name!r} is for another architecture than {architecture}"

@@ -28,17 +28,19 @@ class Lora:
         content, self.buffer, self.metadata = files.read(path, name)
         self.content: dict[str, Any] = comfy.lora_convert.convert_lora(content)
         self.pinned = False
-        self._fits: weakref.WeakKeyDictionary[nn.Module, match.Fit] = weakref.WeakKeyDictionary()
+        self._matches: weakref.WeakKeyDictionary[nn.Module, match.Match] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def fit(self, model: nn.Module, key_mapper: KeyMapper) -> match.Fit:
+    def match_to(self, model: nn.Module, key_mapper: KeyMapper) -> match.Match:
         """The same patch objects each time, which is how a load knows what has not changed."""
-        if model not in self._fits:
+        if model not in self._matches:
             try:
-                self._fits[model] = match.fit(self.content, model, key_mapper(model, {}))
+                self._matches[model] = match.match_keys(self.content, model, key_mapper(model, {}))
             except match.MissingKey as error:
                 message = f"Warmstart: the LoRA {self.name!r} is incomplete: it lacks {error}."
                 raise files.BadLora(message) from None
-        return self._fits[model]
+        return self._matches[model]
 
 
 class LoraCache:

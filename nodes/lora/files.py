@@ -1,7 +1,6 @@
 """Reads a LoRA file into RAM, or says what is wrong with it."""
 
-import json
-import struct
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from warmstart.base.errors import summary
 
-MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_SAFETENSORS = re.compile(rb".{4}\0{4}\s*\{", re.DOTALL)  # a length in eight bytes, and then JSON
 _ALIGNMENT = 256
 _AGAIN = "Download or copy it again."
 
@@ -26,7 +25,8 @@ def read(path: Path, name: str) -> tuple[dict[str, Any], Tensor, Any]:
     Nothing refers to the file afterwards, so a trainer may overwrite it.
     """
     try:
-        problem = _problem(path)
+        with path.open("rb") as file:
+            problem = _other_kind_of_file(file.read(64), path.suffix.lower())
         if problem is None:
             content, metadata = comfy.utils.load_torch_file(
                 str(path), safe_load=True, return_metadata=True
@@ -35,36 +35,21 @@ def read(path: Path, name: str) -> tuple[dict[str, Any], Tensor, Any]:
     except OSError as error:
         problem = f"cannot be read ({error.strerror or error})."
     except Exception as error:
-        problem = f"is damaged or cut off ({summary(error)}). {_AGAIN}"
+        problem = f"is cut off or damaged ({summary(error)}). {_AGAIN}"
     raise BadLora(f"Warmstart: the LoRA {name!r} {problem}")
 
 
-def _problem(path: Path) -> str | None:
-    """Under dynamic VRAM, ComfyUI maps a file without checking its length."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(64)
-        if not start:
-            return f"is empty. {_AGAIN}"
-        if start.startswith(b"version https://git-lfs"):
-            return "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download it."
-        if path.suffix.lower() not in (".safetensors", ".sft"):
-            return None
-        if len(start) < 9:
-            return f"is cut off after {size} bytes. {_AGAIN}"
-        (length,) = struct.unpack("<Q", start[:8])
-        if length > MAX_HEADER_BYTES or start[8:].lstrip()[:1] != b"{":
-            page = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<", b"{"))
-            what = "a web page or an error message" if page else "some other kind of file"
-            return f"is not a safetensors file, but {what}. {_AGAIN}"
-        if size < 8 + length:
-            return f"is cut off inside its header, after {size:,} bytes. {_AGAIN}"
-        file.seek(8)
-        header = json.loads(file.read(length))
-    ends = [entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"]
-    if size < (whole := 8 + length + max(ends, default=0)):
-        return f"is cut off: it has {size:,} of {whole:,} bytes. {_AGAIN}"
-    return None
+def _other_kind_of_file(start: bytes, suffix: str) -> str | None:
+    """Names what failed downloads leave behind, which a loader would only call damaged."""
+    if not start:
+        return f"is empty. {_AGAIN}"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download it."
+    if suffix not in (".safetensors", ".sft") or len(start) <= 8 or _SAFETENSORS.match(start):
+        return None
+    page = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<", b"{"))
+    what = "a web page or an error message" if page else "some other kind of file"
+    return f"is not a safetensors file, but {what}. {_AGAIN}"
 
 
 def _pack(content: dict[str, Any]) -> tuple[dict[str, Any], Tensor]:

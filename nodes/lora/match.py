@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 
 @dataclass
-class Fit:
+class Match:
     patches: dict[Any, Any]  # as `add_patches` takes them
     used: set[str]  # keys of the file
     misfits: list[str]  # layers that it names, but whose shapes it does not have
@@ -27,7 +27,7 @@ class MissingKey(KeyError):
     """The file has one half of a layer's patch."""
 
 
-class _Noting(dict[str, Any]):
+class _ReadTracker(dict[str, Any]):
     """Notes which keys were read. ComfyUI only logs those that were not."""
 
     def __init__(self, content: dict[str, Any]) -> None:
@@ -45,15 +45,15 @@ class _Noting(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
 
-def fit(content: dict[str, Any], model: nn.Module, key_map: dict[str, Any]) -> Fit:
+def match_keys(content: dict[str, Any], model: nn.Module, key_map: dict[str, Any]) -> Match:
     # Most of a key map's names are other trainers' spellings, and each costs a search.
     stems = {key[:end] for key in content for end, char in enumerate(key) if char in "._"}
-    result, known = Fit({}, set(), []), set(model.state_dict())
+    result, known = Match({}, set(), []), set(model.state_dict())
     verdicts: dict[object, bool] = {}
-    noting = _Noting(content)
+    tracker = _ReadTracker(content)
     for stem in filter(stems.__contains__, key_map):
-        noting.read = set()
-        found = comfy.lora.load_lora(noting, {stem: key_map[stem]}, log_missing=False)
+        tracker.read = set()
+        found = comfy.lora.load_lora(tracker, {stem: key_map[stem]}, log_missing=False)
         for target, patch in found.items():
             key, offset = (target, None) if isinstance(target, str) else target[:2]
             if key not in known:
@@ -64,7 +64,7 @@ def fit(content: dict[str, Any], model: nn.Module, key_map: dict[str, Any]) -> F
                 verdicts[question] = _merges(target, patch, shape)
             if verdicts[question]:
                 result.patches[target] = patch
-                result.used |= noting.read
+                result.used |= tracker.read
             else:
                 result.misfits.append(key)
     return result

@@ -1,4 +1,7 @@
-"""The HTTP routes. None takes a path or loads code, and only POSTs change anything."""
+"""The HTTP routes. None takes a path or loads code, and only POSTs change anything.
+
+There is none for importing a bundle, since that runs its code.
+"""
 
 import asyncio
 import functools
@@ -102,7 +105,7 @@ def _require_engine() -> None:
 
 
 async def _body(request: web.Request) -> dict[str, Any]:
-    """It may be absent, but an empty form is not that."""
+    """It may be absent. An empty form is refused, since any web page can post one."""
     raw, is_form = b"", request.method == "POST" and request.content_type in _FORMS
     while chunk := await request.content.read(_MAX_BODY):
         if len(raw := raw + chunk) > _MAX_BODY:

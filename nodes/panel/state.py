@@ -72,7 +72,7 @@ class Panel(Listener):
     def job_of(self, row: int) -> Job | None:
         """The job and the node that made the calls of a row of times."""
         with self._lock:
-            return next(filter(None, (times.origin(row) for times in self._times.values())), None)
+            return next(filter(None, (times.job_of(row) for times in self._times.values())), None)
 
     def checks(self) -> list[dict[str, str]]:
         return [asdict(check) for check in (*_host_checks(), *self._machine_checks)]

@@ -1,4 +1,7 @@
-"""Keeps the times of a model's calls, each kind beside its time without Warmstart."""
+"""Keeps the times of a model's calls, each kind beside its time without Warmstart.
+
+A sampler's step is one call, or two if ComfyUI cannot batch its prompts.
+"""
 
 import itertools
 import statistics
@@ -32,21 +35,21 @@ class _Series:
 @dataclass
 class _Kind:
     id: int = field(default_factory=itertools.count(1).__next__)
-    origin: Any = None
+    job: Any = None
     ours: _Series = field(default_factory=_Series)
     eager: _Series = field(default_factory=_Series)
 
 
 class Times:
-    """One model's latest kinds of call. One thread adds to it, and any may ask for an origin."""
+    """One model's latest kinds of call. One thread adds to it, and any may ask for a job."""
 
     def __init__(self) -> None:
         self._kinds: dict[str, _Kind] = {}
 
-    def add(self, what: str, way: Hashable, origin: Any, milliseconds: float) -> None:
-        """`origin` says how to make such a call again."""
+    def add(self, what: str, way: Hashable, job: Any, milliseconds: float) -> None:
+        """`job` is what Measure repeats to make such a call again."""
         kind = self._kinds.get(what) or _Kind()
-        kind.origin = origin
+        kind.job = job
         kind.ours.add(way, milliseconds)
         self._kinds = dict(itertools.islice(({what: kind} | self._kinds).items(), _KINDS))
 
@@ -54,8 +57,8 @@ class Times:
         if kind := self._kinds.get(what):
             kind.eager.add(measurement, milliseconds)
 
-    def origin(self, row: int) -> Any:
-        return next((kind.origin for kind in self._kinds.values() if kind.id == row), None)
+    def job_of(self, row: int) -> Any:
+        return next((kind.job for kind in self._kinds.values() if kind.id == row), None)
 
     def rows(self) -> list[dict[str, Any]]:
         """Oldest first. A time that was not measured is None."""

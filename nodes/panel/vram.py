@@ -1,4 +1,7 @@
-"""Reads each device's memory for the panel, and never calls CUDA beside a running job."""
+"""Reads each device's memory for the panel, and never calls CUDA beside a running job.
+
+It is read twice a second, so the peak can miss a shorter spike.
+"""
 
 import functools
 import math

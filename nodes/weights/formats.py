@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warmstart.base.errors import is_out_of_memory
 from warmstart.torchutil import modules
 from warmstart.torchutil.values import SCALARS
 from warmstart.weights.formats import Dense, Fp8, Hosted, Int8, Packed, Weight
@@ -46,9 +45,6 @@ class Arithmetic(Enum):
     HOST = auto()
 
 
-_tried: dict[tuple[object, ...], Arithmetic] = {}
-
-
 def is_quantised(weight: object) -> bool:
     return hasattr(weight, "__tensor_flatten__")
 
@@ -66,15 +62,8 @@ def is_narrow(weight: Tensor) -> bool:
 
 def arithmetic_of(layer: Any, dtype: torch.dtype) -> Arithmetic:
     """In a model that computes in `dtype`."""
-    if (key := (*_settings(layer), dtype)) not in _tried:
-        try:
-            _tried[key] = _try(layer, dtype)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            capabilities.tell(Capability.FORMATS, error)
-            _tried[key] = Arithmetic.HOST
-    return _tried[key]
+    case, trial = (*_settings(layer), dtype), functools.partial(_try, layer, dtype)
+    return capabilities.verdict(Capability.FORMATS, case, trial, Arithmetic.HOST)
 
 
 def read(layer: Any, weight: Tensor, dtype: torch.dtype) -> Weight:
@@ -199,9 +188,8 @@ def _try(layer: Any, dtype: torch.dtype) -> Arithmetic:
     dense, x = torch.randn(2, _TRIAL_ROWS, width, generator=generator, device="cpu").float()
     if is_quantised(real):
         weight = real.requantize_from_float(dense, scale="recalculate")
-        weight = (
-            weight if real.dtype == dtype else weight.to(torch.bfloat16)
-        )  # not its input's type
+        if real.dtype != dtype:  # then the small weight must not have its input's type either
+            weight = weight.to(torch.bfloat16)
     else:
         weight = dense.to(stored if packed else torch.float32)
     scales = {name: torch.tensor(3 / 448, device="cpu") for name in others}  # so that some saturate

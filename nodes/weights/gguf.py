@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ..comfyui.compat import Capability, Differs, capabilities
 _UNPACKED_TYPES = (None, "F32", "F16")
 _RANK_STEP = 16  # a rank is padded to a multiple, so that one kernel serves all
 _TRIAL_ROWS = 16
-_tried: dict[tuple[object, ...], bool] = {}
+_LORA = compat.class_named("comfy.weight_adapter.lora.LoRAAdapter")
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -45,16 +46,17 @@ def unwrapped(tensor: Any) -> Any:
 def read(layer: Any, data: Tensor, dtype: torch.dtype) -> Packed:
     """`data` are the bytes of the layer's weight, on the device."""
     weight = layer.weight
-    if _type_name(weight) in BlockType.__members__ and _is_read_rightly(layer):
-        ours = _in_format(layer, weight, data, dtype)
-        if ours is not None:
+    if (name := _type_name(weight)) in BlockType.__members__:
+        case, trial = (type(layer), name, layer.dequant_dtype), partial(_try, layer, weight)
+        agrees = capabilities.verdict(Capability.FORMATS, case, trial, False)
+        if agrees and (ours := _in_format(layer, weight, data, dtype)) is not None:
             return ours
 
     def unpack(parts: Sequence[Tensor], dtype: torch.dtype) -> Any:
         return unwrapped(layer.get_weight(_like(weight, parts[0], weight.shape), dtype)).to(dtype)
 
     # In each call the pack uploads the patches, and it unpacks its rarest types on the CPU.
-    return Hosted(tuple(weight.shape), dtype, f"GGUF {_type_name(weight)}", (data,), unpack=unpack)
+    return Hosted(tuple(weight.shape), dtype, f"GGUF {name}", (data,), unpack=unpack)
 
 
 def staying_in_vram(patcher: Any) -> AbstractContextManager[None]:
@@ -92,13 +94,10 @@ def _in_format(layer: Any, weight: Any, data: Tensor, dtype: torch.dtype) -> Pac
     if kind.width(data) != shape[1] or any(pair is None for pair in factors):
         return None
     work = {None: torch.float16, "target": dtype}.get(layer.dequant_dtype, layer.dequant_dtype)
+    if not factors and kind is BlockType.BF16:
+        return Dense(shape, dtype, data.view(torch.bfloat16))
     if not factors:
-        plain = kind is BlockType.BF16
-        return (
-            Dense(shape, dtype, data.view(torch.bfloat16))
-            if plain
-            else Gguf(shape, dtype, data, kind, work)
-        )
+        return Gguf(shape, dtype, data, kind, work)
     ups, downs = zip(*filter(None, factors), strict=True)
     up, down = torch.cat(ups, 1).to(dtype), torch.cat(downs).to(dtype)
     if padding := -len(down) % _RANK_STEP:
@@ -128,23 +127,8 @@ def _factors(
     return up, F.pad(down, around)
 
 
-_LORA = compat.class_named("comfy.weight_adapter.lora.LoRAAdapter")
-
-
-def _is_read_rightly(layer: Any) -> bool:
+def _try(layer: Any, weight: Any) -> bool:
     """The first rows of the layer, with a strong LoRA on some, by the pack and by us."""
-    weight = layer.weight
-    if (key := (type(layer), _type_name(weight), layer.dequant_dtype)) not in _tried:
-        try:
-            _try(layer, weight)
-            _tried[key] = True
-        except Exception as error:
-            capabilities.tell(Capability.FORMATS, error)
-            _tried[key] = False
-    return _tried[key]
-
-
-def _try(layer: Any, weight: Any) -> None:
     data = unwrapped(weight).reshape(weight.shape[0], -1)[:_TRIAL_ROWS].cpu()
     (rows, _), width = data.shape, weight.shape[1]
     generator = torch.Generator().manual_seed(0)
@@ -160,3 +144,4 @@ def _try(layer: Any, weight: Any) -> None:
         ours, theirs = _in_format(layer, small, data, x.dtype), likeness.forward(x)
         if ours is None or (ours.linear(x, None) - theirs).norm() > 1e-2 * theirs.norm():
             raise Differs(f"ComfyUI-GGUF unpacks {_type_name(weight)} in another way")
+    return True

@@ -1,7 +1,8 @@
 """Shows whether ComfyUI's load of a dynamic model does anything that our shorter way left out."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,45 +17,47 @@ _DEPTH = 3
 _READING = ("loaded_size",)  # calls on the pages that change nothing
 
 
-class Effects:
-    """What a load leaves behind, and which calls it makes on the model's pages."""
+def require_same_effects(
+    patcher: Any, short: Callable[[], object], full: Callable[[], object], *, dirty: bool
+) -> None:
+    """Runs both loads. The slots are left as the short one marked them, unless they differ."""
+    our_calls, our_state = _effects_of(short, patcher)
+    tables = [vars(m) for m in patcher.model.modules() if SIGNATURE in vars(m)]
+    signatures = [(table, table[SIGNATURE]) for table in tables]
+    calls, state = _effects_of(full, patcher)
+    if missing := calls - our_calls:
+        raise Differs(f"a load also calls {min(missing)}")
+    for place in sorted(our_state.keys() | state.keys()):
+        if our_state.get(place) != state.get(place):
+            raise Differs(f"a load also sets {place[1]} of {place[0] or 'the model'}")
+    if any(table[SIGNATURE] is not (None if dirty else ours) for table, ours in signatures):
+        raise Differs("a load marks its slots in another way")
+    for table, ours in signatures:
+        table[SIGNATURE] = ours
 
-    def __init__(self, patcher: Any) -> None:
-        self._patcher = patcher
-        self._calls: set[str] = set()
-        self._state: dict[tuple[str, str], object] = {}
 
-    @contextmanager
-    def recorded(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for vbar in self._patcher.model.dynamic_vbars.values():
-                for name, member in vars(type(vbar)).items():
-                    if callable(member) and not name.startswith("_") and name not in _READING:
-                        stack.enter_context(Override(vbar, name, self._noting(name)))
-            yield
-        self._state = {
-            (path, name): _outline(value, _DEPTH)
-            for path, owner in [
-                ("its patcher", self._patcher),
-                *self._patcher.model.named_modules(),
-            ]
-            for name, value in vars(owner).items()
-            if name != SIGNATURE and "_log_" not in name
-        }
+def _effects_of(
+    load: Callable[[], object], patcher: Any
+) -> tuple[set[str], dict[tuple[str, str], object]]:
+    """The calls that a load makes on the model's pages, and the attributes that it leaves."""
+    calls: set[str] = set()
 
-    def require_all_of(self, full: "Effects") -> None:
-        if calls := full._calls - self._calls:
-            raise Differs(f"a load also calls {min(calls)}")
-        for place in sorted(self._state.keys() | full._state.keys()):
-            if self._state.get(place) != full._state.get(place):
-                raise Differs(f"a load also sets {place[1]} of {place[0] or 'the model'}")
+    def note(name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        calls.add(name)
+        return method(*args, **kwargs)
 
-    def _noting(self, name: str) -> Callable[..., Any]:
-        def call(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            self._calls.add(name)
-            return method(*args, **kwargs)
-
-        return call
+    with ExitStack() as stack:
+        for vbar in patcher.model.dynamic_vbars.values():
+            for name, member in vars(type(vbar)).items():
+                if callable(member) and not name.startswith("_") and name not in _READING:
+                    stack.enter_context(Override(vbar, name, partial(note, name)))
+        load()
+    return calls, {
+        (path, name): _outline(value, _DEPTH)
+        for path, owner in [("its patcher", patcher), *patcher.model.named_modules()]
+        for name, value in vars(owner).items()
+        if name != SIGNATURE and "_log_" not in name
+    }
 
 
 def _outline(value: Any, depth: int) -> object:

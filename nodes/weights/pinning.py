@@ -21,6 +21,8 @@ class PinRetry:
     """When to ask again for pages that fit but were refused: once a run, after a new count.
 
     A count from the middle of a VAE's call is gigabytes short, and a refusal lasts for the run.
+    Pinning only the allowed part would not help: ComfyUI lays layers out by size, so most blocks
+    (43 of SDXL's 70) reach into the rest. A refused run that ends sooner is slower than eager.
     """
 
     def __init__(self) -> None:
@@ -76,7 +78,8 @@ def _pin(
     if serials is None:
         return None
     stack.callback(_undo, lambda: vbar.unpin(vbar.base_addr, size))  # evictions wait for the GPU
-    # An eviction looks on until it frees a page, and every pinned one that it passes is lost too.
+    # ComfyUI evicts pages above a limit, which we raise for the step. Otherwise an eviction would
+    # lower the watermark past every pinned page, and the rest of the run would stream.
     vbar.set_watermark_limit(size)
     stack.callback(_undo, lambda: vbar.set_watermark_limit(0))
     return (contents(patcher), bytes(serials))

@@ -2,6 +2,9 @@
 
 Under dynamic VRAM, ComfyUI visits every layer before each sampler run, which takes as long as
 seven of our SDXL steps. After any change of LoRA it also uploads every weight again.
+
+A LoRA that changes small weights, such as norms, still needs that visit. If a new ComfyUI's load
+does more than `_load_lightly`, the message names the first thing that is missing there.
 """
 
 import weakref
@@ -23,10 +26,10 @@ from warmstart.runtime.plan import Plan
 from warmstart.torchutil import modules
 from warmstart.torchutil.writes import TensorWatch
 
-from ..comfyui.compat import Capability, Differs, capabilities
+from ..comfyui.compat import Capability, capabilities
 from . import formats, gguf
 from .layers import CAST
-from .load_effects import SIGNATURE, Effects
+from .load_effects import SIGNATURE, require_same_effects
 from .source import bytes_in_ram
 
 _ATTRIBUTE = "warmstart_last_load"
@@ -120,9 +123,9 @@ class Loading:
     def active(self) -> AbstractContextManager[None]:
         if self._applies:
             return Override(self._patcher, "load", self._load)
-        return (
-            gguf.staying_in_vram(self._patcher) if self._options.uses("switch") else nullcontext()
-        )
+        if self._options.uses("switch"):
+            return gguf.staying_in_vram(self._patcher)
+        return nullcontext()
 
     def _load(self, load: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         patcher, model = self._patcher, self._patcher.model
@@ -175,31 +178,12 @@ class Loading:
     ) -> None:
         """The first time, the full load follows the short one, and must find nothing left to do."""
         dirty = full.keywords["dirty"]
-
-        def shortly() -> bool:
-            short()
-            return True
-
-        def trial() -> None:
-            ours, theirs = Effects(self._patcher), Effects(self._patcher)
-            with ours.recorded():
-                short()
-            tables = [vars(m) for m in self._patcher.model.modules() if SIGNATURE in vars(m)]
-            signatures = [table[SIGNATURE] for table in tables]
-            with theirs.recorded():
-                full()
-            ours.require_all_of(theirs)
-            for table, signature in zip(tables, signatures, strict=True):
-                if table[SIGNATURE] is not (None if dirty else signature):
-                    raise Differs("a load marks its slots in another way")
-            for table, signature in zip(tables, signatures, strict=True):
-                table[SIGNATURE] = signature
-
         if capabilities.is_confirmed(capability, dirty):
-            done = capabilities.attempt(capability, shortly, False)
+            capabilities.attempt(capability, short, None)
         else:
-            done = capabilities.confirm(capability, trial, dirty)
-        if not done:
+            trial = partial(require_same_effects, self._patcher, short, full, dirty=dirty)
+            capabilities.confirm(capability, trial, dirty)
+        if not capabilities.is_on(capability):
             full()
 
     def _can_skip(self, last: LastLoad, changed: list[str]) -> bool:

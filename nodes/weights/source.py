@@ -229,9 +229,9 @@ def _try_home(op: Any, device: torch.device, dtype: torch.dtype) -> None:
     fill([op], device, dtype)
     if (home := _home(Slot(op, "weight"))) is None:
         raise Differs("a pinned layer has no weight in its slot")
-    weight, bias, loan = comfy.ops.cast_bias_weight(
+    weight, bias, offload = comfy.ops.cast_bias_weight(
         op, dtype=home.dtype, device=device, offloadable=True
     )
-    comfy.ops.uncast_bias_weight(op, weight, bias, loan)
+    comfy.ops.uncast_bias_weight(op, weight, bias, offload)
     if not weight.data_ptr() == home.data_ptr() == op._v[1] or not pinning.is_filled(op):
         raise Differs("a pinned layer's weight is not in its slot")

@@ -50,11 +50,11 @@ def alone(op: Any, device: torch.device, settings: Settings) -> tuple[Any, Any]:
     """By ComfyUI's public way, which lends for one layer's call. So these are copies."""
     if gguf.is_packed(op.weight):
         return _cast(op, device, settings)
-    weight, bias, loan = _by_host(op, device=device, offloadable=True, **settings(op))
+    weight, bias, offload = _by_host(op, device=device, offloadable=True, **settings(op))
     try:
         return _copy(weight), _copy(bias)
     finally:
-        comfy.ops.uncast_bias_weight(op, weight, bias, loan)
+        comfy.ops.uncast_bias_weight(op, weight, bias, offload)
 
 
 def _by_host(op: Any, **settings: Any) -> Any:

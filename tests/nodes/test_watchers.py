@@ -39,7 +39,7 @@ def failing(failures):
 
 def test_next_run_has_its_blocks_traced_between_jobs():
     backlog = SimpleNamespace(pending=True, catch_up=failing(failures := []))
-    assert_each_start_gets_a_thread(lambda: background.attend(backlog), failures)
+    assert_each_start_gets_a_thread(lambda: background.run_between_jobs(backlog), failures)
 
 
 def test_next_run_has_the_card_watched(engine, monkeypatch):

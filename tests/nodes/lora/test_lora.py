@@ -1,9 +1,11 @@
 """Switch LoRA's reading, matching and cache, against ComfyUI's own loader on a real model."""
 
+import ctypes
 import json
 import os
 import random
 import struct
+from pathlib import Path
 
 import comfy.sd
 import comfy.utils
@@ -152,9 +154,26 @@ def test_one_odd_layer_among_many_is_left_out(checkpoint, model_folder, tmp_path
     assert warning.startswith("2 of ") and f"{QUERY}.weight has another shape" in warning
 
 
-def test_file_cut_off_anywhere_is_refused(write):
+class MappedFile:
+    """In place of comfy-aimdo's, which needs a GPU."""
+
+    def __init__(self, path):
+        self._bytes = ctypes.create_string_buffer(Path(path).read_bytes())
+
+    def get(self):
+        return ctypes.addressof(self._bytes)
+
+    def get_file_handle(self):
+        return None
+
+
+@pytest.mark.parametrize("dynamic_vram", [False, True])
+def test_file_cut_off_anywhere_is_refused(write, monkeypatch, dynamic_vram):
+    monkeypatch.setattr("comfy.memory_management.aimdo_enabled", dynamic_vram)
+    monkeypatch.setattr("comfy_aimdo.model_mmap.ModelMMAP", MappedFile)
     path = write(PLAIN)
     whole = path.read_bytes()
+    assert Lora(path, path.name).content.keys() == PLAIN.keys()
     for length in (1, 8, 9, 40, len(whole) - 1, *random.Random(0).sample(range(9, len(whole)), 30)):
         path.write_bytes(whole[:length])
         with pytest.raises(BadLora, match="cut off"):
@@ -170,7 +189,7 @@ def test_file_cut_off_anywhere_is_refused(write):
         ("a.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.safetensors", b"PK\x03\x04" + bytes(60), "other kind of file"),
         ("a.safetensors", struct.pack("<Q", 4) + b"{bad", "damaged"),
-        ("a.pt", b"PK\x03\x04" + bytes(60), "damaged or cut off"),
+        ("a.pt", b"PK\x03\x04" + bytes(60), "cut off or damaged"),
     ],
 )
 def test_other_bad_files_are_named_for_what_they_are(tmp_path, name, content, cause):

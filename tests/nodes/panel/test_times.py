@@ -30,7 +30,7 @@ def test_eager_is_set_only_beside_calls_of_the_same_kind():
         times.add_eager("small", "a job", milliseconds)
         times.add_eager("another", "a job", milliseconds)
     assert figures(times) == [("small", 5, 7), ("large", 20, None)]
-    assert [times.origin(row["id"]) for row in times.rows()] == ["first job", "second job"]
+    assert [times.job_of(row["id"]) for row in times.rows()] == ["first job", "second job"]
 
 
 def test_kind_that_was_used_longest_ago_goes():

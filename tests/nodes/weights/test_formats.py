@@ -23,7 +23,7 @@ CPU, WIDTH = torch.device("cpu"), 256
 
 @pytest.fixture(autouse=True)
 def as_in_a_job(monkeypatch):
-    monkeypatch.setattr(formats, "_tried", {})
+    monkeypatch.setattr(formats.capabilities, "_verdicts", {})
     torch.manual_seed(0)
     with torch.inference_mode():
         yield
