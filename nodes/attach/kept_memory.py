@@ -6,7 +6,6 @@ without going through that list cannot make us give way.
 """
 
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -21,7 +20,7 @@ from warmstart.host import memory
 from warmstart.torchutil import devices
 
 from ..comfyui.compat import Capability, capabilities, class_named
-from ..comfyui.jobs import between_jobs, job_queue
+from ..comfyui.jobs import between_jobs, job_queue, poll
 from ..comfyui.services import services
 
 _EVERYTHING = 1e29  # bytes; ComfyUI asks for more than this when it unloads all models
@@ -79,9 +78,8 @@ class KeptMemory:
         with self._lock:
             self._free_unwanted()
             if job_queue() and device not in self._watched and services.engine.holders(device):
-                threading.Thread(
-                    target=self._watch, args=(device,), name="warmstart-vram", daemon=True
-                ).start()
+                stop = partial(self._stop_watching, device)
+                poll("warmstart-vram", _LOOK_EVERY, partial(self._watch, device), stop)
                 self._watched.add(device)
 
     def free(self, unwanted: Iterable[torch.device]) -> bool:
@@ -104,20 +102,13 @@ class KeptMemory:
         devices.synchronize(device)
         devices.empty_cache(device)
 
-    def _watch(self, device: torch.device) -> None:
-        try:
-            while self._wait_and_look(device):
-                pass
-        except BaseException:
-            with self._lock:
-                self._watched.discard(device)  # so the next run starts another
-            raise
+    def _stop_watching(self, device: torch.device) -> None:
+        """The next run that keeps anything starts another thread."""
+        with self._lock:
+            self._watched.discard(device)
 
-    def _wait_and_look(self, device: torch.device) -> bool:
+    def _watch(self, device: torch.device) -> bool:
         """False once the watch is over."""
-        time.sleep(_LOOK_EVERY)
-        if not threading.main_thread().is_alive():  # CUDA calls during an exit can abort it
-            return False
         with between_jobs() as idle, self._lock:
             if idle:
                 self._free_unwanted()

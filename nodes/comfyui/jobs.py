@@ -1,6 +1,8 @@
 """What ComfyUI's queue is running, and when it is safe to call CUDA from another thread."""
 
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -62,3 +64,18 @@ def between_jobs() -> Iterator[bool]:
     """
     with job_queue().mutex:
         yield not job_queue().currently_running
+
+
+def poll(name: str, seconds: float, look: Callable[[], bool], failed: Callable[[], object]) -> None:
+    """Calls `look` on a new thread until it returns False. If it raises, `failed` is called."""
+
+    def loop() -> None:
+        try:
+            # CUDA calls during an exit can abort it.
+            while threading.main_thread().is_alive() and look():
+                time.sleep(seconds)
+        except BaseException:
+            failed()
+            raise
+
+    threading.Thread(target=loop, name=name, daemon=True).start()

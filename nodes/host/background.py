@@ -7,7 +7,6 @@ registered only while something compiles.
 
 import logging
 import threading
-import time
 from typing import Any
 
 import comfy.model_management as mm
@@ -15,7 +14,7 @@ from comfy_execution import cache_provider
 
 from warmstart.host.jobs import IdleWork
 
-from ..comfyui.jobs import job_queue
+from ..comfyui.jobs import job_queue, poll
 
 _LOOK_EVERY = 0.1  # seconds
 
@@ -28,9 +27,9 @@ def run_between_jobs(backlog: IdleWork) -> bool:
         runner = _BacklogRunner(backlog, queue)
         cache_provider.register_cache_provider(runner)
         try:
-            threading.Thread(target=runner.watch, name="warmstart-idle", daemon=True).start()
+            poll("warmstart-idle", _LOOK_EVERY, runner.look, runner.unregister)
         except RuntimeError:  # the process may have no more threads
-            cache_provider.unregister_cache_provider(runner)
+            runner.unregister()
             return False
     return True
 
@@ -40,22 +39,19 @@ class _BacklogRunner(cache_provider.CacheProvider):
         self._backlog, self._queue = backlog, queue
         self._turn = threading.Lock()  # no job gets past its start while the other thread has it
 
-    def watch(self) -> None:
-        try:
-            self._watch()
-        except BaseException:
-            cache_provider.unregister_cache_provider(self)  # so the next run starts another
-            raise
+    def unregister(self) -> None:
+        """The next run that has something to compile starts another."""
+        cache_provider.unregister_cache_provider(self)
 
-    def _watch(self) -> None:
-        while threading.main_thread().is_alive():  # CUDA calls during an exit can abort it
-            with self._turn:
-                if not self._queue.currently_running:
-                    if not self._backlog.pending:
-                        cache_provider.unregister_cache_provider(self)
-                        return
-                    self._catch_up(idle=not self._queue.queue)
-            time.sleep(_LOOK_EVERY)
+    def look(self) -> bool:
+        """False once nothing is left."""
+        with self._turn:
+            if not self._queue.currently_running:
+                if not self._backlog.pending:
+                    self.unregister()
+                    return False
+                self._catch_up(idle=not self._queue.queue)
+        return True
 
     def on_prompt_start(self, prompt_id: str) -> None:
         with self._turn:

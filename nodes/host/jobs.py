@@ -15,7 +15,7 @@ class ComfyJobs(Jobs):
 
     def run_when_idle(self, work: IdleWork) -> bool:
         def start() -> bool:
-            from . import background
+            from . import background  # late, since it needs a module that ComfyUI may drop
 
             return background.run_between_jobs(work)
 
