@@ -1,7 +1,7 @@
 """Reads the weight of a quantised linear layer of ComfyUI's as one of the engine's formats.
 
 What ComfyUI does with such a weight depends on its file, the card and the layer's flags. Instead of
-repeating those rules, a small likeness of the layer is run beside each format that could fit.
+repeating those rules, a small replica of the layer is run beside each format that could fit.
 A layer that none matches, in any layout, stays with ComfyUI's own operator.
 """
 
@@ -99,7 +99,7 @@ def left_to_layer(layer: Any, dtype: torch.dtype) -> Hosted:
 
 
 def hosted(layer: Any, weight: Any, dtype: torch.dtype) -> Hosted:
-    """A likeness of the layer, with a weight that stays in place."""
+    """A replica of the layer, with a weight that stays in place."""
     others = {name: p.to(weight.device) for name, p in _other_parameters(layer).items()}
     names, context = weight.__tensor_flatten__() if is_quantised(weight) else ([], None)
     parts = parts_of(weight)
@@ -194,17 +194,17 @@ def _try(layer: Any, dtype: torch.dtype) -> Arithmetic:
         weight = dense.to(stored if packed else torch.float32)
     scales = {name: torch.tensor(3 / 448, device="cpu") for name in others}  # so that some saturate
     attributes = _attributes(layer) | dict(zip(_SIZES, (width, _TRIAL_ROWS), strict=True))
-    likeness = modules.assemble(
+    replica = modules.assemble(
         type(layer), attributes, {"weight": weight, "bias": None} | scales, {}
     )
 
-    expected = [likeness.forward(x.clone())]
+    expected = [replica.forward(x.clone())]
     if with_activation := getattr(comfy.ops, "linear_input_act", None):
-        expected.append(with_activation(likeness, x.clone(), "gelu_tanh"))
+        expected.append(with_activation(replica, x.clone(), "gelu_tanh"))
     for arithmetic in _candidates(real):
         ours: Packed = Dense(dense.shape, x.dtype, weight)
         if arithmetic is not Arithmetic.DENSE:
-            ours = _in_format(likeness, weight, x.dtype, arithmetic)
+            ours = _in_format(replica, weight, x.dtype, arithmetic)
         gelu = F.gelu(x, approximate="tanh")
         results = ours.linear(x, None), ours.linear(gelu, None)
         if all(itertools.starmap(_agree, zip(results, expected, strict=False))):

@@ -137,11 +137,11 @@ def _try(layer: Any, weight: Any) -> bool:
         for size in ((rows // 2, 2), (2, width), (4, width))
     )
     lora = _LORA(set(), (up, down, 0.05, None, None, None))
-    likeness = copy.copy(layer)
+    replica = copy.copy(layer)
     for patches in ([], [([(0.7, lora, 1.0, (0, rows // 2, rows // 2), None)], "weight")]):
         small = _like(weight, data, torch.Size((rows, width)), patches)
-        vars(likeness).update(weight=small, bias=None)
-        ours, theirs = _in_format(layer, small, data, x.dtype), likeness.forward(x)
+        vars(replica).update(weight=small, bias=None)
+        ours, theirs = _in_format(layer, small, data, x.dtype), replica.forward(x)
         if ours is None or (ours.linear(x, None) - theirs).norm() > 1e-2 * theirs.norm():
             raise Differs(f"ComfyUI-GGUF unpacks {_type_name(weight)} in another way")
     return True

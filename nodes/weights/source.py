@@ -59,7 +59,7 @@ class ComfyWeights(WeightSource):
             if any(map(uploads.has_functions, ops)):
                 return None
             if slotted := [op for op in ops if hasattr(op, "_v")]:
-                trial = partial(_try_home, slotted[0], device, dtype)
+                trial = partial(_try_slot, slotted[0], device, dtype)
                 capabilities.confirm(Capability.PINNING, trial)
                 capabilities.require(Capability.PINNING)
                 fill([op for op in slotted if not pinning.is_filled(op)], device, dtype)
@@ -99,7 +99,7 @@ class ComfyWeights(WeightSource):
 
 
 def _held(slot: Slot, device: torch.device, dtype: torch.dtype) -> Weight | None:
-    op, tensor = slot.module, gguf.unwrapped(_home(slot))
+    op, tensor = slot.module, gguf.unwrapped(_resident(slot))
     if tensor is None or tensor.device != device:
         return None
     if is_packed(op) and slot.name == "weight":
@@ -148,8 +148,8 @@ def _lent(slot: Slot, cast: uploads.Cast, device: torch.device, dtype: torch.dty
         return tensor
     # A LoRA that was merged just now may come unrounded. Later calls get what is in the slot.
     just_merged = formats.is_quantised(op.weight) and not formats.is_quantised(tensor)
-    home = _home(slot) if just_merged and hasattr(op, "_v") else None
-    return _in_format(op, tensor if home is None else home, dtype)
+    resident = _resident(slot) if just_merged and hasattr(op, "_v") else None
+    return _in_format(op, tensor if resident is None else resident, dtype)
 
 
 def _in_format(op: Any, tensor: Tensor, dtype: torch.dtype) -> Weight:
@@ -193,7 +193,7 @@ def _settings(op: Any, dtype: torch.dtype | None, keep_format: bool = False) -> 
     return {"dtype": dtype, "bias_dtype": dtype}
 
 
-def _home(slot: Slot) -> Tensor | None:
+def _resident(slot: Slot) -> Tensor | None:
     """The tensor in which the host keeps this weight, if it does."""
     module: Any = slot.module
     if not _is_cast(slot) or not hasattr(module, "_v"):
@@ -224,14 +224,14 @@ def _try_borrowing() -> None:
             raise Differs("a layer computes with other weights than it lends")
 
 
-def _try_home(op: Any, device: torch.device, dtype: torch.dtype) -> None:
+def _try_slot(op: Any, device: torch.device, dtype: torch.dtype) -> None:
     """What we take for a layer's slot must be what ComfyUI's public cast hands out."""
     fill([op], device, dtype)
-    if (home := _home(Slot(op, "weight"))) is None:
+    if (resident := _resident(Slot(op, "weight"))) is None:
         raise Differs("a pinned layer has no weight in its slot")
     weight, bias, offload = comfy.ops.cast_bias_weight(
-        op, dtype=home.dtype, device=device, offloadable=True
+        op, dtype=resident.dtype, device=device, offloadable=True
     )
     comfy.ops.uncast_bias_weight(op, weight, bias, offload)
-    if not weight.data_ptr() == home.data_ptr() == op._v[1] or not pinning.is_filled(op):
+    if not weight.data_ptr() == resident.data_ptr() == op._v[1] or not pinning.is_filled(op):
         raise Differs("a pinned layer's weight is not in its slot")

@@ -112,7 +112,7 @@ def _end_prefetch(ops: Sequence[Any]) -> None:
 
 
 def _fetch_offloaded(ops: Sequence[Any], device: torch.device, stack: ExitStack) -> dict[Any, Any]:
-    """Without dynamic VRAM: for each offloaded layer, a likeness whose weights are uploaded."""
+    """Without dynamic VRAM: for each offloaded layer, a replica whose weights are uploaded."""
     if not ops:
         return {}
     stream, non_blocking = mm.get_offload_stream(device), mm.device_supports_non_blocking(device)
@@ -124,8 +124,8 @@ def _fetch_offloaded(ops: Sequence[Any], device: torch.device, stack: ExitStack)
         return mm.cast_to(plain, None, device, non_blocking=non_blocking, stream=stream)
 
     uploaded = {op: copy.copy(op) for op in ops}
-    for op, likeness in uploaded.items():
-        vars(likeness).update(weight=upload(op.weight), bias=upload(op.bias))
+    for op, replica in uploaded.items():
+        vars(replica).update(weight=upload(op.weight), bias=upload(op.bias))
     _await(stream, device, stack)
     return uploaded
 

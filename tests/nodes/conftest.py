@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -14,3 +16,13 @@ def engine(tmp_path, monkeypatch):
     monkeypatch.setattr("plugin.nodes.comfyui.services.services._engine", own)
     with torch.no_grad():
         yield own
+
+
+@pytest.fixture
+def queue(monkeypatch):
+    """The empty job queue of a server that is not running."""
+    import execution
+
+    server = SimpleNamespace(prompt_queue=execution.PromptQueue(None))
+    monkeypatch.setattr("server.PromptServer.instance", server, raising=False)
+    return server.prompt_queue

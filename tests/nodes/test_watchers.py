@@ -3,22 +3,17 @@
 import threading
 from types import SimpleNamespace
 
-import execution
 import pytest
 import torch
-from server import PromptServer
 
 from plugin.nodes.attach import kept_memory
 from plugin.nodes.host import background
 from support.processes import wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-
-
-@pytest.fixture(autouse=True)
-def idle_server(monkeypatch):
-    server = SimpleNamespace(prompt_queue=execution.PromptQueue(None))
-    monkeypatch.setattr(PromptServer, "instance", server, raising=False)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning"),
+    pytest.mark.usefixtures("queue"),
+]
 
 
 def assert_each_start_gets_a_thread(start, failures):

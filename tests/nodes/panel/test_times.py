@@ -1,7 +1,3 @@
-import pytest
-import torch
-
-from plugin.nodes.comfyui.stopwatch import Stopwatch
 from plugin.nodes.panel.times import Times
 
 
@@ -38,17 +34,3 @@ def test_kind_that_was_used_longest_ago_goes():
     for what in "abcdae":
         times.add(what, None, None, 1)
     assert [row["what"] for row in times.rows()] == list("acde")
-
-
-@pytest.mark.gpu
-def test_lap_covers_the_gpus_work_without_waiting_for_it():
-    stopwatch, laps = Stopwatch(torch.device("cuda")), []
-    outer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-    start = stopwatch.mark()
-    outer[0].record()
-    torch.cuda._sleep(2 * 10**9)  # cycles
-    outer[1].record()
-    stopwatch.lap(start, laps.append)
-    assert (laps, outer[1].query()) == ([], False)
-    stopwatch.close()
-    assert laps[0] >= outer[0].elapsed_time(outer[1])

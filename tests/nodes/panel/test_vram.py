@@ -1,20 +1,30 @@
-"""Where NVML is absent, torch is asked, but never beside a job."""
+"""The memory readings that a browser on a CPU cannot reach."""
 
-from types import SimpleNamespace
+import random
 
-import execution
-import pytest
 import torch
-from server import PromptServer
 
 from plugin.nodes.panel import vram
+from plugin.nodes.panel.vram import Reading, split
 
 
-@pytest.fixture
-def queue(monkeypatch):
-    server = SimpleNamespace(prompt_queue=execution.PromptQueue(None))
-    monkeypatch.setattr(PromptServer, "instance", server, raising=False)
-    return server.prompt_queue
+def test_memory_is_split_by_owner():
+    parts = split(Reading(total=100, free=30, own=50), weights=35, kept=5)
+    assert parts == {"weights": 35, "warmstart": 5, "reserved": 10, "others": 20, "free": 30}
+
+
+def test_what_is_not_known_is_not_guessed():
+    parts = split(Reading(total=100, free=30, own=None), weights=35, kept=5)
+    assert parts == {"weights": 35, "warmstart": 5, "unknown": 30, "free": 30}
+    assert split(Reading(total=100, free=None, own=None), weights=35, kept=5) is None
+
+
+def test_parts_add_up_even_if_the_counts_disagree():
+    numbers = random.Random(0)
+    for _ in range(1000):
+        free, own, weights, kept = (numbers.randrange(130) for _ in range(4))
+        parts = split(Reading(100, free, numbers.choice([own, None])), weights, kept)
+        assert (sum(parts.values()), min(parts.values()) >= 0) == (100, True)
 
 
 def test_without_nvml_torch_is_asked_only_between_jobs(monkeypatch, queue):

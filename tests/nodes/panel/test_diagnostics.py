@@ -1,30 +1,8 @@
-"""The parts of the panel's server side that a browser on a CPU cannot reach."""
-
-import random
+"""The diagnostic report keeps no path and no file name."""
 
 import pytest
 
 from plugin.nodes.panel.diagnostics import scrub
-from plugin.nodes.panel.vram import Reading, split
-
-
-def test_memory_is_split_by_owner():
-    parts = split(Reading(total=100, free=30, own=50), weights=35, kept=5)
-    assert parts == {"weights": 35, "warmstart": 5, "reserved": 10, "others": 20, "free": 30}
-
-
-def test_what_is_not_known_is_not_guessed():
-    parts = split(Reading(total=100, free=30, own=None), weights=35, kept=5)
-    assert parts == {"weights": 35, "warmstart": 5, "unknown": 30, "free": 30}
-    assert split(Reading(total=100, free=None, own=None), weights=35, kept=5) is None
-
-
-def test_parts_add_up_even_if_the_counts_disagree():
-    numbers = random.Random(0)
-    for _ in range(1000):
-        free, own, weights, kept = (numbers.randrange(130) for _ in range(4))
-        parts = split(Reading(100, free, numbers.choice([own, None])), weights, kept)
-        assert (sum(parts.values()), min(parts.values()) >= 0) == (100, True)
 
 
 @pytest.mark.parametrize(
