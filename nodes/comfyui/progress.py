@@ -40,7 +40,7 @@ class Progress:
         start = stopwatch.mark()
         yield
         if start is not None:
-            way = (report.compiled_blocks, report.replay.partition(":")[0])
+            way = (report.compiled_blocks, report.replay_state)
             stopwatch.lap(start, partial(services.listener.add_time, self._job, report, what, way))
 
     def working(self, text: str) -> None:
