@@ -4,9 +4,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from server import PromptServer
+
+from .listener import Job
 
 #: In a job's extra data, it asks for one node to run eagerly and be timed.
 MEASURE = "warmstart_measure"
@@ -19,13 +21,6 @@ def server() -> Any:
 
 def job_queue() -> Any:
     return getattr(server(), "prompt_queue", None)
-
-
-class Job(NamedTuple):
-    id: str | None = None
-    node: str | None = None  # the one that is executing, such as a sampler
-    workflow: str | None = None  # the frontend's id for it
-    measuring: bool = False
 
 
 def current_job() -> Job:

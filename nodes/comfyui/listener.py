@@ -1,10 +1,16 @@
 """How a running job tells the panel what our nodes do."""
 
 from enum import Enum
+from typing import NamedTuple
 
 from warmstart.base.status import ModelReport
 
-from .jobs import Job
+
+class Job(NamedTuple):
+    id: str | None = None
+    node: str | None = None  # the one that is executing, such as a sampler
+    workflow: str | None = None  # the frontend's id for it
+    measuring: bool = False
 
 
 class LineState(str, Enum):

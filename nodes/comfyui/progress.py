@@ -11,8 +11,8 @@ import torch
 from warmstart.base.status import ModelReport
 
 from .compat import Capability, capabilities
-from .jobs import Job, current_job, server
-from .listener import LineState
+from .jobs import current_job, server
+from .listener import Job, LineState
 from .services import services
 from .stopwatch import Stopwatch
 

@@ -4,8 +4,6 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import folder_paths
-
 from warmstart.base.options import comfyui_store, store_override
 
 from .listener import Listener
@@ -17,6 +15,8 @@ _Cache = TypeVar("_Cache")
 
 
 def store_folder() -> Path:
+    import folder_paths  # late, so that `compat` can be imported without ComfyUI
+
     return store_override() or comfyui_store(Path(folder_paths.get_user_directory())).absolute()
 
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from warmstart.base.status import IN_BACKGROUND
 
-from ..comfyui.jobs import Job
-from ..comfyui.listener import LineState
+from ..comfyui.listener import Job, LineState
 
 _MOST_LINES = 256
 

@@ -4,7 +4,8 @@ import sys
 import uuid
 from typing import Any
 
-from ..comfyui.jobs import MEASURE, Job, job_queue
+from ..comfyui.jobs import MEASURE, job_queue
+from ..comfyui.listener import Job
 from ..comfyui.services import services
 
 

@@ -13,8 +13,8 @@ from warmstart.base.status import IN_BACKGROUND, ModelReport
 from warmstart.torchutil import toolchain
 
 from ..comfyui import compat
-from ..comfyui.jobs import Job, rows_being_measured
-from ..comfyui.listener import LineState, Listener
+from ..comfyui.jobs import rows_being_measured
+from ..comfyui.listener import Job, LineState, Listener
 from ..comfyui.services import services, store_folder
 from .lines import Lines, Summary, summarise
 from .push import Feed, Parts
