@@ -91,7 +91,8 @@ def test_node_has_tooltips_and_a_help_page(server, node_id):
 def test_node_is_added_from_the_search_box_by_an_alias_and_shows_its_help(ui, node_id):
     title, alias = NODES[node_id]
     ui.page.evaluate("() => app.rootGraph.clear()")
-    ui.page.mouse.dblclick(500, 500)
+    # With no delay both presses can get one timestamp, and then the frontend sees one click.
+    ui.page.mouse.dblclick(500, 500, delay=20)
     ui.page.get_by_role("dialog").get_by_role("combobox").fill(alias)
     ui.page.get_by_test_id("result-item").filter(has_text=title).first.click()
     expect(ui.page.get_by_role("dialog")).to_have_count(0)
