@@ -1,10 +1,14 @@
 """What ComfyUI's queue is running, and when it is safe to call CUDA from another thread."""
 
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from server import PromptServer
+
+from .listener import Job
 
 #: In a job's extra data, it asks for one node to run eagerly and be timed.
 MEASURE = "warmstart_measure"
@@ -17,13 +21,6 @@ def server() -> Any:
 
 def job_queue() -> Any:
     return getattr(server(), "prompt_queue", None)
-
-
-class Job(NamedTuple):
-    id: str | None = None
-    node: str | None = None  # the one that is executing, such as a sampler
-    workflow: str | None = None  # the frontend's id for it
-    measuring: bool = False
 
 
 def current_job() -> Job:
@@ -62,3 +59,18 @@ def between_jobs() -> Iterator[bool]:
     """
     with job_queue().mutex:
         yield not job_queue().currently_running
+
+
+def poll(name: str, seconds: float, look: Callable[[], bool], failed: Callable[[], object]) -> None:
+    """Calls `look` on a new thread until it returns False. If it raises, `failed` is called."""
+
+    def loop() -> None:
+        try:
+            # CUDA calls during an exit can abort it.
+            while threading.main_thread().is_alive() and look():
+                time.sleep(seconds)
+        except BaseException:
+            failed()
+            raise
+
+    threading.Thread(target=loop, name=name, daemon=True).start()

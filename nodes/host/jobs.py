@@ -14,12 +14,12 @@ class ComfyJobs(Jobs):
         self._progress = progress
 
     def run_when_idle(self, work: IdleWork) -> bool:
-        def attend() -> bool:
-            from . import background
+        def start() -> bool:
+            from . import background  # late, since it needs a module that ComfyUI may drop
 
-            return background.attend(work)
+            return background.run_between_jobs(work)
 
-        return capabilities.attempt(Capability.BACKGROUND, attend, False)
+        return capabilities.attempt(Capability.BACKGROUND, start, False)
 
     def check_cancelled(self) -> None:
         try:

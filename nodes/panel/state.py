@@ -13,8 +13,8 @@ from warmstart.base.status import IN_BACKGROUND, ModelReport
 from warmstart.torchutil import toolchain
 
 from ..comfyui import compat
-from ..comfyui.jobs import Job, rows_being_measured
-from ..comfyui.listener import LineState, Listener
+from ..comfyui.jobs import rows_being_measured
+from ..comfyui.listener import Job, LineState, Listener
 from ..comfyui.services import services, store_folder
 from .lines import Lines, Summary, summarise
 from .push import Feed, Parts
@@ -72,7 +72,7 @@ class Panel(Listener):
     def job_of(self, row: int) -> Job | None:
         """The job and the node that made the calls of a row of times."""
         with self._lock:
-            return next(filter(None, (times.origin(row) for times in self._times.values())), None)
+            return next(filter(None, (times.job_of(row) for times in self._times.values())), None)
 
     def checks(self) -> list[dict[str, str]]:
         return [asdict(check) for check in (*_host_checks(), *self._machine_checks)]

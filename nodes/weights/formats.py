@@ -1,7 +1,7 @@
 """Reads the weight of a quantised linear layer of ComfyUI's as one of the engine's formats.
 
 What ComfyUI does with such a weight depends on its file, the card and the layer's flags. Instead of
-repeating those rules, a small likeness of the layer is run beside each format that could fit.
+repeating those rules, a small replica of the layer is run beside each format that could fit.
 A layer that none matches, in any layout, stays with ComfyUI's own operator.
 """
 
@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warmstart.base.errors import is_out_of_memory
 from warmstart.torchutil import modules
 from warmstart.torchutil.values import SCALARS
 from warmstart.weights.formats import Dense, Fp8, Hosted, Int8, Packed, Weight
@@ -46,9 +45,6 @@ class Arithmetic(Enum):
     HOST = auto()
 
 
-_tried: dict[tuple[object, ...], Arithmetic] = {}
-
-
 def is_quantised(weight: object) -> bool:
     return hasattr(weight, "__tensor_flatten__")
 
@@ -66,15 +62,8 @@ def is_narrow(weight: Tensor) -> bool:
 
 def arithmetic_of(layer: Any, dtype: torch.dtype) -> Arithmetic:
     """In a model that computes in `dtype`."""
-    if (key := (*_settings(layer), dtype)) not in _tried:
-        try:
-            _tried[key] = _try(layer, dtype)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            capabilities.tell(Capability.FORMATS, error)
-            _tried[key] = Arithmetic.HOST
-    return _tried[key]
+    case, trial = (*_settings(layer), dtype), functools.partial(_try, layer, dtype)
+    return capabilities.verdict(Capability.FORMATS, case, trial, Arithmetic.HOST)
 
 
 def read(layer: Any, weight: Tensor, dtype: torch.dtype) -> Weight:
@@ -110,7 +99,7 @@ def left_to_layer(layer: Any, dtype: torch.dtype) -> Hosted:
 
 
 def hosted(layer: Any, weight: Any, dtype: torch.dtype) -> Hosted:
-    """A likeness of the layer, with a weight that stays in place."""
+    """A replica of the layer, with a weight that stays in place."""
     others = {name: p.to(weight.device) for name, p in _other_parameters(layer).items()}
     names, context = weight.__tensor_flatten__() if is_quantised(weight) else ([], None)
     parts = parts_of(weight)
@@ -199,24 +188,23 @@ def _try(layer: Any, dtype: torch.dtype) -> Arithmetic:
     dense, x = torch.randn(2, _TRIAL_ROWS, width, generator=generator, device="cpu").float()
     if is_quantised(real):
         weight = real.requantize_from_float(dense, scale="recalculate")
-        weight = (
-            weight if real.dtype == dtype else weight.to(torch.bfloat16)
-        )  # not its input's type
+        if real.dtype != dtype:  # then the small weight must not have its input's type either
+            weight = weight.to(torch.bfloat16)
     else:
         weight = dense.to(stored if packed else torch.float32)
     scales = {name: torch.tensor(3 / 448, device="cpu") for name in others}  # so that some saturate
     attributes = _attributes(layer) | dict(zip(_SIZES, (width, _TRIAL_ROWS), strict=True))
-    likeness = modules.assemble(
+    replica = modules.assemble(
         type(layer), attributes, {"weight": weight, "bias": None} | scales, {}
     )
 
-    expected = [likeness.forward(x.clone())]
+    expected = [replica.forward(x.clone())]
     if with_activation := getattr(comfy.ops, "linear_input_act", None):
-        expected.append(with_activation(likeness, x.clone(), "gelu_tanh"))
+        expected.append(with_activation(replica, x.clone(), "gelu_tanh"))
     for arithmetic in _candidates(real):
         ours: Packed = Dense(dense.shape, x.dtype, weight)
         if arithmetic is not Arithmetic.DENSE:
-            ours = _in_format(likeness, weight, x.dtype, arithmetic)
+            ours = _in_format(replica, weight, x.dtype, arithmetic)
         gelu = F.gelu(x, approximate="tanh")
         results = ours.linear(x, None), ours.linear(gelu, None)
         if all(itertools.starmap(_agree, zip(results, expected, strict=False))):
