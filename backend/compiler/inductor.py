@@ -19,7 +19,7 @@ from torch._inductor.virtualized import V
 from ..ops import callouts
 from ..store import scratch
 from . import serialize
-from .prebuild import rehearse
+from .prebuild import build_kernels
 from .symbols import Symbols
 
 _SETTINGS = {
@@ -35,8 +35,6 @@ _SETTINGS = {
 }
 # A patch may keep a tensor that it is given, or return one that it keeps.
 _NO_REUSE = {"allow_buffer_reuse": False, "inplace_buffers": False}
-
-
 _NARROWEST_ROW, _WIDEST_ROW = 1024, 8192
 
 
@@ -63,7 +61,7 @@ def hash_libraries() -> None:
 
 
 def record_tuning() -> dict[str, str]:
-    """From now on, note the launch settings that win for each kernel. For the compile process only.
+    """From now on, notes the launch settings that win for each kernel. For a worker only.
 
     Inductor keeps them under the absolute path of its cache, where another process rarely finds
     them. It would then tune again after each restart, and could pick other bits.
@@ -84,13 +82,13 @@ def _settings(launcher: Any) -> str:
     return f"{sorted(found.kwargs.items())} warps {found.num_warps} stages {found.num_stages}"
 
 
-def build(job: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
-    """Compile `job` into the file `target`. Returns the guards on the job's symbols."""
-    torch.use_deterministic_algorithms(job["deterministic"])
-    device = torch.device(job["device"])
-    serialize.import_operators(job["nodes"])
+def build(task: dict[str, Any], winners: dict[str, str]) -> tuple[bytes, str]:
+    """The code for a task that `trace` made, and the guards that it puts on the task's symbols."""
+    torch.use_deterministic_algorithms(task["deterministic"])
+    device = torch.device(task["device"])
+    serialize.import_operators(task["nodes"])
     symbols = Symbols(in_worker=True)
-    by_name = {name: symbols.size(example) for name, example in job["symbols"]}
+    by_name = {name: symbols.size(example) for name, example in task["symbols"]}
     tensors = [
         symbols.tensor(
             [by_name.get(size, size) for size in spec["sizes"]],
@@ -98,34 +96,35 @@ def build(job: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
             getattr(torch, spec["dtype"]),
             device,
         )
-        for spec in job["tensors"]
+        for spec in task["tensors"]
     ]
     count = len(symbols.sizes)
 
     def function(*inputs: Any) -> Any:
         given = dict(zip(by_name, inputs[:count], strict=True))
-        numbers = [given.get(size, size) for size in job["ints"]]
-        return serialize.run(job["nodes"], [*numbers, *inputs[count:]])
+        numbers = [given.get(size, size) for size in task["ints"]]
+        return serialize.run(task["nodes"], [*numbers, *inputs[count:]])
 
     inputs = [*symbols.sizes, *tensors]
-    split = any(callouts.OPERATOR in node["target"] for node in job["nodes"])
+    split = any(callouts.OPERATOR in node["target"] for node in task["nodes"])
     with (
         torch.no_grad(),
         config.patch(_SETTINGS | (_NO_REUSE if split else {})),
-        V.set_choices_handler(_WholeRows() if job["whole_rows"] else InductorChoices()),
+        V.set_choices_handler(_WholeRows() if task["whole_rows"] else InductorChoices()),
         torch._functorch.config.patch(enable_autograd_cache=True),
         # A hit in Inductor's own cache would skip the passes that add guards.
         torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex),  # type: ignore[attr-defined]
     ):
         graph = symbols.trace(function, inputs)
-        rehearse(graph.graph, device, Path(job["kernel_folder"]), job["unpacked"])
+        build_kernels(graph.graph, device, Path(task["kernel_folder"]), task["unpacked"])
         with torch._guards.tracing(torch._guards.TracingContext(symbols.mode)):
             artifact = torch._inductor.standalone_compile(
                 graph, inputs, dynamic_shapes="from_tracing_context"
             )
-        artifact.save(path=str(target), format="binary")
-    target.write_bytes(json.dumps(winners).encode() + b"\n" + target.read_bytes())
-    return symbols.guards()
+        with tempfile.TemporaryDirectory(prefix="ws") as folder:
+            path = Path(folder, "region.bin")
+            artifact.save(path=str(path), format="binary")
+            return json.dumps(winners).encode() + b"\n" + path.read_bytes(), symbols.guards()
 
 
 def load(code: bytes) -> tuple[Callable[..., Sequence[torch.Tensor]], list[dict[str, Any]]]:

@@ -1,4 +1,4 @@
-"""Has the compile process build the kernels that a graph calls, so that no run waits for them."""
+"""Has a worker build the kernels that a graph calls, so that no run waits for them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,7 +13,7 @@ from ..kernels.quantised.gguf_blocks import BlockType
 from ..ops import attention, int8
 from ..ops.fused import GEGLU, PROJECT_AND_ATTEND, QUANTISE, ROPE
 from ..weights.formats import Fp8, Gguf, Route, Weight
-from .passes.nodes import value
+from .passes.fx_nodes import value
 from .symbols import meaning
 
 _KERNELS = {GEGLU: "geglu", ROPE: "rope", QUANTISE: "quantise"}
@@ -32,7 +32,7 @@ def unpacked_forms(weights: Sequence[Weight]) -> list[tuple[Any, ...]]:
     return sorted((*form[:2], *(str(t).removeprefix("torch.") for t in form[2:])) for form in forms)
 
 
-def rehearse(
+def build_kernels(
     graph: fx.Graph, device: torch.device, folder: Path, unpacked: Sequence[Sequence[Any]]
 ) -> None:
     """No kernel's form follows a size, so a few zeros do. A run reports whatever fails here."""

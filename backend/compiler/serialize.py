@@ -2,13 +2,20 @@
 
 import importlib
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import fx
 
 from ..base.errors import Unsupported
+from ..ops import attention, callouts, fp8, fused, int8, two_steps
+from ..weights import inputs as weight_inputs
+from .passes import marks
 
+#: Importing these defines our operators, in any process that compiles or loads a graph.
+OPERATOR_MODULES = (attention, callouts, fp8, fused, int8, marks, two_steps, weight_inputs)
+_OPERATORS = "torch:ops."
 _SIZE_MODULES = ("_operator", "math", "builtins", "torch")
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
@@ -36,8 +43,9 @@ def encode(graph: fx.Graph) -> list[dict[str, Any]]:
 
 
 def _name(target: Any) -> str:
+    """As `resolve_name` takes it."""
     if isinstance(target, torch._ops.OpOverload):
-        return f"op:{target}"
+        return f"{_OPERATORS}{target}"
     module = str(getattr(target, "__module__", ""))
     if module not in _SIZE_MODULES and not module.startswith("warmstart."):
         raise Unsupported(f"it calls {target}, which cannot be compiled")
@@ -60,11 +68,9 @@ def _encode(value: Any, positions: dict[fx.Node, int]) -> Any:
 
 def import_operators(nodes: list[dict[str, Any]]) -> None:
     """Call it before tracing `run`, or a tensor made by an import would join the graph."""
-    for module in ("compiler.passes.patterns", "ops.two_steps", "weights.inputs"):
-        importlib.import_module(f"warmstart.{module}")
-    for node in nodes:
-        if node["target"].startswith("op:"):
-            namespace, operator, _ = node["target"][3:].split(".")
+    for target in (node["target"] for node in nodes):
+        if target.startswith(_OPERATORS):
+            namespace, operator, _ = target.removeprefix(_OPERATORS).split(".")
             if not hasattr(getattr(torch.ops, namespace), operator):
                 # By convention a package registers its operators under its own name.
                 importlib.import_module(namespace)
@@ -81,16 +87,8 @@ def run(nodes: list[dict[str, Any]], inputs: Sequence[Any]) -> Any:
             values.append(next(remaining))
         else:
             kwargs = {name: _decode(item, values) for name, item in node["kwargs"].items()}
-            values.append(_function(node["target"])(*args, **kwargs))
+            values.append(resolve_name(node["target"])(*args, **kwargs))
     raise ValueError("the graph has no output")
-
-
-def _function(target: str) -> Any:
-    module, _, name = target.partition(":")
-    if module != "op":
-        return getattr(importlib.import_module(module), name)
-    namespace, operator, overload = name.split(".")
-    return getattr(getattr(getattr(torch.ops, namespace), operator), overload)
 
 
 def _decode(value: Any, values: list[Any]) -> Any:

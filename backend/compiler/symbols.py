@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, Shap
 from torch.overrides import TorchFunctionMode
 
 from ..torchutil.arguments import dense_strides
-from .recording import FakeMode, record
+from .make_fx import FakeMode, record
 
 
 class Symbols:
@@ -89,8 +89,3 @@ def guards_hold(guards: str, sizes: Sequence[int]) -> bool:
     scope = {"L": {f"t{index}": size for index, size in enumerate(sizes)}}
     # Guards come from torch or from a store entry, which is code in any case.
     return bool(eval(guards, dict(SYMPY_INTERP), scope))  # noqa: S307
-
-
-def version(tensor: Tensor) -> int:
-    """Rises when the tensor, or a view of it, is written to."""
-    return tensor._version

@@ -15,7 +15,7 @@ from ..torchutil.arguments import Call, in_words
 from . import serialize
 from .passes.marks import marking
 from .passes.patterns import fuse
-from .symbols import Symbols, meaning, version
+from .symbols import Symbols, meaning
 from .trace_input import TraceInput
 
 _ON_DATA = (
@@ -27,7 +27,7 @@ _ON_DATA = (
 
 @dataclass(frozen=True)
 class Trace:
-    job: dict[str, Any]  # what the compile process needs
+    task: dict[str, Any]  # what a worker needs, ready for JSON
     guards: str  # on `Call.sizes()`
     size_arguments: list[int]  # which of `Call.sizes()` the compiled code takes, before the tensors
     mutated: list[int]  # which of `Call.tensors` it writes to
@@ -35,6 +35,7 @@ class Trace:
 
 
 def trace(source: TraceInput) -> Trace:
+    """Integer arguments and sizes above 1 become symbols, so a batch of one needs its own trace."""
     call, layouts = source.call, source.layouts  # of the call's tensors, then the weights
     host, recorder = source.host, source.recorder
     first_weight = len(call.tensors)
@@ -45,10 +46,10 @@ def trace(source: TraceInput) -> Trace:
         twin = source.twin(tensors[first_weight:])
         args, kwargs = call.rebuild_sealed(tensors, ints, recorder.refusals)
         state, arguments = watch_state(twin), Watch(containers_in((args, kwargs)))
-        given, before = Call((args, kwargs)), [version(tensor) for tensor in tensors]
+        given, before = Call((args, kwargs)), [tensor._version for tensor in tensors]
         with attention.redirected(), callouts.tracing(), host.code.tracing(), marking():
             result = Call(recorder.call(twin.forward, *args, **kwargs))
-        mutated = [i for i, tensor in enumerate(tensors) if version(tensor) != before[i]]
+        mutated = [i for i, tensor in enumerate(tensors) if tensor._version != before[i]]
         if state.changed() or any(index >= first_weight for index in mutated):
             raise Unsupported("it keeps state between calls")
         if arguments.changed() or not given.is_like(Call((args, kwargs))):
@@ -80,7 +81,7 @@ def trace(source: TraceInput) -> Trace:
         if isinstance(name := meaning(size), str):
             positions.setdefault(name, index)
     examples = call.sizes()
-    job = {
+    task = {
         "device": str(host.device),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "whole_rows": "norms" in source.fusions,
@@ -97,7 +98,7 @@ def trace(source: TraceInput) -> Trace:
         "unpacked": source.unpacked,
         "nodes": serialize.encode(graph),
     }
-    return Trace(job, symbols.guards(), list(positions.values()), **found)
+    return Trace(task, symbols.guards(), list(positions.values()), **found)
 
 
 def _storable(result: Call) -> Any:

@@ -1,57 +1,145 @@
-"""The compile process. It is given graphs, never weights, and ends when its input closes.
+"""A process that compiles. It is given graphs, never weights, and ends with its parent.
 
-Run as a script, so that it finds `warmstart` beside itself whatever the checkout is called.
-Its argument is a folder. For each `task.json` there, `region.bin` and then `result.json` appear.
+`Worker` is the parent's side and `serve` the process's own. They share a pipe, and nothing
+listens for a connection. Torch is imported only once the process is tied to its parent.
 """
 
-import importlib.util
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
-import time
 from contextlib import suppress
+from multiprocessing import connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import psutil
+
+from ..base.errors import is_out_of_memory, summary
+from ..store import scratch
+
+_MOST_WORKERS = 4
+_CORES_A_WORKER, _RAM_A_WORKER = 2, 3 * 2**30
+_CGROUP = Path("/sys/fs/cgroup")
+# It loads the very package that the parent has, which as a plugin is not on the path.
+# `multiprocessing.Process` would run the host's main script again.
+_START = """
+import sys
+_, pipe, package, entry, module, *sys.path[:] = sys.argv
+import importlib.util
+spec = importlib.util.spec_from_file_location(package, entry)
+sys.modules[package] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[package])
+importlib.import_module(module).serve(int(pipe))
+"""
 
 
-def main() -> None:
-    folder = Path(sys.argv[1])
+class Reply(NamedTuple):
+    code: bytes = b""
+    guards: str = ""
+    error: str | None = None
+    out_of_memory: bool = False
+
+
+class Worker:
+    def __init__(self, *, low_priority: bool) -> None:
+        self.used = False
+        self.reply: Reply | None = None  # to the latest task, once it has come
+        self._pipe, theirs = connection.Pipe()
+        package = sys.modules[__name__.partition(".")[0]]
+        arguments = theirs.fileno(), package.__name__, package.__file__, __name__, *sys.path
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-X", "utf8", "-c", _START, *map(str, arguments)],
+                env={**os.environ, **scratch.overrides()},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=None if os.environ.get("TORCH_LOGS") else subprocess.DEVNULL,
+                creationflags=getattr(subprocess, "BELOW_NORMAL_PRIORITY_CLASS", 0) * low_priority,
+                **_inheriting(theirs.fileno()),
+            )
+        if low_priority and sys.platform != "win32":
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self.process.pid, 5)
+
+    def start(self, task: dict[str, Any]) -> None:
+        """Returns at once. A large task fills the pipe of a process that is importing, or hangs."""
+        self.used, self.reply, message = True, None, json.dumps(task).encode()
+
+        def call() -> None:
+            with suppress(OSError, EOFError):  # the process has ended, and its status says how
+                self._pipe.send_bytes(message)
+                self.reply = self._pipe.recv()
+
+        threading.Thread(target=call, name="warmstart-worker", daemon=True).start()
+
+    def stop(self) -> None:
+        """The pipe closes with this object, since a call may still be using it."""
+        if sys.platform != "win32" and self.process.returncode is None:
+            with suppress(OSError):  # with it go the compilers that it started
+                os.killpg(self.process.pid, signal.SIGKILL)
+        with self.process:
+            self.process.kill()
+
+
+def _inheriting(handle: int) -> dict[str, Any]:
+    """The arguments with which `Popen` passes on this handle, and no other."""
+    if sys.platform != "win32":
+        return {"pass_fds": [handle]}
+    os.set_handle_inheritable(handle, True)
+    return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})}
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def most_workers() -> int:
+    """One that has just started has not taken its RAM yet, so free RAM must hold them all."""
+    return max(min(_MOST_WORKERS, cores() // _CORES_A_WORKER, _free_ram() // _RAM_A_WORKER), 1)
+
+
+def _free_ram() -> int:
+    """psutil does not see a container's limit, at which the kernel kills the largest process."""
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # there is no container, or its limit is "max"
+        limit = int((_CGROUP / "memory.max").read_bytes())
+        lines = map(bytes.split, (_CGROUP / "memory.stat").read_bytes().splitlines())
+        return min(free, limit - sum(int(n) for kind, n in lines if kind in (b"anon", b"shmem")))
+    return free
+
+
+def serve(handle: int) -> None:
     _end_with_parent()
-    _import_engine()
-    from warmstart.base.errors import is_out_of_memory, summary
-    from warmstart.compiler import inductor
+    from . import inductor
 
+    pipe = getattr(connection, "PipeConnection", connection.Connection)(handle)  # Windows has both
     winners = inductor.record_tuning()
     while True:
-        while not (folder / "task.json").exists():
-            time.sleep(0.02)
-        task = json.loads((folder / "task.json").read_bytes())
-        (folder / "task.json").unlink()
-        result: dict[str, object]
+        task = json.loads(pipe.recv_bytes())
         try:
-            result = {"guards": _do(task, folder / "region.bin", winners)}
+            reply = _compile(task, winners)
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
-            result = {"error": summary(cause), "out_of_memory": is_out_of_memory(cause)}
-        (folder / "result.tmp").write_text(json.dumps(result), encoding="utf-8")
-        (folder / "result.tmp").replace(folder / "result.json")
+            reply = Reply(error=summary(cause), out_of_memory=is_out_of_memory(cause))
+        pipe.send(reply)
 
 
-def _do(task: dict[str, Any], target: Path, winners: dict[str, str]) -> str:
+def _compile(task: dict[str, Any], winners: dict[str, str]) -> Reply:
     import torch
 
-    from warmstart.compiler import inductor, kernel_builds
-    from warmstart.torchutil import devices
+    from ..torchutil import devices
+    from . import inductor, kernel_builds
 
     device, kernel_folder = torch.device(task["device"]), Path(task["kernel_folder"])
     devices.select(device)
     kernel_builds.start_triton(device, kernel_folder)
     if "norms" in task:
         kernel_builds.build(device, kernel_folder, getattr(torch, task["dtype"]), task["norms"])
-        return ""
-    return str(inductor.build(task, target, winners))
+        return Reply()
+    return Reply(*inductor.build(task, winners))
 
 
 def _end_with_parent() -> None:
@@ -76,17 +164,3 @@ def _end_with_parent() -> None:
         os._exit(0)
 
     threading.Thread(target=wait, daemon=True).start()
-
-
-def _import_engine() -> None:
-    sys.path[:] = json.loads(os.environ.pop("WARMSTART_WORKER_PATH"))
-    entry = Path(__file__).parents[1] / "__init__.py"
-    spec = importlib.util.spec_from_file_location("warmstart", entry)
-    if spec is None or spec.loader is None:
-        raise ImportError(f"{entry} cannot be imported")
-    sys.modules["warmstart"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["warmstart"])
-
-
-if __name__ == "__main__":
-    main()

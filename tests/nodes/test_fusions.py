@@ -139,7 +139,7 @@ def traced(name, fusions, in_fp8=False, stored=None):
         structure, prepared, weights, host=host, classes=classes, flags=(), run=None,
         fusions=fusions,
     )  # fmt: skip
-    nodes = trace(TraceInput(request)).job["nodes"]
+    nodes = trace(TraceInput(request)).task["nodes"]
     with weights.active():
         inputs = [*(x.clone() for x in request.call.tensors), *weights.tensors]
         result = serialize.run(nodes, inputs)
@@ -218,10 +218,10 @@ def test_without_the_fusion_int8_layers_get_their_input_ready_made():
 
 
 def test_card_without_fp8_gets_code_in_which_no_tensor_is_fp8(monkeypatch):
-    jobs, whole = [], trace
-    monkeypatch.setitem(globals(), "trace", lambda plan: jobs.append(whole(plan)) or jobs[-1])
+    traces, whole = [], trace
+    monkeypatch.setitem(globals(), "trace", lambda plan: traces.append(whole(plan)) or traces[-1])
     assert traced("flux single", FUSIONS, stored="scaled_full")[0]["unpacked"] == 3
-    assert "float8" not in str([jobs[0].job["nodes"], jobs[0].job["tensors"]])
+    assert "float8" not in str([traces[0].task["nodes"], traces[0].task["tensors"]])
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])

@@ -20,7 +20,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 LINEAR = define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _linear)
 RMS_NORM = define("rms_norm(Tensor x, Tensor weight, float eps) -> Tensor", _rms_norm)
-#: What each mark that no pattern took is traced as, in the compile process.
+#: What each mark that no pattern took is traced as, in the worker.
 PLAIN: dict[Any, Any] = {LINEAR: _linear, RMS_NORM: _rms_norm}
 
 

@@ -10,9 +10,9 @@ from torch import fx
 from ...base.options import Options
 from ...kernels import reference
 from ...ops import attention, fp8, fused, int8
-from . import eight_bits, forms, nodes
+from . import fx_nodes, quantised, replacements
+from .fx_nodes import Node, aten, calls, insert, origin, replace, sole_user, undisturbed, value
 from .marks import LINEAR, PLAIN, RMS_NORM
-from .nodes import Node, aten, calls, insert, origin, replace, sole_user, undisturbed, value
 
 _ALIGNMENT = 16  # channels
 
@@ -33,12 +33,12 @@ def _available(device: torch.device, with_kernels: bool) -> list[str]:
 
 
 def fuse(graph: fx.Graph, names: Collection[str]) -> None:
-    nodes.read_sizes_from_inputs(graph)
+    fx_nodes.read_sizes_from_inputs(graph)
     for name, target, pattern in _PATTERNS:
         if name is None or name in names:
             for node in [node for node in graph.nodes if node.target is target]:
                 pattern(node)
-            graph.eliminate_dead_code(nodes.has_effect)
+            graph.eliminate_dead_code(fx_nodes.has_effect)
     plain: dict[Any, Callable[..., Any]] = dict(PLAIN)
     if "rope" not in names:
         plain[fused.ROPE] = reference.rope
@@ -56,8 +56,9 @@ def _is_plain_linear(node: Any) -> bool:
 
 
 def _geglu(linear: Node) -> None:
-    halves = nodes.pieces(linear) if _is_plain_linear(linear) and linear.args[2] else None
-    if halves is None or len(halves) != 2 or not nodes.is_gelu(sole_user(halves[1]), "none"):
+    """A layer whose halves gate each other becomes our product, which gates before it writes."""
+    halves = fx_nodes.pieces(linear) if _is_plain_linear(linear) and linear.args[2] else None
+    if halves is None or len(halves) != 2 or not fx_nodes.is_gelu(sole_user(halves[1]), "none"):
         return
     product, widths = sole_user(halves[0]), {str(value(half).shape[-1]) for half in halves.values()}
     if not calls(product, aten.mul.Tensor) or sole_user(sole_user(halves[1])) is not product:
@@ -69,8 +70,8 @@ def _geglu(linear: Node) -> None:
 
 def _split_off_gelu(linear: Node) -> None:
     """Flux makes queries, keys, values and the input of its GELU in one product."""
-    parts = nodes.pieces(linear) if _is_plain_linear(linear) and linear.args[2] else None
-    if parts is None or not any(nodes.is_gelu(sole_user(p), "tanh") for p in parts.values()):
+    parts = fx_nodes.pieces(linear) if _is_plain_linear(linear) and linear.args[2] else None
+    if parts is None or not any(fx_nodes.is_gelu(sole_user(p), "tanh") for p in parts.values()):
         return
     widths = [value(parts[index]).shape[-1] for index in range(len(parts))]
     if any(type(width) is not int or width % _ALIGNMENT for width in widths):
@@ -84,16 +85,17 @@ def _split_off_gelu(linear: Node) -> None:
 
 
 def _gelu(linear: Node) -> None:
+    """cuBLAS applies the tanh form in its epilogue."""
     gelu = sole_user(linear)
-    if _is_plain_linear(linear) and linear.args[2] and nodes.is_gelu(gelu, "tanh"):
+    if _is_plain_linear(linear) and linear.args[2] and fx_nodes.is_gelu(gelu, "tanh"):
         replace(gelu, fused.LINEAR_GELU, *linear.args, before=linear)
 
 
 def _skip_concatenation(linear: Node) -> None:
     x, weight, bias = linear.args
-    parts = nodes.last_joined(x) if _is_plain_linear(linear) else None
+    parts = fx_nodes.last_joined(x) if _is_plain_linear(linear) else None
     if parts is not None and undisturbed(x, linear):
-        replace(linear, forms.linear_of_both, *parts, weight, bias)
+        replace(linear, replacements.linear_of_both, *parts, weight, bias)
 
 
 def _last_residual(linear: Node) -> None:
@@ -104,16 +106,14 @@ def _last_residual(linear: Node) -> None:
     skips = [node for node in total.all_input_nodes if node is not linear]
     if len(skips) != 1 or [user.op for user in total.users] != ["output"]:
         return
-    skip, result = value(skips[0]), value(linear)
-    same = isinstance(skip, torch.Tensor) and skip.dtype == result.dtype
-    if same and str(skip.shape) == str(result.shape) and undisturbed(linear, total):
-        replace(total, forms.add_linear, skips[0], *linear.args)
+    if fx_nodes.alike(linear, skips[0]) and undisturbed(linear, total):
+        replace(total, replacements.add_linear, skips[0], *linear.args)
 
 
 def _projection(heads: Node) -> Node:
     """The linear layer without a bias whose result, in heads, this is."""
     view, swapped = origin(heads)
-    linear = nodes.viewed(view)
+    linear = fx_nodes.viewed(view)
     if not swapped or not _is_plain_linear(linear) or linear.args[2] or not sole_user(linear):
         return None
     same_tokens = str(value(linear).shape[:-1]) == str(value(view).shape[:2])
@@ -121,6 +121,7 @@ def _projection(heads: Node) -> Node:
 
 
 def _qkv(attend: Node) -> None:
+    """Attention takes its three layers along, which are one product if they lie side by side."""
     *inputs, mask, causal, scale = attend.args
     linears = list(filter(None, map(_projection, inputs)))
     if mask is not None or causal or len(linears) != 3:
@@ -137,7 +138,7 @@ def _qkv(attend: Node) -> None:
 def _normed_parts(node: Node, swapped: bool) -> Iterator[tuple[Node, bool, Node] | None]:
     """For each part of a row of tokens: what was normed, if its heads come first, and the norm."""
     node, swapped = origin(node, swapped)
-    if calls(node, aten.cat.default) and nodes.argument(node, 1, 0) == 1 + swapped:
+    if calls(node, aten.cat.default) and fx_nodes.argument(node, 1, 0) == 1 + swapped:
         for part in node.args[0]:
             yield from _normed_parts(part, swapped)
     elif calls(node, RMS_NORM):
@@ -145,7 +146,7 @@ def _normed_parts(node: Node, swapped: bool) -> Iterator[tuple[Node, bool, Node]
     elif (
         calls(node, aten.view.default)
         and not swapped
-        and calls(norm := nodes.viewed(node), RMS_NORM)
+        and calls(norm := fx_nodes.viewed(node), RMS_NORM)
     ):
         across_heads = str(value(norm).shape[:-1]) == str(value(node).shape[:2])
         yield (node, False, norm) if across_heads else None
@@ -154,6 +155,7 @@ def _normed_parts(node: Node, swapped: bool) -> Iterator[tuple[Node, bool, Node]
 
 
 def _norm_into_rope(rope: Node) -> None:
+    """One kernel norms the text and the image, joins them and rotates them."""
     (x, *more), weights, _, matrices, halves = rope.args
     found = [] if more or weights else list(_normed_parts(x, False))
     parts = list(filter(None, found))
@@ -175,10 +177,10 @@ def _norm_into_rope(rope: Node) -> None:
 
 #: The name that `WARMSTART_DISABLE` knows it by, the nodes that it is given, and the pattern.
 _PATTERNS: list[tuple[str | None, Any, Callable[[Node], None]]] = [
-    (None, fp8.LINEAR, eight_bits.fp8_linear),
-    ("int8", aten.mul_.Tensor, eight_bits.out_of_place),
-    ("int8", int8.LINEAR, functools.partial(eight_bits.int8_linear, fold=True)),
-    (None, int8.LINEAR, functools.partial(eight_bits.int8_linear, fold=False)),
+    (None, fp8.LINEAR, quantised.fp8_linear),
+    ("int8", aten.mul_.Tensor, quantised.out_of_place),
+    ("int8", int8.LINEAR, functools.partial(quantised.int8_linear, fold=True)),
+    (None, int8.LINEAR, functools.partial(quantised.int8_linear, fold=False)),
     ("geglu", LINEAR, _geglu),
     ("gelu", LINEAR, _split_off_gelu),
     ("gelu", LINEAR, _gelu),

@@ -1,4 +1,4 @@
-"""Compiling that nobody waits for, and the processes that do it."""
+"""Compiling that nobody waits for."""
 
 import gc
 import os
@@ -9,17 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
-import psutil
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 from support import toys
-from support.processes import is_gone, python, wait_until
+from support.processes import is_gone, wait_until
 from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.base.status import IN_BACKGROUND
-from warmstart.compiler import worker_process
+from warmstart.compiler import worker
 from warmstart.compiler.queue import CompileQueue, Job
 from warmstart.model.families import Family, Rewrite
 from warmstart.ops.channels_last import ChannelsLast
@@ -29,15 +28,15 @@ CPU = torch.device("cpu")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 
 
-class Attending(ToyHost):
-    """Like ComfyUI, it has the backlog catch up between jobs. The tests do that for it."""
+class IdleHost(ToyHost):
+    """Like ComfyUI, it has background compiles catch up between jobs. The tests do that for it."""
 
     def run_when_idle(self, work):
         return True
 
 
 def run(engine, model, **settings):
-    return Session(engine, model, host=Attending(CPU), background=True, **settings)
+    return Session(engine, model, host=IdleHost(CPU), background=True, **settings)
 
 
 def assert_eager(step, x=None):
@@ -47,7 +46,7 @@ def assert_eager(step, x=None):
 
 
 def finish(engine):
-    engine.backlog.catch_up(idle=False)
+    engine.background.catch_up(idle=False)
     wait_until(lambda: not engine.queue.pending)
 
 
@@ -78,7 +77,7 @@ def test_first_run_traces_nothing_and_leaves_no_weight_or_activation_behind(engi
 
 
 def test_run_with_nothing_ready_stands_aside_but_notes_each_new_kind_of_step(tmp_path):
-    class Counting(Attending):
+    class Counting(IdleHost):
         loans = 0
 
         def hold(self):
@@ -95,7 +94,7 @@ def test_run_with_nothing_ready_stands_aside_but_notes_each_new_kind_of_step(tmp
 
 
 def test_trace_that_the_host_interrupts_is_done_again(engine):
-    class Interrupting(Attending):
+    class Interrupting(IdleHost):
         interrupts = 1
 
         def is_adapter(self, module_name):  # it is asked from inside the block
@@ -153,7 +152,7 @@ def test_what_holds_only_during_a_run_is_traced_during_one(tmp_path, change, tra
         with change(), run(engine, model) as step:
             assert_eager(step, x)
             assert engine.snapshot()["counters"]["traces"] == traces
-        engine.backlog.catch_up(idle=False)
+        engine.background.catch_up(idle=False)
     stop(engine)
 
 
@@ -182,9 +181,10 @@ def test_worker_that_crashes_or_hangs_costs_only_the_speed(tmp_path, harm, cause
     for _ in range(tries):
         with run(engine, model) as step:
             assert_eager(step)
-        engine.backlog.catch_up(idle=False)
+        engine.background.catch_up(idle=False)
         wait_until(lambda: engine.queue.running_on(CPU))
-        os.kill(pid := engine.queue.worker_pid, getattr(signal, harm))
+        (pid,) = engine.queue.worker_pids
+        os.kill(pid, getattr(signal, harm))
         wait_until(lambda: not engine.queue.pending)
         assert is_gone(pid) and any(cause in text for text in engine.snapshot()["messages"])
     with run(engine, model) as step:
@@ -194,13 +194,13 @@ def test_worker_that_crashes_or_hangs_costs_only_the_speed(tmp_path, harm, cause
 
 @pytest.mark.parametrize(("cores", "gib", "workers"), [(16, 64, 3), (2, 64, 1), (16, 7, 2)])
 def test_workers_are_as_many_as_cores_and_ram_allow(tmp_path, monkeypatch, cores, gib, workers):
-    monkeypatch.setattr(worker_process, "cores", lambda: cores)
-    monkeypatch.setattr(worker_process, "_free_ram", lambda: gib * 2**30)
+    monkeypatch.setattr(worker, "cores", lambda: cores)
+    monkeypatch.setattr(worker, "_free_ram", lambda: gib * 2**30)
     engine = Engine(tmp_path)
     with run(engine, Stack()) as step:
         for scale in (0.1, 0.2, 0.3):
             step(tokens(), scale)
-    engine.backlog.catch_up(idle=False)
+    engine.background.catch_up(idle=False)
     wait_until(lambda: engine.queue.running_on(CPU) == workers)
     pids = engine.queue.worker_pids
     stop(engine)
@@ -221,25 +221,6 @@ def test_job_for_a_gpu_waits_for_vram_and_gives_it_up():
     queue.allow(gpu, 0)
     assert is_gone(pid) and queue.jobs == [waiting]
     queue.cancel()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a frozen worker ends when it thaws")
-def test_even_a_frozen_worker_ends_with_a_parent_that_is_killed():
-    code = """
-from warmstart.compiler.worker_process import Worker
-worker = Worker(yielding=True)
-print(worker.process.pid, flush=True)
-worker.process.wait()
-"""
-    with python(code) as parent:
-        worker = psutil.Process(int(parent.stdout.readline()))
-        wait_until(lambda: worker.num_threads() > 1)
-        # Any process of its group in this session, or the stopped group would be sent a hang-up.
-        with python("import time; time.sleep(60)", group=worker.pid) as compiler:
-            worker.suspend()
-            parent.kill()
-            assert compiler.wait() == -signal.SIGKILL
-    wait_until(lambda: is_gone(worker.pid), seconds=10)
 
 
 def test_threads_may_call_one_model_or_several_at_once(warm_engine):

@@ -148,7 +148,7 @@ def test_trace_is_the_one_that_torch_would_make():
 
     ours = nodes(lambda symbols, inputs: symbols.trace(function, inputs, forms))
     assert ours == nodes(lambda _, inputs: make_fx(function, forms, "symbolic")(*inputs))
-    assert "op:aten.exp.default" in [node["target"] for node in ours[0]]
+    assert "torch:ops.aten.exp.default" in [node["target"] for node in ours[0]]
 
 
 def test_block_that_calls_torch_compile_runs_as_it_is(engine, monkeypatch):
@@ -181,7 +181,7 @@ def fail_once(monkeypatch, owner, name, error):
 @pytest.mark.parametrize("error", [MemoryError(), SystemExit("enough")])
 def test_sampler_goes_on_with_the_reason_if_the_queues_thread_fails(tmp_path, monkeypatch, error):
     engine = Engine(tmp_path)
-    fail_once(monkeypatch, engine.queue, "_keep_idle_workers", error)
+    fail_once(monkeypatch, engine.queue, "_adjust_idle_workers", error)
     with Session(engine, Stack()) as step:
         assert torch.equal(step(tokens()), step.model(tokens()))
     assert "the compile queue stopped" in str(engine.snapshot())
@@ -189,7 +189,7 @@ def test_sampler_goes_on_with_the_reason_if_the_queues_thread_fails(tmp_path, mo
 
 
 def test_next_run_compiles_after_the_queues_thread_has_failed(engine, monkeypatch):
-    fail_once(monkeypatch, queue.Worker, "give", SystemExit())
+    fail_once(monkeypatch, queue.Worker, "start", SystemExit())
     for compiled_calls in (0, 2):
         with Session(engine, Stack()) as step:
             assert_close(step(tokens()), step.model(tokens()))
@@ -201,7 +201,7 @@ def test_job_ends_with_the_reason_if_no_thread_can_be_started(monkeypatch):
     fail_once(monkeypatch, threading.Thread, "start", RuntimeError("can't start new thread"))
     queue.submit(jobs[0])
     assert "can't start new thread" in str(jobs[0].failure)
-    assert jobs[0].failure.passing
+    assert jobs[0].failure.retryable
     jobs[1].cancelled = True
     queue.submit(jobs[1])
     assert "cancelled" in str(jobs[1].result.exception(timeout=60))

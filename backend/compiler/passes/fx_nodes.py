@@ -1,4 +1,7 @@
-"""Reads and edits the nodes of a traced graph. Nothing here adds a guard on a size."""
+"""Reads and edits the nodes of a traced graph.
+
+Sizes are compared as text, since comparing two symbols would add a guard.
+"""
 
 import operator
 from collections.abc import Callable
@@ -23,6 +26,14 @@ def calls(node: Any, *targets: Any) -> bool:
 def value(node: Node) -> Any:
     """The fake tensor that it gave."""
     return node.meta["val"]
+
+
+def alike(first: Node, second: Any) -> bool:
+    """Whether the second is a tensor of the first's type and shape."""
+    other = value(second) if isinstance(second, fx.Node) else None
+    if not isinstance(other, torch.Tensor):
+        return False
+    return other.dtype == value(first).dtype and str(other.shape) == str(value(first).shape)
 
 
 def read_sizes_from_inputs(graph: fx.Graph) -> None:

@@ -8,11 +8,14 @@ import torch
 
 from ..base.status import Status
 from ..host import Host
-from .queue import CompileQueue
+from .queue import CompileQueue, JobState
 
 
-class Backlog:
-    """It traces and calls CUDA, so use it on the thread that runs jobs, or while none runs."""
+class BackgroundCompiles:
+    """Use it on the thread that runs the host's jobs, or while none runs.
+
+    A trace takes seconds, and a CUDA call from another thread can void a capture.
+    """
 
     def __init__(self, queue: CompileQueue, status: Status) -> None:
         self._queue, self._status = queue, status
@@ -24,21 +27,24 @@ class Backlog:
 
     @property
     def needs_vram(self) -> bool:
-        return any(job.task is not None and not job.urgent for job in self._queue.jobs)
+        return any(job.state is JobState.TRACED and not job.urgent for job in self._queue.jobs)
 
     def catch_up(self, *, idle: bool) -> None:
         """Traces what runs have put off. `idle` means that no job runs or has been asked for."""
         jobs = self._queue.jobs
         for host in {job.host.device: job.host for job in jobs}.values():
             self.share_vram(host, idle=idle)
-        untraced = [job for job in jobs if job.prepare is not None]
+        untraced = [job for job in jobs if job.state is JobState.UNTRACED]
         for job in untraced:
             self._queue.prepare(job)
         if untraced and idle:
             import_compiler()
 
     def share_vram(self, host: Host, *, idle: bool = False) -> None:
-        """Lets as many workers use the GPU as it has VRAM to spare for."""
+        """Lets as many workers use the GPU as it has VRAM to spare for.
+
+        So a card that is full and never idle compiles nothing in the background.
+        """
         if host.device.type == "cpu":
             return
         running = self._queue.running_on(host.device)
@@ -51,6 +57,7 @@ class Backlog:
             self._status.say_once("compiling waits until VRAM is spare.", logging.INFO)
 
     def give_way(self, device: torch.device) -> None:
+        """Ends the workers that nobody waits for. Their jobs start again later."""
         self._queue.allow(device, 0)
 
 

@@ -1,4 +1,4 @@
-"""Plain functions that patterns put in a graph. The compile process traces through them."""
+"""Plain functions that patterns put in a graph. The worker traces through them."""
 
 import torch
 import torch.nn.functional as F

@@ -4,14 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from ...kernels.quantised import rounding
 from ...kernels.quantised.rounding import RowStep
 from ...ops import fp8, int8
-from . import forms, nodes
+from . import fx_nodes, replacements
+from .fx_nodes import Node, alike, aten, calls, insert, origin, replace, undisturbed, value
 from .marks import RMS_NORM
-from .nodes import Node, aten, calls, insert, origin, replace, undisturbed, value
 
 
 class _Source(NamedTuple):
@@ -30,7 +28,7 @@ def fp8_linear(linear: Node) -> None:
     x, weight, scales, bias, input_scale = linear.args
     source, dtype = _activation(x, linear), value(weight).dtype
     if source is not None and source.step is RowStep.GELU and dtype == rounding.FP8:
-        rows = insert(linear, forms.quantised_gelu, source.x, source.before, input_scale)
+        rows = insert(linear, replacements.quantised_gelu, source.x, source.before, input_scale)
     else:
         same = (u for u in x.users if calls(u, fp8.rounded) and u.args[1:] == (input_scale, dtype))
         known = next((user for user in same if undisturbed(user, linear)), None)
@@ -63,27 +61,20 @@ def int8_linear(first: Node, *, fold: bool) -> None:
 def out_of_place(product: Node) -> None:
     """SwiGLU often multiplies in place, which no pattern may move work across."""
     gate = product.args[0]
-    if calls(gate, aten.silu.default) and nodes.sole_user(gate) is product:
-        same = _alike(product, product.args[1])
+    if calls(gate, aten.silu.default) and fx_nodes.sole_user(gate) is product:
+        same = alike(product, product.args[1])
         product.target = aten.mul.Tensor if same else product.target
 
 
-def _alike(first: Node, second: Any) -> bool:
-    other = value(second) if isinstance(second, torch.fx.Node) else None
-    if not isinstance(other, torch.Tensor):
-        return False
-    return other.dtype == value(first).dtype and str(other.shape) == str(value(first).shape)
-
-
 def _activation(x: Node, linear: Node) -> _Source | None:
-    *before, last = nodes.last_joined(x) or [x]
+    *before, last = fx_nodes.last_joined(x) or [x]
     last, swapped = origin(last)
     found, start = None, last
-    if nodes.is_gelu(last, "tanh"):
+    if fx_nodes.is_gelu(last, "tanh"):
         found = _Source(last.args[0], RowStep.GELU)
     elif calls(last, aten.mul.Tensor):
         for gate, factor in (last.args, last.args[::-1]):
-            if calls(gate, aten.silu.default) and _alike(gate, factor):
+            if calls(gate, aten.silu.default) and alike(gate, factor):
                 found, start = _Source(gate.args[0], RowStep.SWIGLU, factor), gate
     if found is None or swapped or not undisturbed(start, linear):
         return None
@@ -113,9 +104,9 @@ def _norm(x: Node, linear: Node) -> _Source | None:
         (given, _, gain, shift, eps), kind = node.args, RowStep.LAYER_NORM
     else:
         return None
-    if not _alike(x, given) or not undisturbed(node, linear):
+    if not alike(x, given) or not undisturbed(node, linear):
         return None
-    both = insert(linear, forms.gain_and_shift, given, [[gain, shift], *steps])
+    both = insert(linear, replacements.gain_and_shift, given, [[gain, shift], *steps])
     gain, shift = (insert(linear, operator.getitem, both, index) for index in (0, 1))
     return _Source(given, kind, gain=gain, shift=shift, eps=eps)
 
@@ -128,7 +119,7 @@ def _affine(node: Node, is_vector: Callable[[Any], bool]) -> tuple[Node, Node, N
         return None
     *shift, first, second = node.args
     for tokens, vector in ((first, second), (second, first)):
-        if _alike(node, tokens) and all(map(is_vector, [vector, *shift])):
+        if alike(node, tokens) and all(map(is_vector, [vector, *shift])):
             if calls(node, aten.add.Tensor):
                 return tokens, None, vector
             return tokens, vector, shift[0] if shift else None
