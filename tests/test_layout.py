@@ -24,7 +24,7 @@ def imports(text):
 
 
 def test_backend_imports_only_torch_triton_and_itself():
-    allowed = {*sys.stdlib_module_names, "torch", "triton", "warmstart"}
+    allowed = {*sys.stdlib_module_names, "psutil", "torch", "triton", "warmstart"}
     for path, text in sources("backend").items():
         depth = len(path.relative_to(CHECKOUT / "backend").parts)
         own = OWN_IMPORTS.get(path.parent.name, set())
