@@ -27,6 +27,6 @@ def _import() -> None:
 
     with suppress(OSError):
         if prune.entries(Store(store_folder())):
-            from warmstart.compiler.backlog import import_compiler
+            from warmstart.compiler.background import import_compiler
 
             import_compiler()

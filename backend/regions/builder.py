@@ -61,13 +61,13 @@ class Builder:
         def prepare() -> dict[str, Any]:
             if classes.changed() or precision.flags() != flags:
                 self._only_in_step.add(kind)
-                raise CompileFailed("its code or settings changed after the run", passing=True)
+                raise CompileFailed("its code or settings changed after the run", retryable=True)
             return self._trace(source, variant, manifest)
 
         note = partial(self._status.note_compile, request.label, request.cause, model=run.model)
         finish = partial(self._finish, variant, request.key(), kind, note)
         job = variant.job = Job(request.host, prepare, finish)
-        job.may_crash = self._attempts[kind] < _MAX_CRASHES
+        job.retry_after_crash = self._attempts[kind] < _MAX_CRASHES
         job.result.add_done_callback(partial(self._tell, job, request.label))
         self._queue.submit(job)
         if run.background and kind in self._only_in_step:
@@ -107,7 +107,7 @@ class Builder:
             "mutated": traced.mutated,
             "output": traced.output,
         }
-        return traced.job | {"kernel_folder": str(self._store.kernel_folder)}
+        return traced.task | {"kernel_folder": str(self._store.kernel_folder)}
 
     def _finish(
         self, variant: Variant, key: str, kind: Hashable, note: Callable[[float], None],

@@ -126,7 +126,7 @@ class Regions:
             raise
         variant.job = None
         if (failure := job.failure) is not None:
-            passing = isinstance(failure, CompileFailed) and failure.passing
+            passing = isinstance(failure, CompileFailed) and failure.retryable
             variant.fail(summary(failure), retry=variant.retry or passing)
             return
         manifest, code, entry = job.result.result()

@@ -37,7 +37,7 @@ class Variant:
     @property
     def is_worth_retrying(self) -> bool:
         failure = self.job and self.job.failure
-        return self.retry or (isinstance(failure, CompileFailed) and failure.passing)
+        return self.retry or (isinstance(failure, CompileFailed) and failure.retryable)
 
     def fail(self, reason: str, *, retry: bool = False) -> None:
         self.code, self.problem, self.retry = None, reason, retry

@@ -66,7 +66,7 @@ class WeightBindings:
         """Gives up all optional memory on the device, for the rest of the run."""
         self._engine.status.say_once("VRAM ran out, so the run goes on without graphs and copies.")
         self.low_memory = True
-        self._engine.backlog.give_way(self._host.device)
+        self._engine.background.give_way(self._host.device)
         self._engine.release_all(self._host.device)
 
     def end(self, plan: Plan | None) -> None:

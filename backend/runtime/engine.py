@@ -13,7 +13,7 @@ from torch import nn
 from .. import __version__, kernels
 from ..base.errors import Unsupported
 from ..base.status import ModelReport, Status
-from ..compiler.backlog import Backlog
+from ..compiler.background import BackgroundCompiles
 from ..compiler.kernel_builds import KernelBuilds, Norms
 from ..compiler.queue import CompileQueue
 from ..graphs.blocks import BlockGraphs
@@ -75,7 +75,7 @@ class Engine:
         self.queue = queue or CompileQueue()
         self.regions = Regions(self.store, self.queue, self.status)
         self.kernel_builds = KernelBuilds(self.store, self.queue)
-        self.backlog = Backlog(self.queue, self.status)
+        self.background = BackgroundCompiles(self.queue, self.status)
         self.caches = Caches(self.store, self.regions.loader)
         self.attention = AttentionTuner(self.store, self.kernels)
         self.int8 = Int8Tuner(self.store, self.kernels)

@@ -95,27 +95,29 @@ class Run:
         plan, self._plan = self._plan, None
         self._engine.queue.rest()
         self._engine.turn(self._host.device).soon(partial(self._loan.end, plan))
-        if (backlog := self._engine.backlog).pending and not self._host.jobs.run_when_idle(backlog):
-            backlog.catch_up(idle=True)
+        if (background := self._engine.background).pending and not self._host.jobs.run_when_idle(
+            background
+        ):
+            background.catch_up(idle=True)
         return plan
 
     def _step_and_catch_up(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        backlog, host, loan = self._engine.backlog, self._host, self._loan
-        if backlog.needs_vram and not loan.low_memory:
-            backlog.share_vram(host)
+        background, host, loan = self._engine.background, self._host, self._loan
+        if background.needs_vram and not loan.low_memory:
+            background.share_vram(host)
         if self._scope.background and (self._all_eager or self._last_counts is not None):
             result = self._step_aside_or_in(forward, args, kwargs)
         else:
             result = self._planned_step(forward, args, kwargs)
         is_long = time.monotonic() - self._started > _LONG_RUN
         if (
-            backlog.pending
-            and (not host.jobs.run_when_idle(backlog) or is_long)
+            background.pending
+            and (not host.jobs.run_when_idle(background) or is_long)
             and not loan.low_memory
         ):
-            backlog.catch_up(idle=False)
+            background.catch_up(idle=False)
         return result
 
     def _step_aside_or_in(

@@ -47,7 +47,7 @@ def test_broken_compiler_costs_only_the_speed(tmp_path, monkeypatch):
 def test_killed_compile_process_costs_only_the_speed(tmp_path):
     class Killing(ToyHost):
         def check_cancelled(self):
-            if pid := engine.queue.worker_pid:
+            for pid in engine.queue.worker_pids:
                 psutil.Process(pid).kill()
 
     engine = Engine(tmp_path)
@@ -58,7 +58,7 @@ def test_killed_compile_process_costs_only_the_speed(tmp_path):
 def test_cancel_ends_the_compile_process_and_the_next_run_compiles(tmp_path):
     class Cancelling(ToyHost):
         def check_cancelled(self):
-            if pid := engine.queue.worker_pid:
+            for pid in engine.queue.worker_pids:
                 workers.append(psutil.Process(pid))
                 raise Cancelled
 
@@ -70,7 +70,7 @@ def test_cancel_ends_the_compile_process_and_the_next_run_compiles(tmp_path):
     with Session(engine, Stack()) as step:
         step(tokens())
     assert (step.counted["compiles"], step.counted["compiled_calls"]) == (1, 2)
-    wait_until(lambda: engine.queue.worker_pid is None)
+    wait_until(lambda: not engine.queue.worker_pids)
 
 
 def test_cancelling_all_compiles_lets_a_waiting_run_go_on_uncompiled(tmp_path):
