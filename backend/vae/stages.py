@@ -4,19 +4,68 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from math import ceil, prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
-
-from .features import Features, Norm, Shape
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from .operations import Operations
-    from .video import VideoOperations
+    from .image_ops import ImageOps
+    from .video_ops import VideoOps
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+class Shape(NamedTuple):
+    items: int  # the images of a batch, or the frames of one video
+    rows: int
+    columns: int
+    channels: int
+
+    @property
+    def size(self) -> int:
+        return self.items * self.rows * self.columns * self.channels
+
+
+@dataclass
+class Features:
+    """What passes from one stage to the next, which may overwrite it."""
+
+    tensor: Tensor  # contiguous, of a `Shape`
+    #: In fp32, and still to be added. Most stages take it in without a pass of its own.
+    bias: Tensor | None = None
+    moments: Tensor | None = None  # of `tensor`, if the sum that made it gathered them
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(*self.tensor.shape)
+
+    def take(self) -> Tensor:
+        """Lets go of the tensor, so that no caller keeps it in memory."""
+        tensor, self.tensor = self.tensor, _NOTHING
+        return tensor
+
+    def with_bias(self) -> Tensor:
+        if self.bias is not None:
+            self.tensor += self.bias
+            self.bias = self.moments = None
+        return self.tensor
+
+
+class Norm(NamedTuple):
+    """With `groups`, GroupNorm. Without, an RMS norm of each pixel."""
+
+    layer: nn.Module
+    weights: tuple[str, ...] = ("weight", "bias")
+    groups: int | None = None
+    eps: float = 0.0
 
 
 class Stage:
+    """One layer, or a few that run together."""
+
+    kept_frames = 0  # see `history`
+
     @property
     def scale(self) -> Fraction:
         """Output rows for each input row."""
@@ -49,10 +98,10 @@ class Stage:
 
     def history(self, frame: Shape) -> int:
         """The elements that it keeps of a video's frames, for those that follow."""
-        return 0
+        return self.kept_frames * frame.size
 
     def forward(self, ops: Any, x: Features) -> Features:
-        """`ops` are `VideoOperations` for the stages that only videos have."""
+        """`ops` are `VideoOps` for the stages that only videos have."""
         raise NotImplementedError
 
 
@@ -66,6 +115,7 @@ class Convolution(Stage):
 
     layer: Any
     norm: Norm | None = None
+    kept_frames = 3
 
     @property
     def reach(self) -> int:
@@ -74,10 +124,7 @@ class Convolution(Stage):
     def channels(self, given: int) -> int:
         return int(self.layer.out_channels)
 
-    def history(self, frame: Shape) -> int:
-        return 3 * frame.size
-
-    def forward(self, ops: "Operations", x: Features) -> Features:
+    def forward(self, ops: "ImageOps", x: Features) -> Features:
         return ops.convolve(self.layer, x, self.norm)
 
 
@@ -103,7 +150,7 @@ class Residual(Stage):
     def history(self, frame: Shape) -> int:
         return 3 * (frame.size + self.shape(frame).size)
 
-    def forward(self, ops: "Operations", x: Features) -> Features:
+    def forward(self, ops: "ImageOps", x: Features) -> Features:
         # The shortcut goes first, so that the norm can overwrite the wider input.
         skip = x if self.shortcut is None else ops.project(self.shortcut, x)
         h = ops.convolve(self.first, x, self.first_norm, keep=skip is x)
@@ -118,15 +165,12 @@ class Attention(Stage):
     norm: Norm
     projections: tuple[Any, ...]  # for queries, keys and values, or one for all three
     out: Any
-
-    @property
-    def reach(self) -> None:
-        return None
+    reach = None
 
     def footprint(self, given: Shape) -> int:
         return 6 * given.size  # the scores take what is left
 
-    def forward(self, ops: "Operations", x: Features) -> Features:
+    def forward(self, ops: "ImageOps", x: Features) -> Features:
         h = ops.attend(self.projections, ops.normalise(self.norm, x))
         return ops.add(ops.project(self.out, Features(h)), x)
 
@@ -136,19 +180,13 @@ class Upsample(Stage):
     """Doubles each pixel both ways, and then convolves."""
 
     layer: Any
-
-    @property
-    def scale(self) -> Fraction:
-        return Fraction(2)
-
-    @property
-    def reach(self) -> int:
-        return 1
+    scale = Fraction(2)
+    reach = 1
 
     def channels(self, given: int) -> int:
         return int(self.layer.out_channels)
 
-    def forward(self, ops: "Operations", x: Features) -> Features:
+    def forward(self, ops: "ImageOps", x: Features) -> Features:
         return ops.upsample(self.layer, x)
 
 
@@ -157,16 +195,10 @@ class Downsample(Stage):
     """Adds a row and a column of zeros at the far edges, and convolves with a stride of 2."""
 
     layer: Any
+    scale = Fraction(1, 2)
+    reach = 1
 
-    @property
-    def scale(self) -> Fraction:
-        return Fraction(1, 2)
-
-    @property
-    def reach(self) -> int:
-        return 1
-
-    def forward(self, ops: "Operations", x: Features) -> Features:
+    def forward(self, ops: "ImageOps", x: Features) -> Features:
         return ops.downsample(self.layer, x)
 
 
@@ -175,18 +207,13 @@ class SpreadFrames(Stage):
     """Makes two frames of each but the first, from the two halves of a convolution's channels."""
 
     layer: Any
+    time_scale = Fraction(2)
+    kept_frames = 5
 
-    @property
-    def time_scale(self) -> Fraction:
-        return Fraction(2)
-
-    def history(self, frame: Shape) -> int:
-        return 5 * frame.size
-
-    def forward(self, ops: "VideoOperations", x: Features) -> Features:
+    def forward(self, ops: "VideoOps", x: Features) -> Features:
         if ops.first_frame:
             return x
-        halves = ops.convolve(self.layer, x).settled().unflatten(3, (2, -1))
+        halves = ops.convolve(self.layer, x).with_bias().unflatten(3, (2, -1))
         return Features(halves.movedim(3, 1).flatten(0, 1).contiguous())
 
 
@@ -195,15 +222,10 @@ class MergeFrames(Stage):
     """Makes one frame of each pair after the first frame, by a convolution with a stride of 2."""
 
     layer: Any
+    time_scale = Fraction(1, 2)
+    kept_frames = 3
 
-    @property
-    def time_scale(self) -> Fraction:
-        return Fraction(1, 2)
-
-    def history(self, frame: Shape) -> int:
-        return 3 * frame.size
-
-    def forward(self, ops: "VideoOperations", x: Features) -> Features:
+    def forward(self, ops: "VideoOps", x: Features) -> Features:
         return ops.convolve_every_second(self.layer, x)
 
 
@@ -231,24 +253,23 @@ class Bypassed(Stage):
         return shapes(self.stages, Shape(1, 2, 2, given))[-1].channels
 
     def footprint(self, given: Shape) -> int:
-        inner = zip(self.stages, shapes(self.stages, given), strict=False)
+        inner = with_inputs(self.stages, given)
         most = max(3 * self.shape(given).size, *(stage.footprint(s) for stage, s in inner))
         return given.size + most
 
     def history(self, frame: Shape) -> int:
-        inner = zip(self.stages, shapes(self.stages, frame), strict=False)
-        kept = sum(stage.history(shape) for stage, shape in inner)
+        kept = sum(stage.history(shape) for stage, shape in with_inputs(self.stages, frame))
         return kept + frame.size + 3 * self.shape(frame).size  # a pair of frames comes or goes
 
-    def forward(self, ops: "VideoOperations", x: Features) -> Features:
-        given = x.settled()  # no stage of a video overwrites what is settled
+    def forward(self, ops: "VideoOps", x: Features) -> Features:
+        given = x.with_bias()  # no stage of a video overwrites features that have their bias
         for stage in self.stages:
             x = stage.forward(ops, x)
         if not len(x.tensor):
-            ops.waiting[self.bypass] = given
+            ops.unpaired[self.bypass] = given
             return x
-        if self.bypass in ops.waiting:
-            given = torch.cat([ops.waiting.pop(self.bypass), given])
+        if self.bypass in ops.unpaired:
+            given = torch.cat([ops.unpaired.pop(self.bypass), given])
         around = self.bypass(given[None].movedim(4, 1), ops.first_frame)[0].movedim(0, 3)
         return ops.add(x, Features(around.contiguous()))
 
@@ -259,6 +280,10 @@ def shapes(stages: Sequence[Stage], given: Shape) -> list[Shape]:
     for stage in stages:
         found.append(stage.shape(found[-1]))
     return found
+
+
+def with_inputs(stages: Sequence[Stage], given: Shape) -> list[tuple[Stage, Shape]]:
+    return list(zip(stages, shapes(stages, given), strict=False))
 
 
 def total_scale(stages: Sequence[Stage]) -> Fraction:

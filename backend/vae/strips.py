@@ -3,6 +3,7 @@
 A strip brings a margin of rows, which its convolutions spoil and which is cut off afterwards. Each
 GroupNorm needs the whole image's moments, so the strips first run up to it, only to gather those.
 A feature map is kept whole wherever it fits, and all passes after it start from there.
+Whether an image runs in strips depends on free memory, and so do its last bits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.reference import pooled
-from .features import Features, Norm, Shape
-from .operations import Operations
-from .stages import Stage, margin, shapes, total_scale
+from .image_ops import ImageOps
+from .stages import Features, Norm, Shape, Stage, margin, shapes, total_scale
 
 _WHOLE_SHARE = 0.7  # of the room, for the two maps that a run of strips reads and writes
 _STRIP_SHARE = 0.6  # of the rest; strips of several heights leave gaps in an allocator
@@ -23,12 +23,12 @@ SLOW_MAP = 2**31
 _FEWEST_ROWS = 8  # of a strip's own
 
 
-class _Unknown(Exception):
+class _MomentsPending(Exception):
     """A strip has reached a norm whose moments are still being gathered."""
 
 
 class Strips:
-    def __init__(self, ops: Operations, room: int) -> None:
+    def __init__(self, ops: ImageOps, room: int) -> None:
         """`room` is in elements."""
         self.count = 0  # the most strips that any map was cut into
         self._ops, self._room = ops, room
@@ -46,7 +46,7 @@ class Strips:
                 length = self._until_a_map_fits(stages, x.shape)
                 x = self._in_strips(stages[:length], x)
             stages = stages[length:]
-            self._ops.weights.forget()
+            self._ops.weights.drop_packed()
         return x
 
     def _fitting_whole(self, stages: Sequence[Stage], given: Shape) -> int:
@@ -54,7 +54,7 @@ class Strips:
         outputs, length = shapes(stages, given)[1:], int(stages[0].reach is None)
         for end, out in enumerate(outputs, 1):
             too_large = self._ops.largest_map(stages[:end], given) >= SLOW_MAP
-            if too_large or self._ops.elements(stages[:end], given) > self._room:
+            if too_large or self._ops.peak_elements(stages[:end], given) > self._room:
                 break
             # What is left must have room to go on from there.
             if end == len(stages) or out.size <= _WHOLE_SHARE * self._room / 2:
@@ -85,7 +85,7 @@ class Strips:
                     del strip
                     try:
                         finished = self._ops.run(stages, features)
-                    except _Unknown:
+                    except _MomentsPending:
                         features.take()
                         continue
                     start, stop, top = (int(row * scale) for row in (first, last, above))
@@ -104,7 +104,7 @@ class Strips:
         unit = total_scale(stages).denominator  # a strip must start on a row that a stride hits
         extra = ceil(margin(stages) / unit) * unit
         share = min(
-            room / self._ops.elements(stages, given),
+            room / self._ops.peak_elements(stages, given),
             SLOW_MAP / 2 / self._ops.largest_map(stages, given),
         )
         fitting = int(given.rows * share) - 2 * extra
@@ -120,7 +120,7 @@ class Strips:
         own = x.tensor[:, self._own[x.shape.rows]]
         moments = self._ops.kernels.gather_moments(own.flatten(1, 2))
         self._gathered.setdefault(norm, []).append(moments)
-        raise _Unknown
+        raise _MomentsPending
 
 
 def _own_rows(stages: Sequence[Stage], strip: Shape, first: int, last: int) -> dict[int, slice]:

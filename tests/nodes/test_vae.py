@@ -17,10 +17,10 @@ from support.workflows import error
 from warmstart import kernels
 from warmstart.host import Host
 from warmstart.host.weights import Slot
-from warmstart.vae import coder as coders
-from warmstart.vae import first_use, rounding, strips
-from warmstart.vae.features import Features
-from warmstart.vae.operations import Operations
+from warmstart.vae import checks, strips
+from warmstart.vae import network as networks
+from warmstart.vae.image_ops import ImageOps
+from warmstart.vae.stages import Features
 from warmstart.vae.weights import borrowed
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -55,26 +55,26 @@ def noise(*shape):
     return values + torch.linspace(-1, 1, shape[-2])[:, None]
 
 
-def run(coder, x, room):
+def run(network, x, room):
     slots = [
-        Slot(m, name) for m in coder.part.modules() for name, _ in m.named_parameters("", False)
+        Slot(m, name) for m in network.part.modules() for name, _ in m.named_parameters("", False)
     ]
     with borrowed(Host(CPU), slots, x.dtype) as weights:
-        return coder.run(coder.operations(kernels.load(CPU), Host(CPU), weights), x, room)
+        return network.run(network.operations(kernels.load(CPU), Host(CPU), weights), x, room)
 
 
 @pytest.mark.parametrize("seed", range(18))
 def test_any_size_in_any_room_gives_eagers_result(seed):
     chance, family, decodes = random.Random(seed), list(MODELS)[seed % 3], seed % 2 == 0
-    coder = vae_families.read(seeded(MODELS[family]()), decodes=decodes)
+    network = vae_families.read(seeded(MODELS[family]()), decodes=decodes)
     sides = [chance.randint(20, 30), chance.randint(1, 3)]
     if not decodes:  # Wan 2.2 takes only whole latent pixels
-        sides = [s * coder.factor + chance.randrange(8) * (family != "wan22") for s in sides]
-    frames = [[1, 2, 5 if decodes else 14][seed // 6]] if coder.video else []
-    x = noise(chance.randint(1, 2), coder.channels, *frames, *sides)
-    before, expected = x.clone(), getattr(coder.part, coder.method)(x)
+        sides = [s * network.factor + chance.randrange(8) * (family != "wan22") for s in sides]
+    frames = [[1, 2, 5 if decodes else 14][seed // 6]] if network.video else []
+    x = noise(chance.randint(1, 2), network.channels, *frames, *sides)
+    before, expected = x.clone(), getattr(network.part, network.method)(x)
     for share in (9, chance.uniform(0.2, 0.7)):
-        result, count = run(coder, x, int(share * coder.elements(x.shape)))
+        result, count = run(network, x, int(share * network.peak_elements(x.shape)))
         assert result.shape == expected.shape and (count > 1) == (share < 1)
         assert (result - expected).abs().max() < 1e-3 * expected.std()
     assert torch.equal(x, before)
@@ -83,10 +83,10 @@ def test_any_size_in_any_room_gives_eagers_result(seed):
 @pytest.mark.parametrize(("family", "frames"), [("image", []), ("wan", [2])])
 def test_no_convolution_gets_a_map_that_cudnn_is_slow_on(monkeypatch, family, frames):
     model = wan.WanVAE(**VIDEO | {"dim": 16}) if frames else MODELS[family]()
-    coder = vae_families.read(seeded(model), decodes=True)
-    x, sizes = noise(2, coder.channels, *frames, 24, 2), []
+    network = vae_families.read(seeded(model), decodes=True)
+    x, sizes = noise(2, network.channels, *frames, 24, 2), []
     limit = 24 * 2 * 64 * (64 if family == "image" else 48)  # that of the largest map
-    for module in (strips, coders):
+    for module in (strips, networks):
         monkeypatch.setattr(module, "SLOW_MAP", limit)
 
     class Watching(torch.overrides.TorchFunctionMode):
@@ -97,9 +97,9 @@ def test_no_convolution_gets_a_map_that_cudnn_is_slow_on(monkeypatch, family, fr
             return result
 
     with Watching():
-        outcome = run(coder, x, 2**50)
+        outcome = run(network, x, 2**50)
     assert outcome.strips > 1 and max(sizes) < limit
-    assert error(outcome.result, getattr(coder.part, coder.method)(x)) < 1e-5
+    assert error(outcome.result, getattr(network.part, network.method)(x)) < 1e-5
 
 
 def loaded(model, dtype=None):
@@ -193,7 +193,7 @@ def as_our_own(function):
 
 
 def test_wrong_result_is_noticed_before_it_is_used(vae, engine, monkeypatch):
-    monkeypatch.setattr(Operations, "add", as_our_own(lambda self, x, skip: skip))
+    monkeypatch.setattr(ImageOps, "add", as_our_own(lambda self, x, skip: skip))
     latent = noise(1, 4, 4, 4)
     assert torch.equal(fast(vae).decode(latent), vae.decode(latent))
     assert "differed from eager's" in reason(engine)
@@ -215,35 +215,25 @@ def test_magnified_rounding_is_not_taken_for_a_wrong_result(touchy, engine):
 
 
 def test_magnified_rounding_does_not_hide_a_wrong_result(touchy, engine, monkeypatch):
-    upsample = Operations.upsample
+    upsample = ImageOps.upsample
     monkeypatch.setattr(
-        Operations,
+        ImageOps,
         "upsample",
-        as_our_own(lambda ops, layer, x: upsample(ops, layer, Features(x.settled().flip(2)))),
+        as_our_own(lambda ops, layer, x: upsample(ops, layer, Features(x.with_bias().flip(2)))),
     )
     latent = noise(1, 4, 4, 4)
     assert torch.equal(fast(touchy).decode(latent), touchy.decode(latent))
     assert "differed from eager's" in reason(engine)
 
 
-def test_small_fault_everywhere_is_not_hidden_by_large_rounding_in_one_place():
-    def eager(x):
-        return x + (x.dtype != torch.float64) * (1e-3 + 9 * (x == x.max()))
-
-    probes = [noise(1, 4, 6, 6)]
-    assert rounding.explains(lambda x: eager(x) + 5e-4, eager, probes)
-    assert not rounding.explains(lambda x: eager(x) + 5e-2, eager, probes)
-    assert not rounding.explains(lambda x: eager(x) * torch.nan, eager, probes)
-
-
 @pytest.mark.parametrize("family", MODELS)
 @pytest.mark.parametrize("decodes", [False, True])
 def test_exact_result_is_that_of_the_model_in_fp64(family, decodes):
     model = seeded(MODELS[family]()).bfloat16()
-    coder = vae_families.read(model, decodes=decodes)
-    sizes = [2 if decodes else 5] * coder.video + [2 if decodes else 2 * coder.factor] * 2
-    x, method = noise(1, coder.channels, *sizes).bfloat16(), getattr(coder.part, coder.method)
-    result = rounding.exact(method, x)
+    network = vae_families.read(model, decodes=decodes)
+    sizes = [2 if decodes else 5] * network.video + [2 if decodes else 2 * network.factor] * 2
+    x, method = noise(1, network.channels, *sizes).bfloat16(), getattr(network.part, network.method)
+    result = checks.in_fp64(method, x)
     assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
     model.double()
     assert result.dtype == torch.float64 and torch.allclose(result, method(x.double()), atol=1e-10)
@@ -257,7 +247,7 @@ def test_the_faster_way_is_kept_and_only_a_win_is_stored(vae, engine, monkeypatc
         timed.append(path)
         return seconds[path.__name__ == "forward"]
 
-    monkeypatch.setattr(first_use, "_seconds", clock)
+    monkeypatch.setattr(checks, "_seconds", clock)
     ours, wins = fast(vae, measure=True), seconds[0] < seconds[1]
     for side in (4, 5):
         latent = noise(1, 4, side, side)
@@ -272,7 +262,7 @@ def test_the_faster_way_is_kept_and_only_a_win_is_stored(vae, engine, monkeypatc
 def test_running_out_of_memory_leads_to_strips_and_then_to_eager(
     vae, engine, monkeypatch, rows, in_strips
 ):
-    ours, latent, add = fast(vae), noise(1, 4, 24, 2), Operations.add
+    ours, latent, add = fast(vae), noise(1, 4, 24, 2), ImageOps.add
     ours.decode(latent)
 
     lost = []
@@ -284,7 +274,7 @@ def test_running_out_of_memory_leads_to_strips_and_then_to_eager(
             torch.empty(2**50)
         return add(self, x, skip)
 
-    monkeypatch.setattr(Operations, "add", add_in_little_memory)
+    monkeypatch.setattr(ImageOps, "add", add_in_little_memory)
     assert error(ours.decode(latent), vae.decode(latent)) < 1e-5
     assert counters(engine)["vae_strips"] > 1 if in_strips else "out of memory" in reason(engine)
 

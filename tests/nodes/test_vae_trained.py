@@ -1,4 +1,4 @@
-"""VAE Speedup on Stability AI's trained SDXL autoencoder, whose file SDXL_VAE names."""
+"""VAE Speedup on Stability AI's trained SDXL autoennetwork, whose file SDXL_VAE names."""
 
 import os
 
@@ -16,8 +16,8 @@ from support.fast_vae import counters, fast
 from support.workflows import error
 from warmstart import kernels
 from warmstart.diffusers import process
-from warmstart.vae import speedup
-from warmstart.vae.first_use import Trial
+from warmstart.vae.checks import Checks
+from warmstart.vae.network import Network
 
 SIDES = (64, 112)
 
@@ -58,25 +58,25 @@ def test_bf16_is_fast_both_ways_and_about_as_exact_as_eager(weights, photo, engi
 def test_strips_leave_no_seam(weights, photo, engine, monkeypatch):
     plain, ours = pair(weights, torch.float32)
     latent = plain.encode(photo)
-    expected, run = plain.decode(latent), speedup.Coder.run
+    expected, run = plain.decode(latent), Network.run
 
-    def in_half_the_room(coder, ops, x, room):
-        return run(coder, ops, x, coder.elements(x.shape) // 2 if x.shape[2] > 6 else room)
+    def in_half_the_room(network, ops, x, room):
+        return run(network, ops, x, network.peak_elements(x.shape) // 2 if x.shape[2] > 6 else room)
 
-    monkeypatch.setattr(speedup.Coder, "run", in_half_the_room)
+    monkeypatch.setattr(Network, "run", in_half_the_room)
     assert (ours.decode(latent) - expected).abs().max() < 0.1 / 255
     assert counters(engine)["vae_strips"] > 1
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-def test_triton_kernels_take_the_encoders_huge_values(weights, photo, engine, monkeypatch):
+def test_triton_kernels_take_the_ennetworks_huge_values(weights, photo, engine, monkeypatch):
     pytest.importorskip("triton")
     from warmstart.kernels.launch import Launcher
 
     launcher, launched, call = Launcher(), [], Launcher.__call__
     monkeypatch.setattr(Launcher, "is_new", lambda *_: False)
     monkeypatch.setattr(Launcher, "__call__", lambda *a, **k: launched.append(call(*a, **k)))
-    monkeypatch.setattr(Trial, "check", lambda _: None)  # the interpreter is slow
+    monkeypatch.setattr(Checks, "require_same_result", lambda *_: None)  # the interpreter is slow
     monkeypatch.setattr(kernels, "references", lambda: kernels.launched_by(launcher))
     (plain, ours), piece = pair(weights, torch.float32), photo[:, 32:64, 16:48]
     assert error(ours.encode(piece), plain.encode(piece)) < 1e-3
@@ -85,9 +85,11 @@ def test_triton_kernels_take_the_encoders_huge_values(weights, photo, engine, mo
 
 def test_diffusers_encodes_fast_in_bf16(weights, photo, engine, monkeypatch):
     monkeypatch.setattr(process, "_make_engine", lambda: engine)
-    monkeypatch.setattr(Trial, "race", lambda *_: None)  # on a CPU the plain VAE would win
-    vae = diffusers.AutoencoderKL(
-        down_block_types=["DownEncoderBlock2D"] * 4, up_block_types=["UpDecoderBlock2D"] * 4,
+    monkeypatch.setattr(
+        Checks, "require_faster", lambda *_: None
+    )  # on a CPU the plain VAE would win
+    vae = diffusers.AutoennetworkKL(
+        down_block_types=["DownEnnetworkBlock2D"] * 4, up_block_types=["UpDenetworkBlock2D"] * 4,
         block_out_channels=[128, 256, 512, 512], layers_per_block=2,
     )  # fmt: skip
     vae.load_state_dict(weights)

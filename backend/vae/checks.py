@@ -1,36 +1,44 @@
-"""Before a coder is trusted: does it give eager's result, and is it any faster?
+"""Before a network is trusted: does it give eager's result, and is it any faster?
 
 Both are asked of seeded noise. A flat image would not do, since its norms magnify rounding.
 """
 
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..base import turns
 from ..base.errors import Unsupported
 from ..guards.recorder import Recorder
 from ..store.store import Store
 from ..torchutil import compare, environment
-from . import rounding
-from .coder import Coder
-from .rounding import Forward
+from .network import Network
+
+Forward = Callable[[Tensor], Tensor]
 
 _CHECKED_SIDE = 6  # latent pixels
 _SEEDS = 6  # for a second look, since magnified rounding varies much from probe to probe
 # Up to 64, launches can take longer than the work. Larger images behave like the largest.
 _TIMED_SIDES = {"cuda": (16, 32, 64, 96, 128), "cpu": (8,)}
 _SLOWER = 1.1  # a tie goes to the path that needs less memory
+_ALLOWANCE = 2.0  # times eager's own error
+# What mixes weights with features and wants them of one type. None writes to an argument, so
+# the host's moving and patching of weights is left alone.
+_WIDENED = {torch.conv2d, torch.conv3d, torch.cudnn_convolution, F.linear, F.group_norm}
 
 
 @dataclass(frozen=True)
-class Trial:
-    """For inputs that are `like` one. Both questions raise `Unsupported` if the answer is no."""
+class Checks:
+    """For inputs that are `like` one. A check that fails raises `Unsupported`."""
 
-    coder: Coder
+    network: Network
     decodes: bool
     like: Tensor
     fast: Forward
@@ -47,7 +55,7 @@ class Trial:
         sides = _TIMED_SIDES[self.like.device.type]
         return max((side for side in sides if side**2 <= area), default=sides[0])
 
-    def check(self, recorder: Recorder) -> None:
+    def require_same_result(self, recorder: Recorder) -> None:
         probe = self._noise(_CHECKED_SIDE)
         eager, ours = (recorder.call(path, probe) for path in (self.eager, self.fast))
         try:
@@ -55,17 +63,17 @@ class Trial:
         except compare.Mismatch:
             alike = (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
             probes = (self._noise(_CHECKED_SIDE, seed) for seed in range(_SEEDS))
-            if alike and rounding.explains(self.fast, self.eager, probes):
+            if alike and is_only_rounding(self.fast, self.eager, probes):
                 return
             raise
         if not known:
             raise Unsupported(f"it overflows in {probe.dtype}, so its kernels cannot be checked")
 
-    def race(self, store: Store, structure_key: str) -> None:
+    def require_faster(self, store: Store, structure_key: str) -> None:
         """Only our wins are stored. A loss may be due to a busy machine, and must not last."""
         about = f"{structure_key[:16]}, {self.kind}, side {self.side}"
         question = {**environment.machine(self.like.device), "vae": about}
-        # The workers of a batch do not race: one that lost would give other bits than the rest.
+        # The workers of a batch time nothing: one that lost would give other bits than the rest.
         if turns.shared() or store.choice(question) == "kernels":
             return
         probe = self._noise(self.side)
@@ -80,18 +88,18 @@ class Trial:
 
     @property
     def _has_frames(self) -> bool:
-        return self.coder.video and self.like.shape[2] > 1
+        return self.network.video and self.like.shape[2] > 1
 
     @property
     def _unit(self) -> int:
-        return 1 if self.decodes else self.coder.factor
+        return 1 if self.decodes else self.network.factor
 
     def _noise(self, side: int, seed: int = 0) -> Tensor:
         # Enough frames for each to depend on those before it.
         count = (3 if self.decodes else 9) if self._has_frames else 1
-        sizes = [count] * self.coder.video + [side * self._unit] * 2
+        sizes = [count] * self.network.video + [side * self._unit] * 2
         generator = torch.Generator().manual_seed(seed)
-        noise = torch.randn(1, self.coder.channels, *sizes, generator=generator, device="cpu")
+        noise = torch.randn(1, self.network.channels, *sizes, generator=generator, device="cpu")
         return (noise if self.decodes else noise.tanh()).to(self.like.device, self.like.dtype)
 
 
@@ -99,3 +107,39 @@ def _seconds(path: Forward, probe: Tensor) -> float:
     started = time.perf_counter()
     path(probe).flatten()[0].item()  # waits for the device
     return time.perf_counter() - started
+
+
+def is_only_rounding(fast: Forward, eager: Forward, probes: Iterable[Tensor]) -> bool:
+    """Whether `fast` is about as near to the exact result as `eager` is.
+
+    The trained SDXL encoder has values of 400,000 that its last block cancels. In bf16, eager's own
+    result for a small image is then up to a third off, so no fixed tolerance would do.
+    """
+    ours, theirs = [], []
+    for probe in probes:
+        wanted = in_fp64(eager, probe)
+        ours.append((fast(probe) - wanted).abs().flatten())
+        theirs.append((eager(probe) - wanted).abs().flatten())
+    # Magnified rounding sits in few pixels. The median finds a small fault in all the others.
+    return all(
+        measure(torch.cat(ours)) <= _ALLOWANCE * measure(torch.cat(theirs)) < torch.inf
+        for measure in (torch.linalg.vector_norm, torch.median)
+    )
+
+
+def in_fp64(eager: Forward, x: Tensor) -> Tensor:
+    """A GPU's fp32 convolutions round as fp16 does. The weights stay as they are."""
+    with _Widening():
+        return eager(x.double())
+
+
+class _Widening(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _WIDENED:
+            args, kwargs = map(_wide, args), {name: _wide(value) for name, value in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+def _wide(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) else value

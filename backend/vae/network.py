@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import OutOfRoom
-from .features import Features, Shape
-from .operations import Operations
-from .stages import Stage
+from .image_ops import ImageOps
+from .stages import Features, Shape, Stage
 from .strips import SLOW_MAP, Strips
-from .video import VideoOperations
+from .video_ops import VideoOps
 
 _GROUP_ELEMENTS = 2**29  # images share launches up to here; one of 1024x1024 keeps any GPU busy
 
@@ -27,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Coder:
+class Network:
     """Stands in for a `method` that takes (samples, channels, [frames,] rows, columns)."""
 
     part: nn.Module
@@ -44,23 +43,23 @@ class Coder:
     _known_sizes: dict[tuple[int, ...], tuple[int, int]] = field(default_factory=dict)
 
     @property
-    def operations(self) -> type[Operations]:
-        return VideoOperations if self.video else Operations
+    def operations(self) -> type[ImageOps]:
+        return VideoOps if self.video else ImageOps
 
-    def elements(self, shape: Sequence[int]) -> int:
+    def peak_elements(self, shape: Sequence[int]) -> int:
         """The most that one sample of such an input has in memory at once, without strips."""
         return self._sizes(shape)[0]
 
     def _sizes(self, shape: Sequence[int]) -> tuple[int, int]:
-        """`elements`, and those of the largest map."""
+        """`peak_elements`, and those of the largest map."""
         if (key := (1, *shape[1:])) not in self._known_sizes:
             _, channels, *sizes = self.enter(torch.empty(key, device="meta")).shape
             frames, rows, columns = sizes if self.video else (1, *sizes)
             given, ops = (self.stages, Shape(frames, rows, columns, channels)), self.operations
-            self._known_sizes[key] = ops.elements(*given), ops.largest_map(*given)
+            self._known_sizes[key] = ops.peak_elements(*given), ops.largest_map(*given)
         return self._known_sizes[key]
 
-    def run(self, ops: Operations, x: Tensor, room: int) -> Outcome:
+    def run(self, ops: ImageOps, x: Tensor, room: int) -> Outcome:
         """`room` is in elements. `x` is left as it is."""
         (one, largest), strips = self._sizes(x.shape), Strips(ops, room)
         if one > room and self.wraps:
@@ -72,7 +71,7 @@ class Coder:
         for samples in self.enter(x).split(group):
             given = samples[0].movedim(0, 3) if self.video else samples.movedim(1, 3)
             features = Features(given.clone(memory_format=torch.contiguous_format))
-            out = way.run(self.stages, features).settled()
+            out = way.run(self.stages, features).with_bias()
             results.append(out.movedim(3, 0)[None] if self.video else out.movedim(3, 1))
         whole = results[0] if len(results) == 1 else torch.cat(results)
         return Outcome(self.leave(whole), strips.count)

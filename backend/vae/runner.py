@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..base.errors import OutOfRoom, Unsupported, drop_frames, recovering_from_memory, summary
 from ..base.override import Override
-from ..guards.provenance import Provenance
+from ..guards.provenance import Verdict
 from ..guards.recorder import Recorder
 from ..host import Host
 from ..kernels import Kernels
@@ -18,9 +18,8 @@ from ..model.classes import Classes
 from ..model.structure import Structure
 from ..runtime.engine import Engine
 from ..runtime.run import rules_everything_out
-from .coder import Coder, Outcome
-from .first_use import Trial
-from .rounding import Forward
+from .checks import Checks, Forward
+from .network import Network, Outcome
 from .weights import borrowed
 
 _ATTEMPTS = 4  # each in half the room of the one before
@@ -29,36 +28,38 @@ _WORKSPACE = 2**27  # bytes, for cuDNN and cuBLAS
 _EAGERS_MEMORY = 2  # times ours, about
 
 
-class _Reading(NamedTuple):
+class _Described(NamedTuple):
     """The half as it was when it was last looked at."""
 
     classes: Classes
     structure: Structure
-    coder: Coder
+    network: Network
     weights: int  # elements, a video's repacked copies included
 
     def overhead(self, dtype: torch.dtype) -> int:
         return self.weights * dtype.itemsize + _WORKSPACE
 
     def bytes_needed(self, shape: Sequence[int], dtype: torch.dtype) -> float:
-        return self.coder.elements(shape) * dtype.itemsize * _WASTE + self.overhead(dtype)
+        return self.network.peak_elements(shape) * dtype.itemsize * _WASTE + self.overhead(dtype)
 
 
-class Speedup:
-    """It keeps no tensor between calls. Its `Unsupported` means: run the whole job without it."""
+class VaeRunner:
+    """It keeps no tensor between calls. Its `Unsupported` means: run the whole job without it.
+
+    Triton builds the kernels in its first call on a machine, and not in the background.
+    """
 
     def __init__(
-        self, engine: Engine, model: nn.Module, read: Callable[[], Coder], *, decodes: bool
+        self, engine: Engine, model: nn.Module, describe: Callable[[], Network], *, decodes: bool
     ) -> None:
-        """`read` describes the half as it is now, and may fail on layers that it does not know."""
+        """`describe` gives the half as it is now, and may fail on layers that it does not know."""
         self.model, self.latest = model, (0, 0)  # the stages and the strips of the latest call
-        self._engine, self._read, self._decodes = engine, read, decodes
-        self._reading: _Reading | None = None
-        self._verdicts: dict[Hashable, str | None] = {}
-        self._checked: dict[Hashable, Provenance] = {}  # the functions that a verdict is about
+        self._engine, self._describe, self._decodes = engine, describe, decodes
+        self._described: _Described | None = None
+        self._verdicts: dict[Hashable, Verdict] = {}
 
-    def coder(self, host: Host) -> Coder:
-        return self._current(host).coder
+    def network(self, host: Host) -> Network:
+        return self._current(host).network
 
     def bytes_needed(self, host: Host, shape: Sequence[int], dtype: torch.dtype) -> float:
         """For one sample to run without strips."""
@@ -67,19 +68,19 @@ class Speedup:
     @contextmanager
     def active(self, host: Host, *, measure: bool = True) -> Iterator[None]:
         """The model's own `decode` or `encode` is the fast one meanwhile."""
-        reading = self._current(host)
-        handler = partial(self._call, host, reading, measure)
-        with Override(reading.coder.part, reading.coder.method, handler):
+        half = self._current(host)
+        handler = partial(self._call, host, half, measure)
+        with Override(half.network.part, half.network.method, handler):
             yield
 
     def call(self, host: Host, eager: Forward, args: Any, kwargs: Any) -> Tensor:
-        """`eager(*args, **kwargs)`, which is the method that the coder stands in for."""
+        """`eager(*args, **kwargs)`, which is the method that the network stands in for."""
         return self._call(host, self._current(host), True, eager, args, kwargs)
 
-    def _current(self, host: Host) -> _Reading:
+    def _current(self, host: Host) -> _Described:
         if reason := rules_everything_out(host.device):
             raise Unsupported(reason)
-        known, self._reading = self._reading, None
+        known, self._described = self._described, None
         if known is None or known.classes.changed() or known.structure.changed():
             classes = Classes(host)
             other = getattr(self.model, "encoder" if self._decodes else "decoder", None)
@@ -87,85 +88,76 @@ class Speedup:
             if structure.problem is not None:
                 raise Unsupported(structure.problem)
             try:
-                coder = self._read()
+                network = self._describe()
             except (AttributeError, ValueError) as error:
                 raise Unsupported(f"its layers are not the usual ones ({error})") from None
             weights = sum(slot.stored().numel() for slot in structure.slots)
-            known = _Reading(classes, structure, coder, weights * (1 + coder.video))
-        self._reading = known
+            known = _Described(classes, structure, network, weights * (1 + network.video))
+        self._described = known
         return known
 
     def _call(
-        self, host: Host, reading: _Reading, measure: bool, eager: Forward, args: Any, kwargs: Any
+        self, host: Host, half: _Described, measure: bool, eager: Forward, args: Any, kwargs: Any
     ) -> Tensor:
-        coder, x = reading.coder, args[0] if len(args) == 1 and not kwargs else None
-        usual = type(x) is Tensor and x.ndim == 4 + coder.video and x.shape[1] == coder.channels
+        network, x = half.network, args[0] if len(args) == 1 and not kwargs else None
+        usual = type(x) is Tensor and x.ndim == 4 + network.video and x.shape[1] == network.channels
         if not (isinstance(x, Tensor) and usual and x.numel()):
             raise Unsupported("its input is not of the usual kind")
         convolutions = self._engine.convolutions(host.device)
         if isinstance(convolutions, str):
             raise Unsupported(convolutions)
         free = min(host.memory.free(), 2**60)
-        room = free - reading.overhead(x.dtype)
-        run = partial(self._run, host, reading, convolutions.kernels, room)
-        trial = Trial(coder, self._decodes, x, lambda given: run(given).result, eager)
-        kind = (reading.structure.key, x.device, trial.kind)
-        self._check(host, reading, kind, trial)
+        room = free - half.overhead(x.dtype)
+        run = partial(self._run, host, half, convolutions.kernels, room)
+        checks = Checks(network, self._decodes, x, lambda given: run(given).result, eager)
+        key, require = half.structure.key, partial(self._require, host, half)
+        kind = key, x.device, checks.kind
+        require(kind, checks.require_same_result)
         # If eager has no room, the question of speed does not arise.
-        if measure and _EAGERS_MEMORY * reading.bytes_needed(x.shape, x.dtype) < free:
-            self._once((kind, trial.side), partial(trial.race, self._engine.store, kind[0]))
+        if measure and _EAGERS_MEMORY * half.bytes_needed(x.shape, x.dtype) < free:
+            require((kind, checks.side), lambda _: checks.require_faster(self._engine.store, key))
         result, strips = run(x)
-        self.latest = len(coder.stages), strips
-        counts = {"vae_calls": 1, "vae_strips": strips, "kernel_calls": len(coder.stages)}
+        self.latest = len(network.stages), strips
+        counts = {"vae_calls": 1, "vae_strips": strips, "kernel_calls": len(network.stages)}
         self._engine.status.count(counts)
         return result
 
-    def _check(self, host: Host, reading: _Reading, kind: Hashable, trial: Trial) -> None:
-        if kind in self._checked and not self._checked[kind].changed_state():
-            if reason := self._verdicts[kind]:
-                raise Unsupported(reason)
-            return
-        self._checked.pop(kind, None)
-        self._verdicts.pop(kind, None)
-        recorder = Recorder(host, reading.structure.packages, code_only=True)
-        try:
-            self._once(kind, partial(trial.check, recorder))
-        finally:
-            if kind in self._verdicts:
-                self._checked[kind] = recorder.provenance()
-
-    def _once(self, question: Hashable, ask: Callable[[], None]) -> None:
-        if question not in self._verdicts:
+    def _require(
+        self, host: Host, half: _Described, question: Hashable, check: Callable[[Recorder], None]
+    ) -> None:
+        """A check is made once, and again if a function that it recorded has been replaced."""
+        verdict = self._verdicts.get(question)
+        if verdict is None or verdict.provenance.changed_state():
+            recorder, problem = Recorder(host, half.structure.packages, code_only=True), None
             try:
-                with _giving_way():
-                    ask()
-            except OutOfRoom:
+                with _failing_softly():
+                    check(recorder)
+            except OutOfRoom:  # which says nothing about the next time
                 raise
             except Unsupported as error:
-                self._verdicts[question] = str(error)
-            else:
-                self._verdicts[question] = None
-        if reason := self._verdicts[question]:
-            raise Unsupported(reason)
+                problem = str(error)
+            verdict = self._verdicts[question] = Verdict(recorder.provenance(), problem)
+        if verdict.problem is not None:
+            raise Unsupported(verdict.problem)
 
     def _run(
-        self, host: Host, reading: _Reading, kernels: Kernels, free: float, x: Tensor
+        self, host: Host, half: _Described, kernels: Kernels, free: float, x: Tensor
     ) -> Outcome:
-        coder, room = reading.coder, max(int(free / _WASTE / x.element_size()), 1)
+        network, room = half.network, max(int(free / _WASTE / x.element_size()), 1)
         for _ in range(_ATTEMPTS):
             try:
-                with _giving_way(), borrowed(host, reading.structure.slots, x.dtype) as weights:
-                    return coder.run(coder.operations(kernels, host, weights), x, room)
+                with _failing_softly(), borrowed(host, half.structure.slots, x.dtype) as weights:
+                    return network.run(network.operations(kernels, host, weights), x, room)
             except OutOfRoom as error:
                 reason = str(error)
             self._engine.release_all(host.device)
             host.memory.reclaim(0)
-            room = min(room, coder.elements(x.shape) * len(x)) // 2
+            room = min(room, network.peak_elements(x.shape) * len(x)) // 2
         raise OutOfRoom(reason)
 
 
 @contextmanager
-def _giving_way() -> Iterator[None]:
+def _failing_softly() -> Iterator[None]:
     """Nobody else's code runs in here, so after any failure eager can start again."""
     try:
         with recovering_from_memory():

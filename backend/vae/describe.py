@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..base.errors import Unsupported
-from .coder import Coder
-from .features import Norm
-from .stages import Stage, total_scale
+from .network import Network
+from .stages import Norm, Stage, total_scale
 
 
 def require(holds: object, layer: object) -> None:
@@ -48,9 +47,9 @@ def wraps(part: nn.Module) -> bool:
     return any(getattr(layer, "padding_mode", "zeros") != "zeros" for layer in part.modules())
 
 
-def image_coder(part: Any, row: Sequence[Stage]) -> Coder:
+def image_network(part: Any, row: Sequence[Stage]) -> Network:
     factor = int(max(scale := total_scale(row), 1 / scale))
     channels = part.conv_in.in_channels
-    return Coder(
+    return Network(
         part, "forward", tuple(row), channels, factor, leave=Tensor.contiguous, wraps=wraps(part)
     )

@@ -11,16 +11,18 @@ from ..host import Host
 from ..kernels import Kernels
 from ..ops.channels_last import transposed
 from ..torchutil.modules import convolve
-from . import weights as forms
-from .features import Features, Norm, Shape
-from .stages import Stage, shapes
-from .wide_attention import attend
+from .stages import Features, Norm, Shape, Stage, shapes, with_inputs
+from .weights import Weights
+
+_ALIGNMENT = 16  # tokens; other counts put the products on slow kernels
+_MOST_QUERIES, _FEWEST_QUERIES = 4096, 64  # at a time
+_BYTES_A_SCORE = 6
 
 
-class Operations:
+class ImageOps:
     """For one call on a batch of images."""
 
-    def __init__(self, kernels: Kernels, host: Host, weights: forms.Weights) -> None:
+    def __init__(self, kernels: Kernels, host: Host, weights: Weights) -> None:
         self.kernels, self.weights, self._host = kernels, weights, host
         self._zeros: dict[int, Tensor] = {}
         self.score_bytes = 0.0  # what attention may take for its scores
@@ -28,10 +30,9 @@ class Operations:
         self.whole_moments: Callable[[Norm, Features], Tensor] | None = None
 
     @staticmethod
-    def elements(stages: Sequence[Stage], given: Shape) -> int:
+    def peak_elements(stages: Sequence[Stage], given: Shape) -> int:
         """The most that `run` has in memory at once."""
-        pairs = zip(stages, shapes(stages, given), strict=False)
-        return max(stage.footprint(shape) for stage, shape in pairs)
+        return max(stage.footprint(shape) for stage, shape in with_inputs(stages, given))
 
     @staticmethod
     def largest_map(stages: Sequence[Stage], given: Shape) -> int:
@@ -45,7 +46,7 @@ class Operations:
             if given is not x:
                 given.take()
             if self.whole_moments is None:  # no other strip will want them
-                self.weights.forget()
+                self.weights.drop_packed()
         return x
 
     def normalise(
@@ -62,31 +63,30 @@ class Operations:
         self, layer: Any, x: Features, norm: Norm | None = None, *, keep: bool = False
     ) -> Features:
         """With a `norm`, that and SiLU come first. Unless told to `keep` it, `x` is used up."""
-        given = self.normalise(norm, x, silu=True, in_place=not keep) if norm else x.settled()
+        given = self.normalise(norm, x, silu=True, in_place=not keep) if norm else x.with_bias()
         if not keep:
             x.take()
         weight, bias = self.weights.of_convolution(layer)
         return from_maps(convolve(layer, given.movedim(3, 1), weight, None), bias)
 
     def project(self, layer: Any, x: Features) -> Features:
-        weight, bias = self.weights.of_convolution(layer, forms.as_matrix)
+        weight, bias = self.weights.of_convolution(layer, _as_matrix)
         if x.bias is not None:
             bias = torch.addmv(bias, weight.to(bias.dtype), x.bias)
         return Features(F.linear(x.tensor, weight), bias)
 
     def add(self, x: Features, skip: Features) -> Features:
-        parts = x.tensor.flatten(1, 2), skip.tensor.flatten(1, 2), self._both_shifts(x, skip)
-        total, moments = self.kernels.add_with_moments(*parts)
+        total, moments = self.kernels.add_with_moments(*self._addends(x, skip))
         return Features(total.view(x.tensor.shape), moments=moments)
 
     def attend(self, projections: Sequence[Any], x: Tensor) -> Tensor:
-        matrices = [self.weights.of_convolution(layer, forms.as_matrix) for layer in projections]
+        matrices = [self.weights.of_convolution(layer, _as_matrix) for layer in projections]
         weight, bias = (torch.cat(parts).to(x.dtype) for parts in zip(*matrices, strict=True))
         tokens = x.flatten(1, 2)
-        return attend(self.kernels, tokens, weight, bias, self.score_bytes).view(x.shape)
+        return wide_attention(self.kernels, tokens, weight, bias, self.score_bytes).view(x.shape)
 
     def upsample(self, layer: Any, x: Features) -> Features:
-        given = x.settled().movedim(3, 1)
+        given = x.with_bias().movedim(3, 1)
         if layer.padding_mode != "zeros":
             doubled = F.interpolate(given, scale_factor=2.0, mode="nearest")
             weight, bias = self.weights.of_convolution(layer)
@@ -95,8 +95,8 @@ class Operations:
         return from_maps(F.conv_transpose2d(given, weight, stride=2, padding=1), bias)
 
     def downsample(self, layer: Any, x: Features) -> Features:
-        weight, bias = self.weights.of_convolution(layer, forms.one_sided)
-        return from_maps(F.conv2d(x.settled().movedim(3, 1), weight, stride=2, padding=1), bias)
+        weight, bias = self.weights.of_convolution(layer, _one_sided)
+        return from_maps(F.conv2d(x.with_bias().movedim(3, 1), weight, stride=2, padding=1), bias)
 
     def _shift(self, x: Features) -> Tensor:
         """Zeros stand for no bias, so that each kernel has one form to compile."""
@@ -107,9 +107,46 @@ class Operations:
             self._zeros[channels] = x.tensor.new_zeros(channels, dtype=wide)
         return self._zeros[channels]
 
-    def _both_shifts(self, x: Features, skip: Features) -> Tensor:
-        return self._shift(x) if skip.bias is None else self._shift(x) + skip.bias
+    def _addends(self, x: Features, skip: Features) -> tuple[Tensor, Tensor, Tensor]:
+        bias = self._shift(x) if skip.bias is None else self._shift(x) + skip.bias
+        return x.tensor.flatten(1, 2), skip.tensor.flatten(1, 2), bias
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    return weight.flatten(1)
+
+
+def _one_sided(weight: Tensor) -> Tensor:
+    """A 4x4 kernel that ignores the near edges' padding, so no padded copy of a map is needed."""
+    return F.pad(weight, (1, 0, 1, 0))
 
 
 def from_maps(maps: Tensor, bias: Tensor) -> Features:
     return Features(maps.movedim(1, 3).contiguous(), bias)
+
+
+def wide_attention(
+    kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor, room: float
+) -> Tensor:
+    """Attention with a single head as wide as the feature map, in `room` bytes of scores.
+
+    `x` is (items, tokens, channels), and is overwritten. `weight` makes queries, keys and values.
+    Scores stay in fp32, as in the fused kernels: a trained VAE's are too large for 16 bits.
+    """
+    _, tokens, channels = x.shape
+    if not x.is_cuda or x.dtype.itemsize > 2:
+        q, k, v = F.linear(x, weight, bias)[:, None].chunk(3, -1)
+        return x.copy_(F.scaled_dot_product_attention(q, k, v)[:, 0])
+    padding = -tokens % _ALIGNMENT
+    fitting = int(min(room / (_BYTES_A_SCORE * tokens), _MOST_QUERIES))
+    step = max(fitting // _FEWEST_QUERIES, 1) * _FEWEST_QUERIES
+    for item in x:
+        padded = F.pad(item, (0, 0, 0, padding)) if padding else item
+        q, k, v = F.linear(padded, weight, bias).chunk(3, -1)
+        for queries, out in zip(q[:tokens].split(step), item.split(step), strict=True):
+            scores = torch.mm(queries, k.T, out_dtype=torch.float32)
+            shares, totals = kernels.softmax(scores, tokens, channels**-0.5, x.dtype)
+            del scores
+            torch.div(torch.mm(shares, v, out_dtype=torch.float32), totals, out=out)
+            del shares
+    return x

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from ..host import Host
 from ..kernels import Kernels
-from . import weights as forms
-from .features import Features, Norm, Shape
-from .operations import Operations, from_maps
-from .stages import Stage, shapes
+from .image_ops import ImageOps, from_maps
+from .stages import Features, Norm, Shape, Stage, shapes
+from .weights import Weights
 
 
 @dataclass
@@ -26,18 +25,18 @@ class _Ring:
     count: int = 0
 
 
-class VideoOperations(Operations):
+class VideoOps(ImageOps):
     """For one call on videos, one video at a time."""
 
-    def __init__(self, kernels: Kernels, host: Host, weights: forms.Weights) -> None:
+    def __init__(self, kernels: Kernels, host: Host, weights: Weights) -> None:
         super().__init__(kernels, host, weights)
         self.first_frame = True
-        self.waiting: dict[object, Tensor] = {}  # frames that a stage will pair with the next
+        self.unpaired: dict[object, Tensor] = {}  # frames that a stage will pair with the next
         self._rings: dict[object, _Ring] = {}
         self._only_frame = True
 
     @staticmethod
-    def elements(stages: Sequence[Stage], given: Shape) -> int:
+    def peak_elements(stages: Sequence[Stage], given: Shape) -> int:
         *inputs, out = shapes(stages, given)
         pairs = [(s, shape._replace(items=1)) for s, shape in zip(stages, inputs, strict=True)]
         most = max(stage.footprint(frame) + frame.size for stage, frame in pairs)
@@ -48,7 +47,7 @@ class VideoOperations(Operations):
     @staticmethod
     def largest_map(stages: Sequence[Stage], given: Shape) -> int:
         frames = 1 if given.items == 1 else 3  # in a ring
-        return frames * Operations.largest_map(stages, given._replace(items=1))
+        return frames * ImageOps.largest_map(stages, given._replace(items=1))
 
     def run(self, stages: Sequence[Stage], x: Features) -> Features:
         self._only_frame, self.first_frame = len(x.tensor) == 1, True
@@ -62,7 +61,7 @@ class VideoOperations(Operations):
                     torch.add(result.tensor, self._shift(result), out=next(targets))
                 self.first_frame = False
         finally:
-            self._rings, self.waiting = {}, {}
+            self._rings, self.unpaired = {}, {}
         x.take()
         return Features(out)
 
@@ -92,12 +91,12 @@ class VideoOperations(Operations):
         if layer.kernel_size == (1, 1, 1) and norm is None:
             return self.project(layer, x)
         if self._only_frame:
-            given = self.normalise(norm, x, silu=True) if norm else x.settled()
-            weight, bias = self.weights.of_convolution(layer, forms.last_frame)
+            given = self.normalise(norm, x, silu=True) if norm else x.with_bias()
+            weight, bias = self.weights.of_convolution(layer, _last_frame)
         else:
             ring = self._push(layer, x, norm)
             given = ring.frames.flatten(3)
-            weight, bias = self.weights.of_convolution(layer, forms.side_by_side)
+            weight, bias = self.weights.of_convolution(layer, _side_by_side)
             # The weights turn, so that the frames need not.
             if turn := ring.count % layer.kernel_size[0]:
                 weight = weight.movedim(1, 3).roll(turn * ring.frames.shape[4], 3).movedim(3, 1)
@@ -115,14 +114,13 @@ class VideoOperations(Operations):
         return self.convolve(layer, x)
 
     def add(self, x: Features, skip: Features) -> Features:
-        parts = x.tensor.flatten(1, 2), skip.tensor.flatten(1, 2), self._both_shifts(x, skip)
-        return Features(self.kernels.residual_add(*parts).view(x.tensor.shape))
+        return Features(self.kernels.residual_add(*self._addends(x, skip)).view(x.tensor.shape))
 
     def _push(self, layer: Any, x: Features, norm: Norm | None) -> _Ring:
         *sizes, channels = x.tensor.shape
         slots = layer.kernel_size[0]
         if layer not in self._rings:
-            self._rings[layer] = _Ring(x.tensor.new_zeros(*sizes, slots, forms.aligned(channels)))
+            self._rings[layer] = _Ring(x.tensor.new_zeros(*sizes, slots, _aligned(channels)))
         ring = self._rings[layer]
         slot = ring.frames[:, :, :, ring.count % slots, :channels]
         ring.count += 1
@@ -132,3 +130,20 @@ class VideoOperations(Operations):
             weights = self.weights.of_norm(norm)
             self.kernels.rms_norm(x.tensor, *weights, self._shift(x), silu=True, out=slot)
         return ring
+
+
+def _last_frame(weight: Tensor) -> Tensor:
+    """All of a causal convolution that acts on a first frame, which has only zeros before it."""
+    return weight[:, :, -1]
+
+
+def _aligned(channels: int) -> int:
+    """cuDNN's fast kernels take channels in sixteens."""
+    return -(-channels // 16) * 16
+
+
+def _side_by_side(weight: Tensor) -> Tensor:
+    """A 3D convolution as a 2D one, over its frames in a row along the channels."""
+    padding = _aligned(weight.shape[1]) - weight.shape[1]
+    weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, padding)) if padding else weight
+    return weight.transpose(1, 2).flatten(1, 2)
