@@ -18,7 +18,7 @@ from warmstart.base.errors import Unsupported, recovering_from_memory
 from warmstart.base.options import Options
 from warmstart.base.status import ModelReport
 from warmstart.vae import reports
-from warmstart.vae.speedup import Speedup
+from warmstart.vae.runner import VaeRunner
 
 from . import vae_families
 from .comfyui import compat
@@ -50,13 +50,13 @@ def _sped_up(vae: Any, settings: "_Settings") -> Any:
 class _Settings:
     def __init__(self, options: Options, node_id: str | None, measure: bool) -> None:
         self.options, self.node_id, self.measure = options, node_id, measure
-        self._halves: dict[bool, Speedup] = {}
+        self._halves: dict[bool, VaeRunner] = {}
 
-    def half(self, model: nn.Module, decodes: bool) -> Speedup:
+    def half(self, model: nn.Module, decodes: bool) -> VaeRunner:
         """Another node may have given a copy of the VAE another model."""
         if decodes not in self._halves or self._halves[decodes].model is not model:
             read = partial(vae_families.read, model, decodes=decodes)
-            self._halves[decodes] = Speedup(engine(), model, read, decodes=decodes)
+            self._halves[decodes] = VaeRunner(engine(), model, read, decodes=decodes)
         return self._halves[decodes]
 
 
@@ -159,7 +159,7 @@ class _Passing:
         self._decodes, self._measure = method.startswith("decode"), settings.measure
         self.speedup = settings.half(vae.first_stage_model, self._decodes)
         self._host = VaeHost(vae.patcher, vae.vae_dtype, progress)
-        self._coder = self.speedup.coder(self._host)
+        self._coder = self.speedup.network(self._host)
         #: ComfyUI then hands `decode` the tensor that the image belongs in.
         self.comfy_has_chunked_io = self._scales = method == "decode"
 

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 
 from warmstart.base.errors import Unsupported
 from warmstart.base.packages import LIBRARIES, package_of
-from warmstart.vae import reading, stages
-from warmstart.vae.coder import Coder
-from warmstart.vae.features import Norm
-from warmstart.vae.reading import exactly, only_silu, require, wraps
-from warmstart.vae.stages import Stage, total_scale
+from warmstart.vae import describe, stages
+from warmstart.vae.describe import exactly, only_silu, require, wraps
+from warmstart.vae.network import Network
+from warmstart.vae.stages import Norm, Stage, total_scale
 
 _OPS = comfy.ops.disable_weight_init
 _ATTENTIONS = (image.pytorch_attention, image.xformers_attention, image.normal_attention)
@@ -44,14 +43,14 @@ def require_own_functions() -> None:
                     raise Unsupported(f"other code replaced {module.__name__}.{name}")
 
 
-def read(model: Any, *, decodes: bool) -> Coder:
+def read(model: Any, *, decodes: bool) -> Network:
     if family_name(model) == "image":
         return _image_coder(model.decoder if decodes else model.encoder, decodes)
     return _video_coder(model, decodes)
 
 
 def _conv(layer: Any, side: int = 3, stride: int = 1) -> Any:
-    reading.convolution(exactly(layer, _OPS.Conv2d, wan.CausalConv3d), side, stride)
+    describe.convolution(exactly(layer, _OPS.Conv2d, wan.CausalConv3d), side, stride)
     if type(layer) is wan.CausalConv3d:
         causal = layer._padding == layer.kernel_size[0] - 1 or layer.stride[0] == 2
         require(causal and layer.padding_mode == "zeros", layer)
@@ -62,7 +61,7 @@ def _norm(layer: Any) -> Norm:
     if type(layer) is wan.RMS_norm:
         require(layer.bias is None and layer.scale == len(layer.gamma) ** 0.5, layer)
         return Norm(layer, ("gamma",))
-    return reading.group_norm(exactly(layer, _OPS.GroupNorm))
+    return describe.group_norm(exactly(layer, _OPS.GroupNorm))
 
 
 def _attention(block: Any) -> Stage:
@@ -74,7 +73,7 @@ def _attention(block: Any) -> Stage:
     return stages.Attention(_norm(block.norm), tuple(projections), out)
 
 
-def _image_coder(part: Any, decodes: bool) -> Coder:
+def _image_coder(part: Any, decodes: bool) -> Network:
     exactly(part, image.Decoder if decodes else image.Encoder)
     require(not getattr(part, "tanh_out", False), part)
     middle = [_resnet(part.mid.block_1), _attention(part.mid.attn_1), _resnet(part.mid.block_2)]
@@ -84,7 +83,7 @@ def _image_coder(part: Any, decodes: bool) -> Coder:
         *(middle + levels if decodes else levels + middle),
         stages.Convolution(_conv(part.conv_out), _norm(part.norm_out)),
     )
-    return reading.image_coder(part, row)
+    return describe.image_network(part, row)
 
 
 def _level(level: Any) -> Iterator[Stage]:
@@ -108,7 +107,7 @@ def _resnet(block: Any) -> Stage:
     )  # fmt: skip
 
 
-def _video_coder(model: Any, decodes: bool) -> Coder:
+def _video_coder(model: Any, decodes: bool) -> Network:
     source = wan if type(model) is wan.WanVAE else wan22
     patch = 1 if source is wan else 2
     if decodes:
@@ -119,7 +118,7 @@ def _video_coder(model: Any, decodes: bool) -> Coder:
             *_video_stages([*part.middle, *part.upsamples]),
             _video_head(*part.head),
         )
-        return Coder(
+        return Network(
             model, "decode", row, model.conv2.in_channels, int(total_scale(row)) * patch,
             video=True, leave=partial(wan22.unpatchify, patch_size=patch), wraps=wraps(part),
         )  # fmt: skip
@@ -130,7 +129,7 @@ def _video_coder(model: Any, decodes: bool) -> Coder:
         _video_head(*part.head),
         stages.Convolution(_conv(model.conv1, 1)),
     )
-    return Coder(
+    return Network(
         model, "encode", row, part.conv1.in_channels // patch**2, int(patch / total_scale(row)),
         video=True, enter=partial(_whole_groups, patch), leave=_means, wraps=wraps(part),
     )  # fmt: skip

@@ -17,12 +17,11 @@ from ..base.errors import Unsupported
 from ..base.options import Options
 from ..base.override import StandIn
 from ..threads.turn import BUSY
-from ..vae import reading, reports, stages
-from ..vae.coder import Coder
-from ..vae.features import Norm
-from ..vae.reading import exactly, only_silu, require
-from ..vae.speedup import Speedup
-from ..vae.stages import Stage
+from ..vae import describe, reports, stages
+from ..vae.describe import exactly, only_silu, require
+from ..vae.network import Network
+from ..vae.runner import VaeRunner
+from ..vae.stages import Norm, Stage
 from .host import PipelineHost
 from .process import engine
 
@@ -38,7 +37,7 @@ class _Half:
     def __init__(self, vae: nn.Module) -> None:
         # What it knows of the half refers to the half, so it goes with the VAE.
         self._vae = weakref.ref(vae)
-        self._speedups: weakref.WeakKeyDictionary[nn.Module, Speedup] = weakref.WeakKeyDictionary()
+        self._speedups = weakref.WeakKeyDictionary[nn.Module, VaeRunner]()
 
     def call(self, half: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         vae = self._vae()
@@ -46,7 +45,7 @@ class _Half:
             return forward(*args, **kwargs)
         if vae not in self._speedups:
             decodes = half is vae.decoder
-            self._speedups[vae] = Speedup(engine(), half, partial(_read, half), decodes=decodes)
+            self._speedups[vae] = VaeRunner(engine(), half, partial(_read, half), decodes=decodes)
         speedup, device = self._speedups[vae], args[0].device
         name, host = f"{type(vae).__name__}'s {type(half).__name__}", PipelineHost(device)
         report, reason = reports.report_for(engine(), half, name, "image", device), BUSY
@@ -63,7 +62,7 @@ class _Half:
         return forward(*args, **kwargs)
 
 
-def _read(part: Any) -> Coder:
+def _read(part: Any) -> Network:
     decodes = type(exactly(part, Encoder, Decoder)) is Decoder
     levels = [s for b in (part.up_blocks if decodes else part.down_blocks) for s in _level(b)]
     middle = list(_middle(exactly(part.mid_block, blocks.UNetMidBlock2D)))
@@ -73,15 +72,15 @@ def _read(part: Any) -> Coder:
         *(middle + levels if decodes else levels + middle),
         stages.Convolution(_conv(part.conv_out), _norm(part.conv_norm_out)),
     ]
-    return reading.image_coder(part, row)
+    return describe.image_network(part, row)
 
 
 def _conv(layer: Any, side: int = 3, stride: int = 1) -> Any:
-    return reading.convolution(exactly(layer, nn.Conv2d), side, stride)
+    return describe.convolution(exactly(layer, nn.Conv2d), side, stride)
 
 
 def _norm(layer: Any) -> Norm:
-    return reading.group_norm(exactly(layer, nn.GroupNorm))
+    return describe.group_norm(exactly(layer, nn.GroupNorm))
 
 
 def _middle(block: Any) -> Iterator[Stage]:

@@ -62,11 +62,11 @@ def _prepared(contender, vae, direction, store):
     from plugin.nodes.progress import Progress
     from plugin.nodes.vae import VaeHost
     from warmstart.runtime.engine import Engine
-    from warmstart.vae.speedup import Speedup
+    from warmstart.vae.runner import VaeRunner
 
     decodes = direction == "decode"
     read = lambda: vae_families.read(model, decodes=decodes)  # noqa: E731
-    speedup = Speedup(Engine(store), model, read, decodes=decodes)
+    speedup = VaeRunner(Engine(store), model, read, decodes=decodes)
     host = VaeHost(vae.patcher, vae.vae_dtype, Progress(None))
 
     def run(x):  # it raises rather than fall back

@@ -26,7 +26,7 @@ from warmstart.host import memory
 from warmstart.runtime.bindings import WeightBindings
 from warmstart.runtime.engine import Engine
 from warmstart.runtime.run import Run
-from warmstart.vae.first_use import Trial
+from warmstart.vae.checks import Checks
 
 ATTENTION = ["to_q", "to_k", "to_v"]
 MIXED = ["to_q", "to_v", "conv1", "upsamplers.0.conv", "conv_in", "linear_2"]
@@ -38,7 +38,7 @@ def engine(tmp_path_factory):
     own = Engine(tmp_path_factory.mktemp("store"), CompileQueue(linger=20))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(process, "_make_engine", lambda: own)
-        patch.setattr(Trial, "race", lambda *_: None)  # on a CPU the plain VAE would win
+        patch.setattr(Checks, "require_faster", lambda *_: None)  # on a CPU the plain VAE would win
         patch.setattr(memory, "may_keep_between_runs", lambda _: True)  # as on a GPU
         yield own
 
