@@ -138,7 +138,7 @@ def main(arguments: list[str]) -> None:
         run(python, "-m", "pytest", *parallel, *rest, env=env)
     elif command == "benchmark":
         name = rest.pop(0) if rest and not rest[0].startswith("-") else "compile_model"
-        scripts = {path.stem: path for path in (ROOT / "tests" / "benchmarks").glob("*.py")}
+        scripts = {path.stem: path for path in (ROOT / "tests" / "benchmarks").rglob("*.py")}
         if name not in scripts:
             sys.exit(f"There is no benchmark {name!r}. Use one of: {', '.join(sorted(scripts))}.")
         run(python, scripts[name], *rest, env=env)
