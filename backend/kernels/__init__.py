@@ -1,4 +1,8 @@
-"""Warmstart's own kernels. `reference` says what each computes; channels are always innermost."""
+"""Warmstart's own kernels. `reference` says what each computes; channels are always innermost.
+
+Convolutions and plain 16-bit products have none, since cuDNN and cuBLAS were as fast on nearly
+every shape. Test a kernel on a GPU too: Triton's interpreter ran one right that 3.6 miscompiled.
+"""
 
 import functools
 import importlib

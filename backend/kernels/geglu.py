@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..torchutil import devices
-from .launch import Launcher
+from .launch import Launcher, ceil_div
 
 _ROWS, _DEPTH = 128, 64
 #: Columns, warps, stages, and programs for each multiprocessor. Two at a time hide the gating.
@@ -77,7 +77,7 @@ def _run(
     flat, halves = _aligned(x).view(-1, depth), _aligned(weight).view(2, width, depth)
     rows, out = len(flat), x.new_empty(*x.shape[:-1], width)
     columns, warps, stages, sharing = form
-    tiles = -(-rows // _ROWS) * -(-width // columns)
+    tiles = ceil_div(rows, _ROWS) * ceil_div(width, columns)
     launch(
         _geglu, (min(tiles, sharing * _multiprocessors(x.device)), 1, 1), _aligned(bias),
         TensorDescriptor.from_tensor(flat, [_ROWS, _DEPTH]),

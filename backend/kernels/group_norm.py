@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Launcher, power_of_two
+from .launch import Launcher, ceil_div, power_of_two
 
 _TILE_ROWS, _TILE_CHANNELS = 32, 64
 _MERGED = 2048  # moments at a time
@@ -243,7 +243,7 @@ def group_norm(
                     launch, x.new_zeros(1, count, channels), groups, weight, bias, eps, silu=silu,
                     channel_shift=channel_shift, sample_shift=shifts[1][:1] if shifted[1] else None,
                 )  # fmt: skip
-        if rows * -(-samples * groups // _GROUPS_AT_ONCE) <= _SMALL_ROWS:
+        if rows * ceil_div(samples * groups, _GROUPS_AT_ONCE) <= _SMALL_ROWS:
             launch(
                 _gn_small, (groups, samples, 1), x, out, weight, bias, *shifts, rows, channels,
                 float(eps), *map(int, (*shifted, silu)), warps=16,
@@ -261,7 +261,7 @@ def group_norm(
         CHANNEL_SHIFT=shifted[0], SAMPLE_SHIFT=shifted[1],
         CHUNKS=max(_MERGED // tile_width, 1), WIDTH=tile_width,
     )  # fmt: skip
-    tiles = -(-rows // _TILE_ROWS) * -(-channels // _TILE_CHANNELS)
+    tiles = ceil_div(rows, _TILE_ROWS) * ceil_div(channels, _TILE_CHANNELS)
     launch(
         _gn_apply, (tiles, samples, 1), x, out, affine, bias, rows, channels,
         SILU=silu, ROWS=_TILE_ROWS, CHANNELS=_TILE_CHANNELS,
@@ -286,9 +286,9 @@ def _gather(
 ) -> tuple[Tensor, Tensor]:
     """The moments, and `spare` more numbers. `addition` is the skip, the bias and their sum."""
     samples, rows, channels = x.shape
-    columns, row_tiles = -(-channels // _TILE_CHANNELS), -(-rows // _TILE_ROWS)
-    chunk_rows = -(-row_tiles // max(_PROGRAMS // (samples * columns), 1)) * _TILE_ROWS
-    chunks = -(-rows // chunk_rows)
+    columns, row_tiles = ceil_div(channels, _TILE_CHANNELS), ceil_div(rows, _TILE_ROWS)
+    chunk_rows = ceil_div(row_tiles, max(_PROGRAMS // (samples * columns), 1)) * _TILE_ROWS
+    chunks = ceil_div(rows, chunk_rows)
     size = samples * chunks * 3 * channels
     scratch = x.new_empty(size + spare, dtype=torch.float32)
     launch(

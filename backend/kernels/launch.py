@@ -15,6 +15,16 @@ def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def ceil_div(size: int, tile: int) -> int:
+    """The tiles that cover `size`."""
+    return -(-size // tile)
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """For a kernel that takes the strides of all dimensions but the last."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 class Launcher:
     """Keeps each compiled form of a kernel, and passes it plain addresses.
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Launcher
+from .launch import Launcher, ceil_div
 
 _TILE_ROWS, _TILE_CHANNELS = 32, 64
 
@@ -36,7 +36,7 @@ def residual_add(launch: Launcher, x: Tensor, skip: Tensor, bias: Tensor) -> Ten
     x, skip = x.contiguous(), skip.expand_as(x).contiguous()
     rows, channels = x.shape[0] * x.shape[1], x.shape[2]
     out = torch.empty_like(x)
-    programs = -(-rows // _TILE_ROWS) * -(-channels // _TILE_CHANNELS)
+    programs = ceil_div(rows, _TILE_ROWS) * ceil_div(channels, _TILE_CHANNELS)
     launch(
         _residual_add, (programs, 1, 1), x, skip, bias.contiguous(), out, rows, channels,
         ROWS=_TILE_ROWS, CHANNELS=_TILE_CHANNELS,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Launcher
+from .launch import Launcher, ceil_div
 
 _TILE = 1024  # elements of each part
 
@@ -58,8 +58,8 @@ def rms_norm(
     rows, width = x.numel() // channels, min(channels & -channels, _TILE)
     tile_rows, pitch = _TILE // width, out.view(rows, channels).stride(0)
     launch(
-        _rms_norm, (-(-rows // tile_rows), 1, 1), x, out, weight.contiguous(), shift.contiguous(),
-        rows, pitch if rows > 1 else channels,
+        _rms_norm, (ceil_div(rows, tile_rows), 1, 1), x, out, weight.contiguous(),
+        shift.contiguous(), rows, pitch if rows > 1 else channels,
         SILU=silu, ROWS=tile_rows, WIDTH=width, PARTS=channels // width,
     )  # fmt: skip
     return out

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Launcher, power_of_two
+from .launch import Launcher, dense_rows, power_of_two
 
 
 @triton.jit(do_not_specialize=["first", "tokens", "matrix_samples", "matrix_tokens", "eps"])
@@ -71,8 +71,7 @@ def rope(
     tokens, first = sum(part.shape[1] for part in parts), 0
     out, matrices = parts[0].new_empty(samples, tokens, heads, width), matrices.contiguous()
     tile = power_of_two(heads), power_of_two(width)
-    for index, part in enumerate(parts):
-        part = part if part.stride(3) == 1 else part.contiguous()
+    for index, part in enumerate(map(dense_rows, parts)):
         launch(
             _rope, (part.shape[1], samples, 1), part, out,
             weights[index].contiguous() if weights else part, matrices,

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..launch import Launcher
+from ..launch import Launcher, ceil_div
 from .rounding import Tiling
 
 _BAND = 8  # tiles of rows that go through the columns together, and so share weights in the cache
@@ -85,8 +85,9 @@ def int8_product(
             [tiling.rows, tiling.columns],
         )
         matrices = list(map(TensorDescriptor.from_tensor, matrices, tiles))
+    programs = ceil_div(rows, tiling.rows) * ceil_div(width, tiling.columns)
     launch(
-        _int8_product, (-(-rows // tiling.rows) * -(-width // tiling.columns), 1, 1), x_scales,
+        _int8_product, (programs, 1, 1), x_scales,
         *matrices, scales.contiguous(), x_scales if bias is None else bias.contiguous(),
         rows, width, depth, int(scales.numel() > 1), warps=tiling.warps, stages=tiling.stages,
         BIASED=bias is not None, ROWS=tiling.rows, COLUMNS=tiling.columns, DEPTH=tiling.depth,

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activations import gelu
-from ..launch import Launcher
+from ..launch import Launcher, dense_rows
 from .rounding import LEAST_INT8_SCALE, Rows
 
 #: Up to a width, the warps that were fastest on an H100. Wider rows take 16.
@@ -137,5 +137,4 @@ def int8_rows(launch: Launcher, rows: Rows, group: int) -> tuple[Tensor, Tensor]
 
 
 def _matrix(tokens: Tensor) -> Tensor:
-    flat = tokens.reshape(-1, tokens.shape[-1])
-    return flat if flat.stride(1) == 1 else flat.contiguous()
+    return dense_rows(tokens.reshape(-1, tokens.shape[-1]))

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activations import gelu
-from ..launch import Launcher
+from ..launch import Launcher, dense_rows
 from .rounding import FP8, FP8_MOST, LEAST_BOUND
 
 _TILE = 2048
@@ -72,7 +72,7 @@ def _quantise(
 def quantise(
     launch: Launcher, x: Tensor, before: Tensor | None, scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    (rows, width), x = x.shape, x if x.stride(1) == 1 else x.contiguous()
+    (rows, width), x = x.shape, dense_rows(x)
     before_width = 0 if before is None else before.shape[1]
     out = x.new_empty(rows, before_width + width, dtype=FP8)
     scales = x.new_empty(rows, 1, dtype=torch.float32)

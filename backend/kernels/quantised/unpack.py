@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launcher
+from ..launch import Launcher, ceil_div
 from .gguf_blocks import BlockType
 
 #: Rows in a turn, turns, warps and stages.
@@ -147,7 +147,7 @@ def unpack(
     rows, turns, warps, stages = _PATCHED if rank else _PLAIN
     kept = _KEPT_BYTES // dtype.itemsize if rank else 0
     launch(
-        _unpack, (-(-width // 256), -(-len(out) // (rows * turns)), 1), pairs, *factors, out,
+        _unpack, (ceil_div(width, 256), ceil_div(len(out), rows * turns), 1), pairs, *factors, out,
         len(out), width, pairs.shape[1], rank, warps=warps, stages=stages,
         KIND=kind.name, WORK=_TYPES[work], ROWS=rows, TURNS=turns, RANK=kept, DEEPER=rank > kept,
     )  # fmt: skip

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launcher
+from ..launch import Launcher, ceil_div
 
 _TILE = 4096
 
@@ -34,7 +34,7 @@ def _widen(
 def widen(launch: Launcher, data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     out = data.new_empty(data.shape, dtype=dtype)
     launch(
-        _widen, (-(-out.numel() // _TILE), 1, 1), data.view(torch.uint8).contiguous(), scale, out,
-        out.numel(), E4M3=data.dtype == torch.float8_e4m3fn, TILE=_TILE,
+        _widen, (ceil_div(out.numel(), _TILE), 1, 1), data.view(torch.uint8).contiguous(),
+        scale, out, out.numel(), E4M3=data.dtype == torch.float8_e4m3fn, TILE=_TILE,
     )  # fmt: skip
     return out
