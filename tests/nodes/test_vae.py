@@ -186,6 +186,15 @@ def test_patch_after_a_fast_call_keeps_its_effect(vae, engine, monkeypatch, chan
     assert words in reason(engine) and counters(engine)["vae_calls"] == 1
 
 
+def test_vae_is_fast_again_once_a_patch_is_gone(vae, engine):
+    ours, latent = fast(vae), noise(1, 4, 4, 4)
+    with pytest.MonkeyPatch.context() as patch:
+        _torchs("group_norm")(vae.first_stage_model, patch)
+        assert torch.equal(ours.decode(latent), vae.decode(latent))
+    assert error(ours.decode(latent), vae.decode(latent)) < 1e-5
+    assert (counters(engine)["eager_calls"], counters(engine)["vae_calls"]) == (1, 1)
+
+
 def as_our_own(function):
     """So that it passes for a fault of Warmstart's, and not for a patch."""
     scope = globals() | {"__name__": "warmstart.faulty"}
