@@ -17,7 +17,7 @@ from ..kernels import Kernels
 from ..model.classes import Classes
 from ..model.structure import Structure
 from ..runtime.engine import Engine
-from ..runtime.run import rules_everything_out
+from ..runtime.fallback import rules_everything_out
 from .checks import Checks, Forward
 from .network import Network, Outcome
 from .weights import borrowed
@@ -103,12 +103,10 @@ class VaeRunner:
         usual = type(x) is Tensor and x.ndim == 4 + network.video and x.shape[1] == network.channels
         if not (isinstance(x, Tensor) and usual and x.numel()):
             raise Unsupported("its input is not of the usual kind")
-        convolutions = self._engine.convolutions(host.device)
-        if isinstance(convolutions, str):
-            raise Unsupported(convolutions)
+        kernels = self._engine.kernels.load(host.device)
         free = min(host.memory.free(), 2**60)
         room = free - half.overhead(x.dtype)
-        run = partial(self._run, host, half, convolutions.kernels, room)
+        run = partial(self._run, host, half, kernels, room)
         checks = Checks(network, self._decodes, x, lambda given: run(given).result, eager)
         key, require = half.structure.key, partial(self._require, host, half)
         kind = key, x.device, checks.kind

@@ -2,7 +2,7 @@
 
     python dev.py benchmark vae [--stages device nodes] [--out results.json]
 
-It needs one NVIDIA GPU with 80 GB. docs/performance.md has the method.
+It needs one NVIDIA GPU with 80 GB. docs/benchmarks.md has the method.
 """
 
 import argparse
@@ -58,9 +58,9 @@ def _prepared(contender, vae, direction, store):
     if contender != "warmstart":
         return getattr(model, direction)
     support.load_plugin()
-    from plugin.nodes import vae_families
-    from plugin.nodes.progress import Progress
-    from plugin.nodes.vae import VaeHost
+    from plugin.nodes.attach import vae_families
+    from plugin.nodes.attach.vae import VaeHost
+    from plugin.nodes.comfyui.progress import Progress
     from warmstart.runtime.engine import Engine
     from warmstart.vae.runner import VaeRunner
 
