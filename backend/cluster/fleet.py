@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..batch.launch import Install
 from ..batch.workers import Worker
-from ..compiler.worker_process import cores
+from ..compiler.worker import cores
 from ..store.store import Store
 from . import session
 from .actor import Settings
