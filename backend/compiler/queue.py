@@ -189,9 +189,8 @@ class CompileQueue:
             self._end(job, Cancelled())
         elif (task := job.task) is not None and self._has_vram(job, 1):
             try:
-                worker = next(iter(self._idle()), None) or self._start_worker(
-                    low_priority=not job.urgent
-                )
+                idle = self._idle()
+                worker = idle[0] if idle else self._start_worker(low_priority=not job.urgent)
                 if worker is not None:
                     worker.start(task)
                     self._workers[worker], job.started = job, time.monotonic()

@@ -3,6 +3,7 @@
 Both are asked of seeded noise. A flat image would not do, since its norms magnify rounding.
 """
 
+import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -14,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..base import turns
 from ..base.errors import Unsupported
+from ..base.options import SAME_BITS
 from ..guards.recorder import Recorder
 from ..store.store import Store
 from ..torchutil import compare, environment
@@ -73,8 +74,8 @@ class Checks:
         """Only our wins are stored. A loss may be due to a busy machine, and must not last."""
         about = f"{structure_key[:16]}, {self.kind}, side {self.side}"
         question = {**environment.machine(self.like.device), "vae": about}
-        # The workers of a batch time nothing: one that lost would give other bits than the rest.
-        if turns.shared() or store.choice(question) == "kernels":
+        # The workers of a batch do not race: one that lost would give other bits than the rest.
+        if SAME_BITS in os.environ or store.choice(question) == "kernels":
             return
         probe = self._noise(self.side)
         ours, eager = (
