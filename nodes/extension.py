@@ -46,6 +46,6 @@ def _preload_compiler() -> None:
     """Spares the first job the import of torch's loader, if the store has any code to load."""
     with suppress(OSError):
         if prune.entries(Store(store_folder())):
-            from warmstart.compiler.backlog import import_compiler
+            from warmstart.compiler.background import import_compiler
 
             import_compiler()

@@ -43,7 +43,7 @@ class Variant:
     @property
     def is_worth_retrying(self) -> bool:
         failure = self.job and self.job.failure
-        return self.retry or (isinstance(failure, CompileFailed) and failure.passing)
+        return self.retry or (isinstance(failure, CompileFailed) and failure.retryable)
 
     def fail(self, reason: str, *, retry: bool = False) -> None:
         self.stage, self.code, self.problem, self.retry = Stage.FAILED, None, reason, retry

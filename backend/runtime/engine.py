@@ -12,7 +12,7 @@ from torch import nn
 
 from .. import __version__
 from ..base.status import ModelReport, Status
-from ..compiler.backlog import Backlog
+from ..compiler.background import BackgroundCompiles
 from ..compiler.kernel_builds import KernelBuilds
 from ..compiler.queue import CompileQueue
 from ..graphs.cache import GraphCache
@@ -78,7 +78,7 @@ class Engine:
         self.queue = queue or CompileQueue()
         self.regions = Regions(self.store, self.queue, self.status)
         self.kernel_builds = KernelBuilds(self.store, self.queue)
-        self.backlog = Backlog(self.queue, self.status)
+        self.background = BackgroundCompiles(self.queue, self.status)
         self.caches = Caches(self.store, self.regions.loader)
         self.kernels = KernelLoader(self.store.kernel_folder, self.status)
         self.tuner = Tuner(self.store)

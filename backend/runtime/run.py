@@ -98,13 +98,13 @@ class Run:
         plan, self._plan = self._plan, None
         self._engine.queue.rest()
         self._engine.turn(self._host.device).soon(partial(self._weights.end, plan))
-        backlog = self._engine.backlog
-        if backlog.pending and not self._host.jobs.run_when_idle(backlog):
-            backlog.catch_up(idle=True)
+        background = self._engine.background
+        if background.pending and not self._host.jobs.run_when_idle(background):
+            background.catch_up(idle=True)
         return plan
 
     def _step_in_turn(self, forward: Forward, arguments: Arguments) -> Any:
-        host, state, backlog = self._host, self._state, self._engine.backlog
+        host, state, background = self._host, self._state, self._engine.background
         if reason := rules_everything_out(host.device):
             raise Unsupported(reason)
         with self._engine.turn(host.device).taken(host.code.packages) as is_ours:
@@ -114,15 +114,15 @@ class Run:
             try:
                 if state.depth > 1:  # the weights and the graphs are in use by the outer call
                     return forward(*arguments[0], **arguments[1])
-                if backlog.needs_vram and not self._weights.low_memory:
-                    backlog.share_vram(host)
+                if background.needs_vram and not self._weights.low_memory:
+                    background.share_vram(host)
                 result = self._step_unless_waiting(forward, arguments)
             finally:
                 state.depth -= 1
-            if backlog.pending and not self._weights.low_memory:
+            if background.pending and not self._weights.low_memory:
                 is_long = time.monotonic() - self._started > _LONG_RUN
-                if not host.jobs.run_when_idle(backlog) or is_long:
-                    backlog.catch_up(idle=False)
+                if not host.jobs.run_when_idle(background) or is_long:
+                    background.catch_up(idle=False)
             return result
 
     def _step_unless_waiting(self, forward: Forward, arguments: Arguments) -> Any:

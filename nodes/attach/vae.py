@@ -18,7 +18,7 @@ from warmstart.base.errors import Unsupported, recovering_from_memory
 from warmstart.base.options import Options
 from warmstart.base.status import ModelReport
 from warmstart.vae import reports
-from warmstart.vae.speedup import Speedup
+from warmstart.vae.runner import VaeRunner
 
 from ..comfyui import compat
 from ..comfyui.progress import Progress
@@ -52,13 +52,13 @@ def _sped_up(vae: Any, settings: "_Settings") -> Any:
 class _Settings:
     def __init__(self, options: Options, node_id: str | None, measure: bool) -> None:
         self.options, self.node_id, self.measure = options, node_id, measure
-        self._speedups: dict[bool, Speedup] = {}
+        self._speedups: dict[bool, VaeRunner] = {}
 
-    def speedup(self, model: nn.Module, decodes: bool) -> Speedup:
+    def speedup(self, model: nn.Module, decodes: bool) -> VaeRunner:
         """Another node may have given a copy of the VAE another model."""
         if decodes not in self._speedups or self._speedups[decodes].model is not model:
             read = partial(vae_families.read, model, decodes=decodes)
-            self._speedups[decodes] = Speedup(services.engine, model, read, decodes=decodes)
+            self._speedups[decodes] = VaeRunner(services.engine, model, read, decodes=decodes)
         return self._speedups[decodes]
 
 
@@ -158,7 +158,7 @@ class _ModelProxy:
         self._decodes, self._measure = method.startswith("decode"), settings.measure
         self.speedup = settings.speedup(vae.first_stage_model, self._decodes)
         self._host = VaeHost(vae.patcher, vae.vae_dtype, progress)
-        self._coder = self.speedup.coder(self._host)
+        self._network = self.speedup.network(self._host)
         #: ComfyUI then hands `decode` the tensor that the image belongs in.
         self.comfy_has_chunked_io = self._scales = method == "decode"
 
@@ -215,12 +215,12 @@ class _ModelProxy:
     def _memory_used(self, shape: Sequence[int], dtype: torch.dtype) -> float:
         """Less than ComfyUI's estimate, so that it unloads fewer models."""
         vae, sizes = self._original, list(shape[2:])
-        if len(shape) != 4 + self._coder.video:
+        if len(shape) != 4 + self._network.video:
             raise Unsupported("its input is not of the usual kind")
         if self._decodes:  # a latent may be packed, with several pixels in one
-            packing = max(vae.spacial_compression_decode() // self._coder.factor, 1)
+            packing = max(vae.spacial_compression_decode() // self._network.factor, 1)
             sizes[-2:] = [size * packing for size in sizes[-2:]]
-        ours = self.speedup.bytes_needed(self._host, [1, self._coder.channels, *sizes], dtype)
+        ours = self.speedup.bytes_needed(self._host, [1, self._network.channels, *sizes], dtype)
         theirs = vae.memory_used_decode if self._decodes else vae.memory_used_encode
         return float(min(ours, theirs(shape, dtype)))
 
