@@ -12,6 +12,8 @@ FUSIONS = ("geglu", "gelu", "int8", "norms", "qkv", "rope", "sums")
 PARTS = (
     "regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts", "switch", *FUSIONS
 )  # fmt: skip
+#: Set for the workers of a batch, which must all give the same pictures.
+SAME_BITS = "WARMSTART_SAME_BITS"
 
 
 @dataclass(frozen=True)

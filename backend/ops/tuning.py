@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import torch
 
-from ..base import turns
 from ..base.errors import is_out_of_memory
 from ..store.store import Store
 from ..torchutil import compare
@@ -38,14 +37,11 @@ def fastest(
         if name in doubted:
             compare.compare(result, run(names[0]), tolerance)
 
-    def measure() -> str:
-        times = {name: _microseconds(partial(run, name), partial(check, name)) for name in names}
-        choice = min(names, key=lambda name: times[name] - head_starts.get(name, 0))
-        with suppress(OSError):
-            store.save_choice(question, choice, {n: min(t, 1e9) for n, t in times.items()})
-        return choice
-
-    return turns.once(partial(stored, store, question, names), measure)
+    times = {name: _microseconds(partial(run, name), partial(check, name)) for name in names}
+    choice = min(names, key=lambda name: times[name] - head_starts.get(name, 0))
+    with suppress(OSError):
+        store.save_choice(question, choice, {n: min(t, 1e9) for n, t in times.items()})
+    return choice
 
 
 def _microseconds(

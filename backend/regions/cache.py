@@ -7,7 +7,6 @@ from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..base import turns
 from ..base.errors import CacheMiss, NoCode, Unsupported, is_out_of_memory, summary
 from ..base.status import IN_BACKGROUND, Status
 from ..compiler.queue import CompileFailed, CompileQueue, Job
@@ -97,16 +96,8 @@ class Regions:
             reason = f"the store has no code for {request.label} ({cause})"
             run.misses[request.signature, request.sizes] = reason
             raise _miss(request, reason)
-        variant = variant or turns.once(
-            lambda: self.loader.find(request), lambda: self._order(request, variants)
-        )
+        variant = variant or self._builder.order(request, variants)
         self._variants[request.signature] = [*variants, variant]
-        return variant
-
-    def _order(self, request: Request, siblings: list[Variant]) -> Variant:
-        variant = self._builder.order(request, siblings)
-        if turns.shared() and variant.job is not None and not request.run.background:
-            self._collect(variant, variant.job, request)  # it is saved before the turn ends
         return variant
 
     def _collect(self, variant: Variant, job: Job, request: Request) -> None:

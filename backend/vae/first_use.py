@@ -3,6 +3,7 @@
 Both are asked of seeded noise. A flat image would not do, since its norms magnify rounding.
 """
 
+import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..base import turns
 from ..base.errors import Unsupported
+from ..base.options import SAME_BITS
 from ..guards.recorder import Recorder
 from ..store.store import Store
 from ..torchutil import compare, environment
@@ -66,7 +67,7 @@ class Trial:
         about = f"{structure_key[:16]}, {self.kind}, side {self.side}"
         question = {**environment.machine(self.like.device), "vae": about}
         # The workers of a batch do not race: one that lost would give other bits than the rest.
-        if turns.shared() or store.choice(question) == "kernels":
+        if SAME_BITS in os.environ or store.choice(question) == "kernels":
             return
         probe = self._noise(self.side)
         ours, eager = (
