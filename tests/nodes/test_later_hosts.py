@@ -20,7 +20,7 @@ from plugin.nodes.progress import Progress
 from support import quantised, toys
 from support.workflows import error
 from warmstart.base.options import Options
-from warmstart.batch.launch import Install
+from warmstart.batch.servers import Install
 
 CPU, OPS, WIDTH = torch.device("cpu"), comfy.ops.disable_weight_init, 64
 OVERRIDE = "optimized_attention_override"

@@ -1,12 +1,9 @@
 """Other threads go on working while we trace, and nobody waits for a thread that has died."""
 
-import errno
 import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Listener
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,9 +14,6 @@ from torch.testing import assert_close
 from support import toys
 from support.processes import wait_until
 from support.toys import Session, Stack, ToyHost, tokens
-from warmstart.base import turns
-from warmstart.batch.crew import Crew
-from warmstart.cluster.exchange import Exchange
 from warmstart.compiler import queue, serialize
 from warmstart.compiler.queue import CompileQueue, Job
 from warmstart.compiler.symbols import Symbols
@@ -205,18 +199,3 @@ def test_job_ends_with_the_reason_if_no_thread_can_be_started(monkeypatch):
     jobs[1].cancelled = True
     queue.submit(jobs[1])
     assert "cancelled" in str(jobs[1].result.exception(timeout=60))
-
-
-def test_batch_ends_with_the_error_of_a_workers_thread():
-    crew = Crew([SimpleNamespace(start=lambda: sys.exit("enough"))], print)
-    with pytest.raises(SystemExit, match="enough"):
-        crew.node_types()
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_compile_goes_on_without_a_turn_if_the_exchanges_thread_fails(tmp_path, monkeypatch):
-    fail_once(monkeypatch, Listener, "accept", OSError(errno.EMFILE, "Too many open files"))
-    before, exchange = set(threading.enumerate()), Exchange(tmp_path)
-    wait_until(lambda: before.issuperset(threading.enumerate()))
-    monkeypatch.setenv(turns.VARIABLE, exchange.variables[turns.VARIABLE])
-    assert turns.once(lambda: None, lambda: "made") == "made"

@@ -56,7 +56,7 @@ def test_wheel_holds_the_whole_engine_and_nothing_else_and_never_asks_for_torch(
     engine = [path for path in (clone / "backend").rglob("*") if path.is_file()]
     assert names == {f"warmstart/{p.relative_to(clone / 'backend').as_posix()}" for p in engine}
     for requirement in map(Requirement, metadata.get_all("Requires-Dist", ())):
-        assert "extra" in str(requirement.marker)
+        assert "extra" in str(requirement.marker) or requirement.name == "filelock"  # as torch does
         assert not requirement.name.startswith(("torch", "triton"))
 
 
