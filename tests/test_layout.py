@@ -7,7 +7,11 @@ import sys
 
 from support import CHECKOUT
 
-OWN_IMPORTS = {"diffusers": {"diffusers"}, "batch": {"comfy_cli", "tqdm"}, "cluster": {"ray"}}
+OWN_IMPORTS = {
+    "diffusers": {"diffusers"},
+    "batch": {"comfy_cli", "filelock", "tqdm"},
+    "ray": {"packaging", "ray"},
+}
 
 
 def sources(folder):
