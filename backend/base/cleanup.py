@@ -1,4 +1,4 @@
-"""A scratch folder, and perhaps a process, that go when their owner does, even if it is killed.
+"""A temporary folder, and perhaps a process, that go when their owner does, even if it is killed.
 
 This file is also the script that sees to it. Its standard input closes however its parent ends.
 """
@@ -14,41 +14,42 @@ from pathlib import Path
 from typing import Any
 
 
-class Keeper:
+class TempFolder:
     def __init__(self, parent: str | None = None) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="ws", dir=parent))
-        command = [sys.executable, "-I", __file__, str(self.folder)]
-        self._watcher = detached(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        self.path = Path(tempfile.mkdtemp(prefix="ws", dir=parent))
+        command = [sys.executable, "-I", __file__, str(self.path)]
+        self._watcher = _detached(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
         self._process: subprocess.Popen[bytes] | None = None
 
-    def start(self, command: list[str], **settings: Any) -> "subprocess.Popen[bytes]":
-        self._process = detached(command, **settings)
+    def run(self, command: list[str], **settings: Any) -> "subprocess.Popen[bytes]":
+        """Starts the one process that uses the folder, and is ended before the folder goes."""
+        self._process = _detached(command, **settings)
         if self._watcher.stdin is not None:
             self._watcher.stdin.write(b"%d" % self._process.pid)
             self._watcher.stdin.flush()
         return self._process
 
     def close(self) -> None:
-        if self._process is not None:
-            _kill(self._process.pid, alive=self._process.returncode is None)
+        if self._process is not None and self._process.returncode is None:
+            _kill(self._process.pid)
             self._process.wait()
         with self._watcher:
             self._watcher.kill()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self.path, ignore_errors=True)
 
 
-def detached(command: list[str], **settings: Any) -> "subprocess.Popen[bytes]":
+def _detached(command: list[str], **settings: Any) -> "subprocess.Popen[bytes]":
     """Out of the reach of Ctrl+C, which is for its owner to act on."""
     group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
     return subprocess.Popen(command, start_new_session=True, creationflags=group, **settings)
 
 
-def _kill(process_id: int, *, alive: bool = True) -> None:
+def _kill(process_id: int) -> None:
     """With it goes whatever it has started, except on Windows."""
     with suppress(OSError):
-        if alive and sys.platform == "win32":
+        if sys.platform == "win32":
             os.kill(process_id, signal.SIGTERM)
-        elif alive:
+        else:
             os.killpg(process_id, signal.SIGKILL)
 
 

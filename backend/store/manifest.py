@@ -1,4 +1,4 @@
-"""Reads an entry's manifest, and puts it in words. docs/store.md lists its fields."""
+"""Reads an entry's manifest, and puts it in words."""
 
 import json
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ def parse(name: str, raw: bytes) -> dict[str, Any]:
 
 
 def title(manifest: dict[str, Any]) -> str:
-    """Entries from before families were recorded go by their block."""
+    """An entry whose host named no family goes by its block."""
     family, weights = manifest.get("family"), manifest["weights"]
     family = family if isinstance(family, str) else manifest["block"]
     return cache_name(family, str(weights[0]) if weights else "", manifest["environment"])

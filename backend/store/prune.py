@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,13 @@ _SCRATCH_SHARE = 8  # Inductor's files may take the limit divided by this
 Misfit = Callable[[Mapping[str, str]], str | None]
 
 
+class Condition(Enum):
+    WHOLE = auto()
+    DAMAGED = auto()
+    UNREADABLE = auto()  # for now, as when it is locked, so it is never removed for that
+    FOREIGN = auto()  # it was built for another machine or version
+
+
 @dataclass
 class Item:
     """An entry, or a file of our own kernels."""
@@ -32,12 +40,13 @@ class Item:
     last_used: float
     name: str = ""
     block: str = ""
-    damage: str | None = None
-    unusable: str | None = None  # it is whole, or may be, but of no use here
+    condition: Condition = Condition.WHOLE
+    problem: str | None = None  # the condition in words
 
-    @property
-    def problem(self) -> str | None:
-        return self.damage or self.unusable
+    def describe(self) -> dict[str, Any]:
+        facts = {key: vars(self)[key] for key in ("id", "bytes", "last_used", "name", "block")}
+        kind = "damage" if self.condition is Condition.DAMAGED else "unusable"
+        return facts | {"damage": None, "unusable": None, kind: self.problem}
 
     @property
     def is_kernel_file(self) -> bool:
@@ -68,17 +77,18 @@ def listing(store: Store, misfit: Misfit | None = None, *, verify: bool = False)
             item.name = manifest.title(entry.manifest)
             item.block = manifest.shown(entry.manifest["block"])
             if misfit and (reason := misfit(entry.manifest["environment"])):
-                item.unusable = manifest.shown(reason)
+                item.condition, item.problem = Condition.FOREIGN, manifest.shown(reason)
             if verify:
                 entry.read_code()
         except FileNotFoundError:  # another process has just removed it
             continue
         except Damaged as error:
-            item.damage = str(error)
+            item.condition, item.problem = Condition.DAMAGED, str(error)
         except Unsupported as error:
-            item.unusable = str(error)
+            item.condition, item.problem = Condition.UNREADABLE, str(error)
         except OSError as error:
-            item.unusable = f"its manifest cannot be read ({error.strerror})"
+            item.condition = Condition.UNREADABLE
+            item.problem = f"its manifest cannot be read ({error.strerror})"
         items.append(item)
     return items
 
@@ -90,12 +100,15 @@ def overview(store: Store, items: list[Item]) -> dict[str, Any]:
         "bytes": sum(item.bytes for item in items) + kernels,
         "kernel_bytes": kernels,
         "limit": limit(),
-        "entries": [vars(item) for item in items],
+        "entries": [item.describe() for item in items],
     }
 
 
 def evict(store: Store, size: int, spare: Collection[str] = ()) -> list[Item]:
-    """Removes what was least recently used, apart from `spare`, until `size` bytes are left."""
+    """Removes what was least recently used, apart from `spare`, until `size` bytes are left.
+
+    Tuning choices stay: they take about 200 bytes each, and fix a picture's bits.
+    """
     removed = remove(store, over_limit([*entries(store), *kernel_files(store)], size, spare))
     remove_leftovers(store)
     trim_scratch(size)

@@ -14,9 +14,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..base.cleanup import Keeper
+from ..base.cleanup import TempFolder
+from ..base.environ import variables_set
 
-_OURS = "ws"  # short, for Windows
+_OURS = "ws"  # short, since Inductor's paths take most of Windows' 260 characters
 _one_at_a_time = threading.Lock()
 
 
@@ -45,18 +46,8 @@ def overrides() -> dict[str, str]:
 @contextmanager
 def overridden() -> Iterator[bool]:
     """For this process. True if the usual folders would trip Inductor."""
-    with _one_at_a_time:
-        wanted = overrides()
-        before = {name: os.environ.get(name) for name in wanted}
-        os.environ.update(wanted)
-        try:
-            yield "TMPDIR" in wanted
-        finally:
-            for name, value in before.items():
-                if value is None:
-                    os.environ.pop(name, None)
-                else:
-                    os.environ[name] = value
+    with _one_at_a_time, variables_set(overrides()):
+        yield _private_folder() is not None
 
 
 def _is_plain(path: str) -> bool:
@@ -75,7 +66,7 @@ def _private_folder() -> str | None:
     for parent in filter(None, (tempfile.gettempdir(), *windows, "/tmp", "/var/tmp")):
         if _is_plain(parent):
             with suppress(OSError):
-                keeper = Keeper(parent)
-                atexit.register(keeper.close)
-                return str(keeper.folder)
+                private = TempFolder(parent)
+                atexit.register(private.close)
+                return str(private.path)
     return None

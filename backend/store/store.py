@@ -1,6 +1,11 @@
-"""Keeps compiled regions and tuning choices on disk. docs/store.md describes the format.
+"""Keeps compiled regions, tuning choices and our kernels' binaries on disk.
 
-Nothing here imports torch, so that the command works where torch does not.
+    v1/regions/<key>-<checksum>.json    a manifest
+    v1/regions/<key>-<checksum>.bin     its code
+    v1/choices/<question>.json          a measured choice, or a note that kernels are built
+    v1/kernels/<name>-<checksum>.*      what Triton built for our own kernels
+
+An entry is code, and loading it runs it. So no node input or route takes a path into a store.
 """
 
 import json
@@ -8,10 +13,10 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..base.checksum import digest
 from ..base.errors import Damaged, Unsupported
@@ -46,13 +51,14 @@ class Entry:
         return code
 
     def note_use(self) -> None:
-        note_use(self.path.with_suffix(".bin"))
+        _note_use(self.path.with_suffix(".bin"))
 
     def remove(self) -> None:
         remove_entry(self.path)
 
 
-def note_use(path: Path) -> None:
+def _note_use(path: Path) -> None:
+    """A file's modification time is its last use, which pruning goes by."""
     with suppress(OSError):
         os.utime(path)
 
@@ -86,7 +92,7 @@ class Store:
 
     def entry(self, name: str) -> Entry:
         path = self.regions / f"{name}.json"
-        return Entry(path, manifests.parse(name, read_within(path, manifests.MAX_BYTES)))
+        return Entry(path, manifests.parse(name, _read_within(path, manifests.MAX_BYTES)))
 
     def save(self, key: str, manifest: dict[str, Any], code: bytes) -> Entry:
         manifest = {"format": FORMAT, "key": key, **manifest, "code_sha256": digest(code)}
@@ -121,14 +127,14 @@ class Store:
 
 def _read_choice(path: Path) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, RecursionError):
-        raw = read_within(path, MAX_CHOICE_BYTES)
+        raw = _read_within(path, MAX_CHOICE_BYTES)
         record = json.loads(raw) if len(raw) <= MAX_CHOICE_BYTES else None
         if isinstance(record, dict) and {"question", "choice"} <= record.keys():
             return record
     return None
 
 
-def read_within(path: Path, limit: int) -> bytes:
+def _read_within(path: Path, limit: int) -> bytes:
     """Of a longer file it gives one byte more than `limit`."""
     with path.open("rb") as file:
         return file.read(min(os.fstat(file.fileno()).st_size, limit + 1))
@@ -140,7 +146,7 @@ def find_kernel_file(folder: Path, name: str) -> Path | None:
         for path in sorted(folder.glob(f"{digest(name)[:NAME_DIGITS]}-*")):
             with suppress(OSError):
                 if is_whole_kernel_file(path.name, path.read_bytes()):
-                    note_use(path)
+                    _note_use(path)
                     return path
     return None
 
@@ -161,15 +167,19 @@ def write(path: Path, data: bytes) -> None:
         if path.stat().st_size == len(data) and path.read_bytes() == data:
             return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = draft_for(path)
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A draft that takes the place of `path` once it is whole."""
+    draft = path.with_name(f"{uuid.uuid4().hex[:12]}.tmp")
     try:
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            yield file
         os.replace(draft, path)
     except BaseException:
         with suppress(OSError):
             draft.unlink()
         raise
-
-
-def draft_for(path: Path) -> Path:
-    return path.with_name(f"{uuid.uuid4().hex[:12]}.tmp")

@@ -35,6 +35,16 @@ def test_bundle_of_format_1_gives_its_store(target):
         assert stores.files(target.root) == CONTENTS
 
 
+def test_kernels_that_the_index_lists_apart_are_imported(target, tmp_path):
+    """As 0.1.0 lists them."""
+    kernel = f"v1/kernels/{stores.add_kernel(Store(tmp_path / 'source'), 0)}"
+    files = {name: digest(data) for name, data in CONTENTS.items()}
+    index = {"format": 1, "files": files, "kernels": {kernel: digest(bytes(1000))}}
+    contents = CONTENTS | {kernel: bytes(1000)}
+    bundle.import_trusted(target, pack(tmp_path / "b.zip", contents, index), LIMIT)
+    assert stores.files(target.root) == contents
+
+
 def test_imported_code_runs_without_a_trace(warm_folder, engine, tmp_path):
     source = Store(warm_folder)
     bundle.export(source, tmp_path / "toy.zip", [item.id for item in prune.listing(source)])

@@ -126,7 +126,7 @@ for number in range(1000):
     assert [other.stdout.readline() for other in others] == ["started\n"] * 3
     assert sample(warm_engine, 0.5)["compiles"] == 1
     assert [other.communicate()[0] for other in others] == ["compiled\n"] * 3
-    assert not any(item.damage for item in prune.listing(warm_engine.store, verify=True))
+    assert not any(item.problem for item in prune.listing(warm_engine.store, verify=True))
     assert sample(Engine(warm_engine.store.root))["cache_loads"] == 1
 
 

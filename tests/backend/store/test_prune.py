@@ -13,6 +13,7 @@ from support.processes import python
 from support.toys import Session, Stack, tokens
 from warmstart.base.errors import Damaged
 from warmstart.store import manifest, prune, scratch
+from warmstart.store.prune import Condition
 from warmstart.store.store import KERNELS_BUILT, Store, find_kernel_file
 
 
@@ -21,14 +22,14 @@ def ids(store):
 
 
 def damage(store):
-    return [item.damage for item in prune.listing(store, verify=True) if item.damage]
+    return [item.problem for item in prune.listing(store, verify=True) if item.problem]
 
 
 def test_store_of_format_1_opens_whole():
     store = Store(stores.FIXTURES / "store-1")
     (item,) = prune.listing(store, verify=True)
     assert item.name == "BasicTransformerBlock, float16, NVIDIA H200"
-    assert (item.damage, item.unusable) == (None, None)
+    assert (item.condition, item.problem) == (Condition.WHOLE, None)
     question = json.loads(next(store.choices.iterdir()).read_bytes())["question"]
     assert store.choice(question) == "cudnn"
 
@@ -77,8 +78,8 @@ def test_huge_texts_and_choices_are_cut_short_or_passed_over(engine):
     store, huge = engine.store, "x" * 2**20
     stores.save(store, 0, block=huge, family=huge, environment={"GPU": huge})
     (item,) = prune.listing(store, lambda built: f"built for {built['GPU']}", verify=True)
-    assert [len(text) for text in (item.name, item.block, item.unusable)] == [200] * 3
-    assert (item.damage, engine.caches.names()) == (None, [item.name])
+    assert [len(text) for text in (item.name, item.block, item.problem)] == [200] * 3
+    assert (item.condition, engine.caches.names()) == (Condition.FOREIGN, [item.name])
     store.save_choice({"GPU": "A"}, huge, {})
     assert (store.choice({"GPU": "A"}), list(store.choice_records())) == (None, [])
 
@@ -192,7 +193,7 @@ PRELUDE = """
 from pathlib import Path
 from support import stores
 from warmstart.store import prune
-from warmstart.store import Store
+from warmstart.store.store import Store
 store = Store(Path(sys.argv[1]))
 """
 
@@ -223,7 +224,7 @@ for _ in range(150):
     name = stores.add(store, dice.randrange(40), 50_000)
     store.entry(name).read_code()
     prune.evict(store, 2**30)
-    assert not any(item.damage for item in prune.listing(store, verify=dice.random() < 0.1))
+    assert not any(item.problem for item in prune.listing(store, verify=dice.random() < 0.1))
     print(name)
 """
     workers = [process(code, tmp_path, seed) for seed in range(4)]
