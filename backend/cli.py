@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from . import doctor
+from .base.console import Outcome, absolute_path, printable
 from .base.errors import Unsupported
 from .base.options import comfyui_store, store_override, user_store
-from .batch import arguments as batch_arguments
 from .batch import command as batch
-from .console import Outcome, absolute_path, printable
 from .store import bundle, prune
-from .store.prune import Item
+from .store.prune import Condition, Item
 from .store.store import Store
 
 
@@ -32,12 +31,12 @@ def main(arguments: Sequence[str] | None = None, checkout: Path | None = None) -
         cause = str(error)
         if isinstance(error, OSError) and error.filename:
             cause = f"{error.filename}: {error.strerror}"
-        outcome = Outcome({"error": cause}, [], failed=True, complaint=cause)
+        outcome = Outcome({"error": cause}, [], exit_status=1, complaint=cause)
     for line in [json.dumps(outcome.data)] if args.json else outcome.lines:
         print(printable(line), flush=True)
     if outcome.complaint and not args.json:
         print(printable(f"warmstart: {outcome.complaint}."), file=sys.stderr)
-    return int(outcome.failed)
+    return int(outcome.exit_status)
 
 
 def _parse(words: list[str], checkout: Path | None) -> argparse.Namespace:
@@ -76,15 +75,15 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     add(commands, "doctor", _doctor)
-    batch_arguments.add_to(add(commands, "run", batch.run))
+    batch.add_arguments(add(commands, "run", batch.run))
     cache = commands.add_parser("cache", help="Works on the store of compiled code.")
     actions = cache.add_subparsers(required=True, metavar="action")
     add(actions, "list", _list)
     add(actions, "verify", _verify)
-    prune = add(actions, "prune", _prune)
-    prune.add_argument("--to", metavar="SIZE", help="such as 500MB; by default the store's limit")
-    prune.add_argument("--unusable", action="store_true", help="also those for other machines")
-    prune.add_argument("--dry-run", action="store_true", help="only say what would go")
+    trim = add(actions, "prune", _prune)
+    trim.add_argument("--to", metavar="SIZE", help="such as 500MB; by default the store's limit")
+    trim.add_argument("--unusable", action="store_true", help="also those for other machines")
+    trim.add_argument("--dry-run", action="store_true", help="only say what would go")
     export = add(actions, "export", _export)
     export.add_argument("file", type=absolute_path)
     export.add_argument("ids", nargs="*", help="entries; by default all that are whole")
@@ -98,8 +97,8 @@ def _parser() -> argparse.ArgumentParser:
 def _doctor(args: argparse.Namespace) -> Outcome:
     """Checks torch, Triton, the compiler, the GPU and the store."""
     checks = doctor.examine(args.store)
-    lines = [f"{check.state:8}{check.name}: {check.detail}" for check in checks]
-    failed = any(check.state == "failed" for check in checks)
+    lines = [f"{check.state.value:8}{check.name}: {check.detail}" for check in checks]
+    failed = any(check.state is doctor.State.FAILED for check in checks)
     return Outcome({"checks": [asdict(check) for check in checks]}, lines, failed)
 
 
@@ -119,7 +118,7 @@ def _misfit(built: Mapping[str, str]) -> str | None:
 
 def _row(item: Item) -> str:
     used = time.strftime("%Y-%m-%d", time.localtime(item.last_used))
-    remark = f"damaged: {item.damage}" if item.damage else item.unusable
+    remark = f"damaged: {item.problem}" if item.condition is Condition.DAMAGED else item.problem
     name = item.name if item.name.startswith(item.block) else f"{item.name}: {item.block}"
     parts = (item.id, f"{_size(item.bytes):>9}", used, name, remark and f"({remark})")
     return "  ".join(filter(None, parts))
@@ -142,31 +141,23 @@ def _list(args: argparse.Namespace) -> Outcome:
     return Outcome(data, [*map(_row, items), summary, *remark])
 
 
-def _plain(items: list[Item]) -> list[dict[str, Any]]:
-    return [vars(item) for item in items]
-
-
 def _verify(args: argparse.Namespace) -> Outcome:
     """Checks every entry against its checksums, and changes nothing."""
     items = prune.listing(_store(args), verify=True)
     bad = [item for item in items if item.problem]
     summary = f"{len(items) - len(bad)} of {len(items)} entries are whole."
     summary += " `cache prune` removes damaged ones." if bad else ""
-    return Outcome(
-        {"checked": len(items), "bad": _plain(bad)}, [*map(_row, bad), summary], bool(bad)
-    )
+    data = {"checked": len(items), "bad": [item.describe() for item in bad]}
+    return Outcome(data, [*map(_row, bad), summary], bool(bad))
 
 
 def _prune(args: argparse.Namespace) -> Outcome:
     """Removes damaged entries, and the least recently used entries and kernels beyond a size."""
     store, size = _store(args), prune.limit() if args.to is None else prune.parse_size(args.to)
-    items = prune.listing(store, verify=True)
-    misfits = prune.listing(store, _misfit) if args.unusable else []
-    foreign = {item.id: item.unusable for item in misfits if item.name and item.unusable}
-    for item in items:
-        item.unusable = foreign.get(item.id)
-    doomed = [item for item in items if item.problem]
-    kept = [item for item in items if not item.problem]
+    items = prune.listing(store, _misfit if args.unusable else None, verify=True)
+    useless = Condition.DAMAGED, Condition.FOREIGN
+    doomed = [item for item in items if item.condition in useless]
+    kept = [item for item in items if item.condition not in useless]
     doomed += prune.over_limit([*kept, *prune.kernel_files(store)], size)
     if not args.dry_run:
         if stuck := len(doomed) - len(prune.remove(store, doomed)):
@@ -177,7 +168,8 @@ def _prune(args: argparse.Namespace) -> Outcome:
     entries = [item for item in doomed if not item.is_kernel_file]
     kernels = len(doomed) - len(entries)
     what = f"{len(entries)} entries" + (f" and {kernels} kernel files" if kernels else "")
-    data = {"removed": _plain(entries), "kernel_files": kernels, "dry_run": args.dry_run}
+    removed = [item.describe() for item in entries]
+    data = {"removed": removed, "kernel_files": kernels, "dry_run": args.dry_run}
     return Outcome(data, [*map(_row, entries), f"{what} {verb}, {_size(freed)}"])
 
 

@@ -5,8 +5,8 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
-from typing import Literal
 
 from .base import triton_release
 from .base.errors import summary
@@ -21,10 +21,16 @@ _DRIVERS = {
 }
 
 
+class State(str, Enum):
+    OK = "ok"
+    WARNING = "warning"
+    FAILED = "failed"
+
+
 @dataclass
 class Check:
     name: str
-    state: Literal["ok", "warning", "failed"]
+    state: State
     detail: str
 
 
@@ -39,19 +45,20 @@ def _software() -> list[Check]:
         from .torchutil import devices, toolchain
     except Exception as error:  # a broken install fails in any way at all
         advice = f"Run this with the Python that runs ComfyUI; this is {sys.executable}"
-        return [Check("torch", "failed", f"it cannot be imported ({summary(error)}). {advice}")]
+        return [Check("torch", State.FAILED, f"it cannot be imported ({summary(error)}). {advice}")]
 
     checks = [_check("torch", toolchain.torch_problem(), str(torch.__version__))]
     device = next(iter(devices.accelerators()), torch.device("cpu"))
     if device.type == "cpu":
         causes = (text for build, text in _DRIVERS.items() if getattr(torch.version, build, None))
         cause = next(causes, "This torch is built for none; install yours from pytorch.org")
-        checks += [Check("GPU", "warning", f"none was found, so models run on the CPU. {cause}")]
+        detail = f"none was found, so models run on the CPU. {cause}"
+        checks += [Check("GPU", State.WARNING, detail)]
     elif reason := toolchain.missing_backend(device):
         detail = f"{devices.name(device)}: models run uncompiled, since {reason}"
-        return [*checks, Check("GPU", "warning", detail)]
+        return [*checks, Check("GPU", State.WARNING, detail)]
     else:
-        checks += [Check("GPU", "ok", devices.name(device))]
+        checks += [Check("GPU", State.OK, devices.name(device))]
     if device.type in toolchain.NEED_TRITON:
         mismatch = _triton_mismatch() if torch.version.cuda else None  # other builds bring theirs
         checks += [_check("Triton", toolchain.missing_triton() or mismatch, "installed")]
@@ -63,7 +70,7 @@ def _software() -> list[Check]:
 
 
 def _check(name: str, problem: str | None, otherwise: str) -> Check:
-    return Check(name, "failed", problem) if problem else Check(name, "ok", otherwise)
+    return Check(name, State.FAILED, problem) if problem else Check(name, State.OK, otherwise)
 
 
 def _triton_mismatch() -> str | None:
@@ -88,17 +95,17 @@ def triton_mismatch(
 
 def _store(root: Path | None) -> Check:
     if root is None:
-        return Check("store", "warning", "its folder is not known. Pass --store")
+        return Check("store", State.WARNING, "its folder is not known. Pass --store")
     elsewhere = "WARMSTART_CACHE_DIR picks another folder"
     try:
         prune.limit()
         nearest = next(folder for folder in (root, *root.parents) if os.path.lexists(folder))
         tempfile.TemporaryFile(dir=nearest).close()
     except ValueError as error:
-        return Check("store", "failed", str(error))
+        return Check("store", State.FAILED, str(error))
     except OSError as error:
         detail = f"{root} cannot be written ({error.strerror}), so new code is not kept"
-        return Check("store", "warning", f"{detail}. {elsewhere}")
+        return Check("store", State.WARNING, f"{detail}. {elsewhere}")
     if sys.platform == "win32" and len(str(root)) + _DEEPEST >= 260:
-        return Check("store", "warning", f"{root} is too long a path for Windows. {elsewhere}")
-    return Check("store", "ok", str(root))
+        return Check("store", State.WARNING, f"{root} is too long a path for Windows. {elsewhere}")
+    return Check("store", State.OK, str(root))

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from .workflow import Prompt
 
-_PATIENCE = 300.0  # seconds; a busy node can keep the server from answering
-_LOOKS_A_JOB = 5  # each look takes Python's lock from the sampler
-_PAUSES = (0.002, 0.2)
-_PAUSE_IF_LAST = 0.02  # with a job queued behind this one, a late look leaves no GPU idle
+_TIMEOUT = 300.0  # seconds; a busy node can keep the server from answering
+_POLLS_A_JOB = 5  # each poll takes Python's lock from the sampler
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
+_PAUSE_IF_LAST = 0.02  # with a job queued behind this one, a late poll leaves no GPU idle
 _CHECK_QUEUE_EVERY = 2.0
 
 
@@ -36,7 +36,7 @@ class File(NamedTuple):
 
 
 @dataclass
-class Finished:
+class Result:
     error: str | None = None
     seconds: float | None = None  # in ComfyUI, without the wait in its queue
     files: list[File] = field(default_factory=list)
@@ -53,8 +53,8 @@ class Client:
         self._queued: list[str] = []
         self._pause = 0.02
 
-    def stats(self, patience: float = _PATIENCE) -> dict[str, Any]:
-        found = self._json("/system_stats", patience=patience)
+    def stats(self, timeout: float = _TIMEOUT) -> dict[str, Any]:
+        found = self._json("/system_stats", timeout=timeout)
         if not isinstance(found.get("system"), dict):
             raise Lost(f"{self.url} is not a ComfyUI")
         return dict(found["system"])
@@ -65,58 +65,59 @@ class Client:
     def counters(self) -> dict[str, int]:
         """Empty without the plugin."""
         try:
-            return dict(self._json("/warmstart/status", patience=10)["counters"])
+            return dict(self._json("/warmstart/status", timeout=10)["counters"])
         except Lost:
             return {}
 
     def submit(self, prompt: Prompt) -> str:
-        ticket = str(uuid.uuid4())
-        self._queued.append(ticket)  # first, so that it is cancelled even if no answer comes
-        body = {"prompt": prompt, "prompt_id": ticket, "client_id": self._id}
+        """Returns the id to ask for its result by. Raises `Rejected`."""
+        prompt_id = str(uuid.uuid4())
+        self._queued.append(prompt_id)  # first, so that it is cancelled even if no answer comes
+        body = {"prompt": prompt, "prompt_id": prompt_id, "client_id": self._id}
         try:
             answer = self._json("/prompt", body)
         except Rejected:
-            self._queued.remove(ticket)
+            self._queued.remove(prompt_id)
             raise
         if answer.get("node_errors"):  # it would run the other outputs, and call that a success
-            self.cancel([ticket])
+            self.cancel([prompt_id])
             raise Rejected(_refusal(answer))
-        return ticket
+        return prompt_id
 
-    def result(self, ticket: str) -> Finished:
-        record = self._wait(ticket)
+    def result(self, prompt_id: str) -> Result:
+        record = self._wait(prompt_id)
         events = dict(record["status"]["messages"])
         stamps = [event["timestamp"] for event in events.values()]
-        finished = Finished(_failure(events), (max(stamps) - min(stamps)) / 1000)
-        self._pause = min(max((finished.seconds or 0) / _LOOKS_A_JOB, _PAUSES[0]), _PAUSES[1])
-        if finished.error is None:
+        result = Result(_failure(events), seconds := (max(stamps) - min(stamps)) / 1000)
+        self._pause = min(max(seconds / _POLLS_A_JOB, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        if result.error is None:
             try:
-                finished.files = list(self._files(record["outputs"]))
-                finished.outputs = _shown(record["outputs"])
+                result.files = list(self._files(record["outputs"]))
+                result.outputs = _shown(record["outputs"])
             except Rejected as error:
-                finished.error = f"its file cannot be fetched: {error}"
-        self._queued = [other for other in self._queued if other != ticket]
-        return finished
+                result.error = f"its file cannot be fetched: {error}"
+        self._queued = [other for other in self._queued if other != prompt_id]
+        return result
 
-    def cancel(self, tickets: list[str] | None = None) -> None:
+    def cancel(self, prompt_ids: list[str] | None = None) -> None:
         """By default all of this client's. Other people's jobs are left alone."""
-        tickets = list(self._queued) if tickets is None else tickets
-        if tickets:
-            self._send("/queue", {"delete": tickets}, patience=10)
-        for ticket in tickets:
-            self._send("/interrupt", {"prompt_id": ticket}, patience=10)
-        self._queued = [ticket for ticket in self._queued if ticket not in tickets]
+        prompt_ids = list(self._queued) if prompt_ids is None else prompt_ids
+        if prompt_ids:
+            self._send("/queue", {"delete": prompt_ids}, timeout=10)
+        for prompt_id in prompt_ids:
+            self._send("/interrupt", {"prompt_id": prompt_id}, timeout=10)
+        self._queued = [prompt_id for prompt_id in self._queued if prompt_id not in prompt_ids]
 
-    def _wait(self, ticket: str) -> dict[str, Any]:
+    def _wait(self, prompt_id: str) -> dict[str, Any]:
         checked, pause, queued = time.monotonic(), self._pause, True
-        while (record := self._json(f"/history/{ticket}").get(ticket)) is None:
+        while (record := self._json(f"/history/{prompt_id}").get(prompt_id)) is None:
             if not queued:
                 raise Lost("the job vanished from ComfyUI's queue")
             time.sleep(pause if len(self._queued) > 1 else min(pause, _PAUSE_IF_LAST))
-            pause = min(pause * 1.2, _PAUSES[1])
+            pause = min(pause * 1.2, _LONGEST_PAUSE)
             if time.monotonic() - checked > _CHECK_QUEUE_EVERY:
                 lists = self._json("/queue").values()
-                checked, queued = time.monotonic(), any(j[1] == ticket for q in lists for j in q)
+                checked, queued = time.monotonic(), any(j[1] == prompt_id for q in lists for j in q)
         return dict(record)
 
     def _files(self, outputs: dict[str, Any]) -> Iterator[File]:
@@ -134,9 +135,9 @@ class Client:
             data = self._send(f"/view?{urllib.parse.urlencode(place)}")
             yield File(node, item["filename"], item.get("subfolder") or "", data)
 
-    def _json(self, path: str, body: Any = None, patience: float = _PATIENCE) -> dict[str, Any]:
+    def _json(self, path: str, body: Any = None, timeout: float = _TIMEOUT) -> dict[str, Any]:
         try:
-            answer = json.loads(self._send(path, body, patience))
+            answer = json.loads(self._send(path, body, timeout))
         except Rejected as error:
             if path == "/prompt":
                 raise
@@ -147,19 +148,19 @@ class Client:
             raise Lost(f"{self.url} is not a ComfyUI")
         return answer
 
-    def _send(self, path: str, body: Any = None, patience: float = _PATIENCE) -> bytes:
+    def _send(self, path: str, body: Any = None, timeout: float = _TIMEOUT) -> bytes:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
         )
         try:
             try:
-                with self._opener.open(request, timeout=patience) as response:
+                with self._opener.open(request, timeout=timeout) as response:
                     return bytes(response.read())
             except urllib.error.HTTPError as error:
                 if error.code > 500:  # a proxy, for a server that is away
                     raise
-                raise Rejected(_complaint(error)) from None
+                raise Rejected(_http_refusal(error)) from None
         except (OSError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
             raise Lost(f"{self.url} does not answer ({cause})") from None
@@ -180,7 +181,7 @@ def _shown(outputs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _complaint(error: urllib.error.HTTPError) -> str:
+def _http_refusal(error: urllib.error.HTTPError) -> str:
     with error:
         try:
             return _refusal(json.load(error))

@@ -1,164 +1,174 @@
 """Runs a batch from its arguments to its summary."""
 
 import argparse
-import json
+import os
 import signal
 import threading
-import time
-from collections import Counter
+import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from ..console import Outcome
-from . import hiring, jobs, schedule, workflow
-from .client import Finished
-from .crew import Crew
-from .jobs import Job, JobFile
-from .launch import CannotStart
-from .progress import Progress
+from ..base.console import Outcome, absolute_path
+from ..base.options import path_in
+from . import jobs, workflow
+from .client import Client, Lost
+from .job_file import JobFile, Row
+from .report import Report, dry_run
 from .results import Results
-from .tables import Row
-from .workflow import Workflow
+from .scheduler import Scheduler, Worker
+from .servers import RESERVED_FLAGS, CannotStart, Install, RunningServer, StartedServer, flag_value
 
-INTERRUPTED = 130
-_FAILURES_SHOWN = 20
+USUAL_SERVER = "http://127.0.0.1:8188"
+_INTERRUPTED = 130
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Whatever follows -- is passed to ComfyUI, as in: -- --cpu"
+    add = parser.add_argument
+    add("workflow", type=absolute_path, help="in the API format or the UI's")
+    add("--jobs", type=absolute_path, metavar="FILE", help="CSV or JSON Lines, with a job a row")
+    add("--encoding", metavar="NAME", help="of the job file, if it is not Unicode")
+    add("--set", type=_setting, action="append", default=[], metavar="NODE.input=VALUE",
+        help="for all jobs; may be repeated")  # fmt: skip
+    add("--output", type=absolute_path, metavar="FOLDER", help="by default WORKFLOW-output")
+    add("--dry-run", action="store_true", help="only list the jobs, in the order of running")
+    add("--server", type=_url, metavar="URL", help="a ComfyUI that is running")
+    add("--comfyui", type=absolute_path, metavar="FOLDER", help="a ComfyUI to start")
+    add("--python", type=_program, metavar="PROGRAM", help="that ComfyUI's Python")
+    add("--ray", nargs="?", const="local", metavar="ADDRESS",
+        help="a ComfyUI for each GPU of this machine, or of that Ray cluster")  # fmt: skip
+    add("--workers", type=_count, metavar="N", help="with --ray, instead of one for each GPU")
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NODE.input=VALUE")
+    return name, value
+
+
+def _url(text: str) -> str:
+    url = (text if "://" in text else f"http://{text}").rstrip("/")
+    parts = urllib.parse.urlsplit(url)
+    plain = not (parts.username or parts.query or parts.fragment) and parts.port != 0
+    if parts.scheme not in ("http", "https") or not parts.hostname or not plain:
+        raise argparse.ArgumentTypeError("write an address such as http://127.0.0.1:8188")
+    return url
+
+
+def _program(text: str) -> str:
+    """A bare name is looked for on the PATH."""
+    return str(absolute_path(text)) if os.path.dirname(text) else text
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 1024:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 1024")
+    return int(text)
 
 
 def run(args: argparse.Namespace) -> Outcome:
     """Runs a workflow over a list of prompts, seeds or LoRAs."""
-    hiring.check(args)
+    _refuse_contradictions(args)
     saved = workflow.read(args.workflow)
     job_file = JobFile(args.jobs, args.encoding) if args.jobs else None
     folder = args.output or Path.cwd() / f"{args.workflow.stem}-output"
-    batch, stopped, status = None, None, 1
+    report = Report()
     try:
-        with ExitStack() as stack:
-            progress = stack.enter_context(closing(Progress()))
+        with closing(report), ExitStack() as stack:
             results = None if args.dry_run else stack.enter_context(closing(Results(folder)))
-            logs = None if args.dry_run else folder
-            workers = stack.enter_context(hiring.hired(args, logs, progress.say))
-            stack.enter_context(_ending_like_ctrl_c())
-            crew = stack.enter_context(closing(Crew(workers, progress.say)))
-            flow = Workflow(saved, crew.node_types(), together=bool(args.ray))
-            listed = jobs.make(flow, job_file.rows(flow) if job_file else [Row(1, {})], args.set)
+            workers = _workers(args, None if args.dry_run else folder, report.say, stack)
+            # Schedulers and containers end a program by SIGTERM. Ray has set its handler by now.
+            stack.enter_context(_handling(signal.default_int_handler, signal.SIGTERM))
+            scheduler = stack.enter_context(closing(Scheduler(workers, report.say)))
+            flow = workflow.Workflow(saved, scheduler.node_types(), same_bits=bool(args.ray))
+            rows = job_file.rows(flow.inputs) if job_file else [Row(1, {})]
+            listed = jobs.make(flow, rows, args.set)
             if results is None:
-                return _listing(listed)
-            batch = _Batch(listed, results, progress)
-            batch.run(crew, flow)
+                return dry_run(listed)
+            to_do = results.resume(listed)
+            report.begin(results.path, len(listed), len(to_do))
+            for ended in scheduler.run(flow, to_do):
+                with _uninterrupted():  # so that the summary counts what the folder has
+                    results.record(*ended)
+                    report.count(*ended)
+            report.counters = scheduler.counters()
     except KeyboardInterrupt:
-        stopped, status = "it was interrupted", INTERRUPTED
+        return report.summary("it was interrupted", _INTERRUPTED)
     except CannotStart as error:
-        stopped = str(error)
+        return report.summary(str(error))
     except OSError as error:
-        if batch is None:
+        if report.results_file is None:
             raise
-        stopped = f"{folder} cannot be written to ({error.strerror})"
-    if batch is None:
-        return Outcome({"error": stopped}, [], status, complaint=stopped)
-    return batch.summary(stopped, status)
+        return report.summary(f"{folder} cannot be written to ({error.strerror})")
+    return report.summary()
+
+
+def _refuse_contradictions(args: argparse.Namespace) -> None:
+    if args.server and (given := _option_for_starting(args)):
+        raise ValueError(f"{given} is for a ComfyUI that is started for you, and not for --server")
+    if args.workers and not args.ray:
+        raise ValueError("--workers needs --ray")
+    for name in (*RESERVED_FLAGS, *(("--cuda-device", "--default-device") if args.ray else ())):
+        if flag_value(args.flags, name) is not None:
+            raise ValueError(f"ComfyUI's {name} is chosen for you. Leave it out")
+
+
+def _option_for_starting(args: argparse.Namespace) -> str | None:
+    names = [f"--{name}" for name in ("ray", "comfyui", "python", "store") if getattr(args, name)]
+    return next(iter(names + args.flags), None)
+
+
+def _workers(
+    args: argparse.Namespace, logs: Path | None, say: Callable[[str], None], stack: ExitStack
+) -> Sequence[Worker]:
+    if url := args.server or (not _option_for_starting(args) and _usual_server()):
+        say(f"Using the ComfyUI at {url}.")
+        return [RunningServer(url)]
+    install = Install(_comfyui_folder(args), args.python, tuple(args.flags))
+    if args.ray:
+        from .ray import cluster
+
+        placed = cluster.workers(args.ray, args.workers, install, args.store, logs, say)
+        return stack.enter_context(placed)
+    say(f"Starting the ComfyUI in {install.folder}.")
+    env = os.environ | ({"WARMSTART_CACHE_DIR": str(args.store)} if args.store else {})
+    return [StartedServer("ComfyUI", install, env, logs and logs / "comfyui.log")]
+
+
+def _usual_server() -> str | None:
+    with suppress(Lost):
+        Client(USUAL_SERVER).stats(timeout=3)
+        return USUAL_SERVER
+    return None
+
+
+def _comfyui_folder(args: argparse.Namespace) -> Path:
+    if chosen := args.comfyui or path_in("COMFYUI_PATH"):
+        return Path(chosen)
+    near = [args.checkout.parent.parent] if args.checkout else []
+    for folder in (*near, Path.cwd(), Path.cwd() / "ComfyUI"):
+        if (folder / "main.py").is_file() and (folder / "comfy").is_dir():
+            return Path(folder)
+    raise ValueError(
+        "no ComfyUI was found. Pass its folder as --comfyui, or a running one as --server"
+    )
 
 
 @contextmanager
 def _handling(handler: Callable[..., object], *signals: int) -> Iterator[None]:
-    settable = signals if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handler) for number in settable}
-    try:
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            for number in signals:
+                restore.callback(signal.signal, number, signal.signal(number, handler))
         yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
-
-
-def _ending_like_ctrl_c() -> AbstractContextManager[None]:
-    """That is how schedulers and containers end a program."""
-    return _handling(signal.default_int_handler, signal.SIGTERM)
 
 
 @contextmanager
-def _finished_first() -> Iterator[None]:
-    """An interrupt waits for it, so that the summary counts what the folder has."""
+def _uninterrupted() -> Iterator[None]:
     waiting: list[int] = []
     with _handling(lambda number, _: waiting.append(number), signal.SIGINT, signal.SIGTERM):
         yield
     for number in waiting:
         signal.raise_signal(number)
-
-
-def _listing(listed: Sequence[Job]) -> Outcome:
-    good = schedule.ordered([job for job in listed if not job.problem])
-    bad = [job for job in listed if job.problem]
-    lines = [
-        f"{job.number}: {json.dumps(job.describe()['inputs'], ensure_ascii=False)}" for job in good
-    ]
-    lines += [_failure(job, job.problem) for job in bad]
-    failures = [{"job": job.number, "line": job.line, "error": job.problem} for job in bad]
-    return Outcome(
-        {"jobs": [job.describe() for job in good], "failures": failures}, lines, bool(bad)
-    )
-
-
-def _failure(job: Job, cause: str | None) -> str:
-    return f"Job {job.number} (line {job.line}) failed: {cause}"
-
-
-class _Batch:
-    def __init__(self, listed: Sequence[Job], results: Results, progress: Progress) -> None:
-        self._results, self._progress, self._total = results, progress, len(listed)
-        self._to_do = results.resume(listed)
-        self._done: Counter[str | None] = Counter()  # by worker
-        self._failures: list[dict[str, Any]] = []
-        self._counters: dict[str, dict[str, int]] = {}
-        self._started, self._seconds = time.monotonic(), 0.0
-
-    def run(self, crew: Crew, flow: Workflow) -> None:
-        self._progress.begin(self._total, self._total - len(self._to_do))
-        for job in self._to_do:
-            if job.problem:
-                self._record(job, Finished(job.problem), None)
-        for done in crew.run(flow, [job for job in self._to_do if not job.problem]):
-            self._record(*done)
-        self._counters = crew.counters()
-
-    @_finished_first()
-    def _record(self, job: Job, finished: Finished, worker: str | None) -> None:
-        self._results.record(job, finished, worker)
-        self._seconds = time.monotonic() - self._started
-        if finished.error is None:
-            self._done[worker] += 1
-        else:
-            self._failures.append({"job": job.number, "line": job.line, "error": finished.error})
-            if len(self._failures) <= _FAILURES_SHOWN:
-                self._progress.say(_failure(job, finished.error))
-        self._progress.advance(failed=finished.error is not None)
-
-    def summary(self, stopped: str | None, status: int) -> Outcome:
-        done, failed = self._done.total(), len(self._failures)
-        earlier, left = self._total - len(self._to_do), len(self._to_do) - done - failed
-        counts = {"done earlier": earlier, "failed": failed, "not run": left}
-        parts = [f"{done} of {self._total} jobs done in {self._seconds:.1f} s"]
-        parts += [f"{count} {what}" for what, count in counts.items() if count]
-        workers = [
-            {"name": name, "jobs": self._done[name], "counters": counters}
-            for name, counters in self._counters.items()
-        ]
-        lines = [*map(_about, workers), f"{', '.join(parts)}. See {self._results.path}"]
-        data = {
-            "jobs": self._total, "done": done, "done_earlier": earlier, "failed": failed,
-            "not_run": left, "seconds": round(self._seconds, 3), "results": str(self._results.path),
-            "failures": self._failures, "workers": workers, "error": stopped,
-        }  # fmt: skip
-        complaint = stopped and f"{stopped}. The same command resumes the run"
-        return Outcome(data, lines, status if stopped else bool(failed), complaint)
-
-
-def _about(worker: dict[str, Any]) -> str:
-    counters, line = worker["counters"], f"{worker['name']}: {worker['jobs']} jobs"
-    if counters.get("compiled_calls"):
-        line += f", {counters['compiles']} regions compiled, {counters['cache_loads']} loaded"
-    elif worker["jobs"]:
-        line += ", without compiled code"
-    if counters.get("eager_calls"):
-        line += f", {counters['eager_calls']} calls of blocks uncompiled"
-    return line

@@ -1,10 +1,11 @@
 """The inputs of a workflow that a job can set, and the names that people call them by."""
 
 import difflib
+import functools
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,9 +31,15 @@ class Input:
         return f"{self.node}.{self.name}"
 
 
+@functools.lru_cache(maxsize=1024)  # each row of a job file repeats its columns
 def plain(name: str) -> str:
     """Without the differences that people do not mean: case, and spaces for underscores."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
+
+
+def is_name_column(column: str) -> bool:
+    """That column names a job's files, and sets no input."""
+    return plain(column) == "name"
 
 
 class Inputs:
@@ -59,7 +66,17 @@ class Inputs:
             raise ValueError(f"the workflow has no input {name!r:.60}. {advice}")
         return found[0]
 
+    def find_columns(self, columns: Iterable[str]) -> dict[Input, str]:
+        found: dict[Input, str] = {}
+        for column in columns:
+            if not is_name_column(column):
+                if (target := self.find(column)) in found:
+                    raise ValueError(f"{found[target]!r} and {column!r} both set {target}")
+                found[target] = column
+        return found
+
     def _names(self) -> Iterator[tuple[int, str, Input]]:
+        """Each name of each input, after its rank: the lower, the more exact."""
         for node, targets in self._of.items():
             owners = node, self._title(node), self._nodes[node]["class_type"]
             for target in targets:

@@ -6,16 +6,14 @@ import re
 import sys
 import unicodedata
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ..store.store import DRAFT_NAME, write
-from .client import Finished
+from .client import Result
 from .jobs import Job
 
-NAME = "results.jsonl"
-_LOCK = ".lock"
 _LABEL_LETTERS = 48  # at four bytes a letter, a name stays under 255
 
 
@@ -23,14 +21,12 @@ class Results:
     """A job's files are in place before its line is written, so a line is never a promise."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / NAME
+        self.folder, self.path = folder, folder / "results.jsonl"
         folder.mkdir(parents=True, exist_ok=True)
-        self._claim = _claim(folder)
-        try:
+        with ExitStack() as stack:
+            _lock(folder, stack)
             self._records = _read(self.path)
-        except BaseException:
-            self._claim.close()
-            raise
+            self._lock = stack.pop_all()
         for leftover in folder.glob("*.tmp"):
             if DRAFT_NAME.fullmatch(leftover.name):
                 leftover.unlink()
@@ -53,17 +49,17 @@ class Results:
         except OSError:
             return False
 
-    def record(self, job: Job, finished: Finished, worker: str | None) -> None:
+    def record(self, job: Job, result: Result, worker: str | None) -> None:
         stem = "_".join(filter(None, (f"{job.number:05}", _slug(job.label), job.key[:8])))
         files = []
-        for position, file in enumerate(finished.files, 1):
-            count = f"_{position}" if len(finished.files) > 1 else ""
+        for position, file in enumerate(result.files, 1):
+            count = f"_{position}" if len(result.files) > 1 else ""
             name = f"{stem}{count}{_suffix(file.name)}"
             write(self.folder / name, file.data)
             files.append({"name": name, "node": file.node})
         record = job.describe() | {
-            "status": "failed" if finished.error else "done", "error": finished.error,
-            "files": files, "outputs": finished.outputs, "seconds": finished.seconds,
+            "status": "failed" if result.error else "done", "error": result.error,
+            "files": files, "outputs": result.outputs, "seconds": result.seconds,
             "worker": worker, "line": job.line, "key": job.key,
         }  # fmt: skip
         with self.path.open("ab") as lines:
@@ -71,7 +67,7 @@ class Results:
         self._records[job.key] = record
 
     def close(self) -> None:
-        with self._claim, suppress(OSError):  # it is complete as it is, only not in order
+        with self._lock, suppress(OSError):  # it is complete as it is, only not in order
             if self._records:
                 self._rewrite()
 
@@ -105,24 +101,16 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
     return records
 
 
-def _claim(folder: Path) -> IO[bytes]:
+def _lock(folder: Path, stack: ExitStack) -> None:
     """The system lets go of it however this process ends."""
-    file = (folder / _LOCK).open("ab")
+    import filelock  # not at the top, since `doctor` must run on a Python that has nothing
+
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        file.close()
+        stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+    except filelock.Timeout:
         raise ValueError(f"another run is writing to {folder}") from None
-    except OSError:  # a network drive without locks
+    except (OSError, NotImplementedError):  # a network drive without locks
         pass
-    return file
 
 
 def _slug(label: str) -> str:

@@ -1,5 +1,6 @@
 """Reads the files that a user hands to a batch."""
 
+import io
 import json
 import re
 from pathlib import Path
@@ -8,36 +9,42 @@ from typing import Any
 MAX_BYTES = 64 * 2**20
 
 
-def read(path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-8") -> str:
-    """UTF-8, or what its byte order mark says. All line ends become one character."""
+def read(path: Path, remedy: str, encoding: str | None = None) -> str:
+    """Unicode of any kind, or `encoding`, with all line ends as one character.
+
+    A legacy encoding is never guessed, since a wrong guess would change a prompt unnoticed.
+    """
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path.name} is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x89PNG")):
-        raise ValueError(f"{path.name} is not text. Export a workflow as JSON, and a sheet as CSV")
     try:
-        text = data.decode(encoding or json.detect_encoding(data))
+        text = io.TextIOWrapper(io.BytesIO(data), encoding or json.detect_encoding(data)).read()
     except LookupError:
         raise ValueError(f"there is no encoding {encoding!r}") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path.name}, line {line}, is not {error.encoding}. {remedy}") from None
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise ValueError(
+            f"{path.name}, line {line}, is not {error.encoding} text. {remedy}"
+        ) from None
+    text = text.lstrip("\ufeff")
     # Pasted from a chat, with its fence. The lines keep their numbers.
     fenced = text.lstrip().startswith("```") and text.rstrip().endswith("\n```")
     return re.sub(r"```.*", "", text.rstrip().removesuffix("```"), count=1) if fenced else text
 
 
-def parse_json(text: str) -> Any:
-    """Raises `ValueError` with words that follow the name of what was read."""
+def parse_json(text: str, subject: str) -> Any:
+    """`subject` is what an error calls the text."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text else ""
-        raise ValueError(f"is not JSON ({error.msg}: {line}column {error.colno})") from None
+        problem = f"is not JSON ({error.msg}: {line}column {error.colno})"
     except RecursionError:
-        raise ValueError("is nested too deeply") from None
+        problem = "is nested too deeply"
+    except ValueError as error:
+        problem = str(error)
+    raise ValueError(f"{subject} {problem}")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -3,8 +3,7 @@
 import json
 import logging
 import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,7 @@ NodeTypes = Mapping[str, Any]  # what `GET /object_info` returns
 
 def read(path: Path) -> dict[str, Any]:
     """All that can be checked before there is a ComfyUI to ask."""
-    content = text.read(path)
-    try:
-        saved = text.parse_json(content)
-    except ValueError as error:
-        raise ValueError(f"{path.name} {error}") from None
+    saved = text.parse_json(text.read(path, "Export it as JSON, in UTF-8"), path.name)
     if isinstance(saved, dict) and _is_prompt(saved.get("prompt")):  # the body of `POST /prompt`
         saved = saved["prompt"]
     if isinstance(saved, dict) and _is_ui(saved):
@@ -45,16 +40,19 @@ def _is_prompt(saved: Any) -> bool:
 
 
 class Workflow:
-    def __init__(self, saved: dict[str, Any], types: NodeTypes, *, together: bool = False) -> None:
-        """With `together`, several workers must give the same bits, whatever its nodes ask for."""
+    def __init__(self, saved: dict[str, Any], types: NodeTypes, *, same_bits: bool = False) -> None:
+        """With `same_bits`, all jobs wait for compiled code, whatever its nodes ask for."""
         self.nodes: Prompt = _convert(saved, types) if _is_ui(saved) else saved
-        self._types, self._together = types, together
+        self._types, self._same_bits = types, same_bits
         for node, spec in self.nodes.items():
             if not isinstance(kind := spec.get("class_type"), str) or kind not in types:
                 remedy = "Install Warmstart" if "Warmstart" in str(kind) else "Install its pack"
                 raise ValueError(f"ComfyUI has no {kind!r:.80}, which node {node} is. {remedy}")
-        if not any(types[spec["class_type"]].get("output_node") for spec in self.nodes.values()):
+        used = [types[spec["class_type"]] for spec in self.nodes.values()]
+        if not any(described.get("output_node") for described in used):
             raise ValueError("the workflow has no output. Add a node such as Save Image")
+        ours = types.get("WarmstartCompileModel", {}).get("python_module")
+        self.uses_warmstart = ours in {described.get("python_module", "") for described in used}
         self.inputs = Inputs(self.nodes, types)
         essence = {node: (spec["class_type"], spec["inputs"]) for node, spec in self.nodes.items()}
         self.digest = digest(json.dumps(essence, sort_keys=True))
@@ -72,7 +70,7 @@ class Workflow:
                 inputs["filename_prefix"] = prefix
             # In the background, the first jobs would run uncompiled and give other bits.
             compiles = spec["class_type"].startswith("WarmstartCompile")
-            if compiles and (self._together or inputs.get("when", "auto") == "auto"):
+            if compiles and (self._same_bits or inputs.get("when", "auto") == "auto"):
                 inputs["when"] = "before_sampling"
         return prompt
 
@@ -89,12 +87,19 @@ def _converter() -> Any:
 
 
 def _convert(saved: dict[str, Any], types: NodeTypes) -> Prompt:
-    convert = _converter()
-    with _complaints() as complaints, _same_wildcards():
-        try:
-            prompt: Prompt = convert(_as_in_a_browser(saved), types)
-        except Exception as error:
-            complaints.append(str(error))
+    convert, random_state = _converter(), random.getstate()
+    log, warnings = logging.getLogger("comfy_cli"), BufferingHandler(2**20)
+    warnings.setLevel(logging.WARNING)
+    log.addHandler(warnings)
+    random.seed(0)  # converting picks from each `{a|b}`, and a resumed run has to pick the same
+    try:
+        prompt: Prompt = convert(_as_in_a_browser(saved), types)
+        complaints = [record.getMessage() for record in warnings.buffer]
+    except Exception as error:
+        complaints = [str(error)]
+    finally:
+        log.removeHandler(warnings)
+        random.setstate(random_state)
     if complaints:  # it would go on without the node that it could not read
         cause = complaints[0].rstrip(".")
         raise ValueError(f"the workflow cannot be converted ({cause}). Use File → Export (API)")
@@ -108,26 +113,3 @@ def _as_in_a_browser(saved: dict[str, Any]) -> Any:
         return int(found) if (found := float(written)).is_integer() else found
 
     return json.loads(json.dumps(saved), parse_float=number)
-
-
-@contextmanager
-def _complaints() -> Iterator[list[str]]:
-    log, handler, found = logging.getLogger("comfy_cli"), BufferingHandler(2**20), list[str]()
-    handler.setLevel(logging.WARNING)
-    log.addHandler(handler)
-    try:
-        yield found
-    finally:
-        log.removeHandler(handler)
-        found += [record.getMessage() for record in handler.buffer]
-
-
-@contextmanager
-def _same_wildcards() -> Iterator[None]:
-    """Converting picks from each `{a|b}`. A resumed run has to pick the same."""
-    state = random.getstate()
-    random.seed(0)
-    try:
-        yield
-    finally:
-        random.setstate(state)

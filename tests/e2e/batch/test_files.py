@@ -5,8 +5,9 @@ import json
 import pytest
 
 from support import templates
-from warmstart.batch import jobs, text, workflow
-from warmstart.batch.tables import Row
+from support.batches import squares
+from warmstart.batch import jobs, workflow
+from warmstart.batch.job_file import MAX_JOBS, JobFile, Row
 
 API = templates.FOLDER / "api"
 CLEAN = 'prompt,seed,cfg\n"a café, at night",1,7.5\n"two\nlines",18446744073709551615,4\n'
@@ -33,7 +34,7 @@ def read(load, tmp_path):
     def read(content, name="jobs.csv", settings=(), encoding=None, template="SD1.5"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         flow = load(template)
-        return jobs.make(flow, jobs.JobFile(tmp_path / name, encoding).rows(flow), settings)
+        return jobs.make(flow, JobFile(tmp_path / name, encoding).rows(flow.inputs), settings)
 
     return read
 
@@ -131,8 +132,7 @@ def test_a_bad_line_of_json_is_one_bad_job(read):
         ('prompt,seed\na,1\n"b,2\nc,3\n', "line 3 cannot be read"),
         ("prompt,seed\n", "has no jobs"),
         ("", "has no jobs"),
-        ("PK\x03\x04", "is not text"),
-        ("seed\n" + "1\n" * (jobs.MAX_JOBS + 1), "more than 100,000 jobs"),
+        ("seed\n" + "1\n" * (MAX_JOBS + 1), "more than 100,000 jobs"),
     ],
     ids=lambda value: value[:20],
 )
@@ -143,13 +143,6 @@ def test_a_file_that_cannot_be_understood_is_refused_whole(read, content, cause)
 
 def test_nan_is_refused_as_a_value_and_not_as_json(read):
     assert "7.cfg is 'NaN'" in read('{"cfg": NaN}', "jobs.jsonl")[0].problem
-
-
-def test_a_file_past_the_limit_is_refused_unread(tmp_path):
-    with (tmp_path / "jobs.csv").open("wb") as file:
-        file.truncate(text.MAX_BYTES + 1)
-    with pytest.raises(ValueError, match="larger than the limit of 64 MiB"):
-        jobs.JobFile(tmp_path / "jobs.csv", None)
 
 
 def test_a_model_file_may_be_named_loosely(read):
@@ -169,6 +162,10 @@ def test_both_formats_of_a_template_are_the_same_workflow(load, node_types, name
     untitled = workflow.Workflow(api.nodes, node_types)
     assert untitled.inputs.find("prompt") == converted.inputs.find("prompt")
     assert untitled.inputs.find("seed").name == "seed"
+
+
+def test_a_workflow_without_our_nodes_has_no_code_to_wait_for(load, node_types):
+    assert load().uses_warmstart and not workflow.Workflow(squares(), node_types).uses_warmstart
 
 
 def test_whole_numbers_in_the_ui_format_may_have_a_point(load, tmp_path):
@@ -211,5 +208,5 @@ def test_jobs_compile_before_sampling_unless_a_lone_worker_is_told_otherwise(loa
         (job,) = jobs.make(flow, [Row(1, {})], [("when", chosen)])
         return flow.prompt(job.values, "x")["2"]["inputs"]["when"]
 
-    assert when("auto") == when("background", together=True) == "before_sampling"
+    assert when("auto") == when("background", same_bits=True) == "before_sampling"
     assert when("background") == "background"

@@ -27,8 +27,8 @@ pytestmark = [
 
 CLUSTER = """
 import os, signal
-from warmstart.cluster import session
-with session.joined(session.LOCAL):
+from warmstart.batch.ray import cluster
+with cluster.joined(cluster.LOCAL):
     import ray
     address = ray.get_runtime_context().gcs_address
     print(address, os.environ["RAY_AUTH_TOKEN"], file=sys.__stdout__, flush=True)
@@ -55,13 +55,17 @@ def held(folder):
     return text_to_image("small_sdxl", [COMPILE], cfg=1.0, edit=edit)
 
 
+def logs(folder):
+    return [path.read_text("utf-8", "replace") for path in folder.glob("comfyui-worker-*.log")]
+
+
 def latent(folder, record):
     return load_file(folder / record["files"][0]["name"])["latent_tensor"]
 
 
 @pytest.fixture(scope="module")
 def story(tmp_path_factory, model_folder):
-    """Two workers meet an empty store at the same moment. Later one is killed in a job."""
+    """Two workers are ready while the store is empty. Later one is killed in a job."""
     folder = tmp_path_factory.mktemp("ray")
     seen = SimpleNamespace(folder=folder, out=folder / "out", store=folder / "store")
     seen.start = batches.to_start(folder / "base", model_folder, "--cpu")
@@ -71,7 +75,10 @@ def story(tmp_path_factory, model_folder):
     with trap() as (variables, was_called):
         process = batches.command(*arguments, *seen.start, env=variables)
         try:
-            batches.held_at("wait1", 2, folder, process)
+            batches.held_at("wait1", 1, folder, process)
+            processes.wait_until(
+                lambda: sum("Starting server" in log for log in logs(seen.out)) == 2
+            )
             (folder / "wait1.go").touch()
             victim, _ = batches.held_at("wait2", 2, folder, process)
             seen.family = psutil.Process(process.pid).children(recursive=True)
@@ -94,8 +101,7 @@ def story(tmp_path_factory, model_folder):
 
 
 def test_a_region_is_compiled_once_and_the_other_worker_loads_it(story):
-    logs = [path.read_text("utf-8") for path in story.out.glob("comfyui-worker-*.log")]
-    assert sorted(log.count("Warmstart: compiled") for log in logs) == [0, 1]
+    assert sorted(log.count("Warmstart: compiled") for log in logs(story.out)) == [0, 1]
     counters = [worker["counters"] for worker in story.summary["workers"]]
     assert len(counters) == 2 and all(c["eager_calls"] == 0 < c["compiled_calls"] for c in counters)
     assert all(c["compiles"] + c["cache_loads"] == 1 for c in counters)

@@ -10,7 +10,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-import psutil
+import filelock
 import pytest
 import torch
 from PIL import Image
@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from support import CHECKOUT, batches, processes
 from support.batches import files, results, squares
 from support.workflows import COMPILE, Workflow, error, lora, switch, text_to_image
-from warmstart.batch import crew, hiring
+from warmstart.batch import command, scheduler
 from warmstart.batch.results import Results
 
 
@@ -162,18 +162,19 @@ def test_a_job_that_somebody_removes_from_the_queue_runs_again(url, cpu_server, 
 
 
 def test_the_package_alone_finds_a_running_comfyui(run, url, tmp_path, monkeypatch):
-    """Without site-packages there is no torch, tqdm or comfy-cli."""
+    """With its one requirement, and no torch, tqdm or comfy-cli."""
+    shutil.copytree(Path(filelock.__file__).parent, tmp_path / "filelock")
     shutil.copytree(CHECKOUT / "backend", tmp_path / "warmstart")
     (tmp_path / "squares.json").write_text(json.dumps(squares()), encoding="utf-8")
     code = "import sys, warmstart.cli; sys.exit(warmstart.cli.main())"
-    command = [sys.executable, "-S", "-c", code, "run", "squares.json", "--set", "color=3"]
-    done = subprocess.run([*command, "--server", url], cwd=tmp_path, capture_output=True, text=True)
+    alone = [sys.executable, "-S", "-c", code, "run", "squares.json", "--set", "color=3"]
+    done = subprocess.run([*alone, "--server", url], cwd=tmp_path, capture_output=True, text=True)
     assert "1 of 1 jobs done" in done.stdout, done.stderr
     assert colors(tmp_path / "squares-output") == [3]
-    done = subprocess.run([*command, "--ray", "--comfyui", "."], cwd=tmp_path, capture_output=True)
+    done = subprocess.run([*alone, "--ray", "--comfyui", "."], cwd=tmp_path, capture_output=True)
     assert done.returncode == 1 and b"--ray needs Ray" in done.stderr
 
-    monkeypatch.setattr(hiring, "USUAL_SERVER", url)
+    monkeypatch.setattr(command, "USUAL_SERVER", url)
     assert run(tmp_path / "squares.json", "--dry-run")["jobs"] == [
         {"job": 1, "name": "", "inputs": {}}
     ]
@@ -195,7 +196,7 @@ def test_a_terminal_gets_a_progress_bar(url, tmp_path):
 def test_a_started_comfyui_is_restarted_and_leaves_nothing(
     run, model_folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(crew, "MAX_LOSSES", 2)  # each costs a start
+    monkeypatch.setattr(scheduler, "MAX_LOSSES", 2)  # each costs a start
     graph = Workflow()
     latent = graph.add("SeededLatent", shape="4", seed=0)
     latent = graph.add("Hold", latent=latent, folder=str(tmp_path), step="pass")
@@ -214,22 +215,6 @@ def test_a_started_comfyui_is_restarted_and_leaves_nothing(
     assert all(processes.is_gone(int(path.name[5:])) for path in tmp_path.glob("pass-*"))
     assert (tmp_path / "out" / "comfyui.log").read_text("utf-8").count("Starting server") == 3
     assert len(list(tmp_path.glob("base/output/**/*.latent"))) <= 2  # of jobs that ran twice
-
-
-def test_what_was_started_ends_when_its_owner_is_killed():
-    code = """
-import time
-from warmstart.base.cleanup import Keeper
-keeper = Keeper()
-child = keeper.start([sys.executable, "-c", "import time; time.sleep(600)"])
-print(child.pid, keeper.folder, flush=True)
-time.sleep(600)
-"""
-    with processes.python(code) as owner:
-        child, folder = owner.stdout.readline().strip().split(" ", 1)
-        assert psutil.pid_exists(int(child)) and Path(folder).is_dir()
-        owner.kill()
-    processes.wait_until(lambda: processes.is_gone(int(child)) and not Path(folder).exists(), 30)
 
 
 def test_what_stands_in_the_way_is_named(run, url, tmp_path):

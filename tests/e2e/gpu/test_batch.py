@@ -30,8 +30,8 @@ def test_two_workers_share_code_and_choices_and_give_the_same_bits(tmp_path):
         *batches.files(tmp_path, graph, [{}] * 8), "--store", store.root, "--ray", "--workers", 2,
         *batches.to_start(tmp_path / "base", tmp_path / "models"),
     )  # fmt: skip
-    for step in ("wait1", "wait2"):  # both meet the empty store at once, and neither takes all
-        batches.held_at(step, 2, tmp_path, process)
+    for step, workers in (("wait1", 1), ("wait2", 2)):  # one goes first, and neither takes all
+        batches.held_at(step, workers, tmp_path, process)
         (tmp_path / f"{step}.go").touch()
     summary = batches.summary(process)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 class Outcome(NamedTuple):
     data: dict[str, Any]  # for --json
     lines: list[str]
-    failed: int = False  # the exit status
+    exit_status: int = 0
     complaint: str | None = None  # for standard error
 
 

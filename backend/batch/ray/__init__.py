@@ -1,0 +1,1 @@
+"""A batch on Ray: a `cluster` has one `worker` for each GPU, and they are `sharing` their code."""
