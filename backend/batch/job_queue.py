@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from .inputs import Input
 from .jobs import Job
@@ -26,9 +26,14 @@ def _cost(target: Input) -> int:
     return int("CONDITIONING" in target.makes)  # ComfyUI keeps the last prompt encoded
 
 
-def _may_need_other_code(target: Input) -> bool:
-    """A CFG of 1 makes a batch of one, which has code of its own. Sizes pick attention kernels."""
-    return _loads_weights(target) or target.name in (*_SIZES, "cfg", "precision")
+def _kinds(job: Job, varied: Sequence[Input]) -> Iterator[Hashable]:
+    """Jobs of one kind probably need the same code. Sizes matter for attention kernels."""
+    yield "any"
+    for target in varied:
+        if target.name in ("cfg", "batch_size"):  # a batch of one has code of its own
+            yield target, job.value(target) == 1
+        elif _loads_weights(target) or target.name in (*_SIZES, "precision"):
+            yield target, repr(job.value(target))
 
 
 def _varied(jobs: Sequence[Job]) -> list[Input]:
@@ -40,7 +45,7 @@ def _ranks(jobs: Sequence[Job]) -> dict[Job, tuple[int, ...]]:
     costly = sorted(filter(_cost, _varied(jobs)), key=_cost, reverse=True)
     numbers: dict[Input, dict[Hashable, int]] = {target: {} for target in costly}
     return {
-        job: tuple(seen.setdefault(job.value(t), len(seen)) for t, seen in numbers.items())
+        job: tuple(seen.setdefault(repr(job.value(t)), len(seen)) for t, seen in numbers.items())
         for job in jobs
     }
 
@@ -53,8 +58,7 @@ class JobQueue:
     """Each worker has a stretch of the order. One that runs out takes the end of the longest.
 
     With `share_code`, the first job of each kind is a pilot: other jobs of that kind wait for it,
-    and then find its compiled code. A job is of one kind for each value that may need other code,
-    and of the one kind that all jobs share.
+    and then find its compiled code.
     """
 
     def __init__(self, jobs: Sequence[Job], workers: int, *, share_code: bool = False) -> None:
@@ -63,7 +67,7 @@ class JobQueue:
         self._stretches: dict[str, deque[Job]] = defaultdict(deque)
         self._returned: deque[Job] = deque()
         self._waiting = self._unfinished = len(jobs)
-        self._kind_inputs = list(filter(_may_need_other_code, _varied(jobs)))
+        self._varied = _varied(jobs)
         self._known_kinds: set[Hashable] = set()
         self._pilots: dict[Job, set[Hashable]] = {}
         self._changed = threading.Condition()
@@ -104,8 +108,7 @@ class JobQueue:
     def _take_next(self, worker: str) -> Job | None:
         jobs = self._returned or self._stretch(worker)
         if self._share_code:
-            kinds = {"any", *((target, jobs[0].value(target)) for target in self._kind_inputs)}
-            new: set[Hashable] = {kind for kind in kinds if kind not in self._known_kinds}
+            new = set(_kinds(jobs[0], self._varied)) - self._known_kinds
             if any(new & awaited for awaited in self._pilots.values()):
                 return None
             self._pilots[jobs[0]] = new

@@ -31,9 +31,8 @@ class Job:
     problem: str | None = None  # why it cannot even be queued
     key: str = ""  # what it makes, wherever in the file it stands
 
-    def value(self, target: Input) -> str:
-        """What it runs with, as text to compare."""
-        return repr(self.values.get(target, target.saved))
+    def value(self, target: Input) -> Any:
+        return self.values.get(target, target.saved)
 
     def describe(self) -> dict[str, Any]:
         inputs = {str(target): value for target, value in self.values.items()}

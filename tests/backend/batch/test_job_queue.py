@@ -62,12 +62,12 @@ def test_all_wait_until_a_first_job_has_succeeded(shuffled):
 
 
 def test_only_jobs_of_a_pilots_kind_wait_for_it():
-    queue = JobQueue(jobs_of([CFG], [[7], [1], [4], [1], [7], [7]]), 1, share_code=True)
+    queue = JobQueue(jobs_of([CFG], [[1], [4], [1.0], [7]]), 1, share_code=True)
     queue.end(queue.take("a"))
-    one, four = queue.take("a"), queue.take_ahead("a")
-    assert (one.values[CFG], four.values[CFG], queue.take_ahead("a")) == (1, 4, None)
-    queue.end(one)
-    assert queue.take_ahead("a").values[CFG] == 1
+    guided, unguided = queue.take("a"), queue.take_ahead("a")
+    assert (guided.values[CFG], unguided.values[CFG], queue.take_ahead("a")) == (4, 1, None)
+    queue.end(guided)
+    assert queue.take_ahead("a").values[CFG] == 7
 
 
 @pytest.mark.parametrize("share_code", [False, True])
