@@ -138,7 +138,9 @@ def _host_checks() -> list[doctor.Check]:
     if toolchain.torch_problem():
         return []
     if problem := compat.problem():
-        return [doctor.Check("ComfyUI", "failed", problem)]
+        return [doctor.Check("ComfyUI", doctor.State.FAILED, problem)]
     off = compat.capabilities.off.items()
-    warnings = [doctor.Check("ComfyUI", "warning", f"{it.value}: {reason}") for it, reason in off]
-    return warnings or [doctor.Check("ComfyUI", "ok", "compatible")]
+    warnings = [
+        doctor.Check("ComfyUI", doctor.State.WARNING, f"{it.value}: {reason}") for it, reason in off
+    ]
+    return warnings or [doctor.Check("ComfyUI", doctor.State.OK, "compatible")]
