@@ -1,6 +1,5 @@
 """Reads the files that a user hands to a batch."""
 
-import io
 import json
 import re
 from pathlib import Path
@@ -19,7 +18,7 @@ def read(path: Path, remedy: str, encoding: str | None = None) -> str:
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path.name} is larger than the limit of {MAX_BYTES // 2**20} MiB")
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding or json.detect_encoding(data)).read()
+        text = data.decode(encoding or json.detect_encoding(data))
     except LookupError:
         raise ValueError(f"there is no encoding {encoding!r}") from None
     except UnicodeDecodeError as error:
@@ -27,7 +26,7 @@ def read(path: Path, remedy: str, encoding: str | None = None) -> str:
         raise ValueError(
             f"{path.name}, line {line}, is not {error.encoding} text. {remedy}"
         ) from None
-    text = text.lstrip("\ufeff")
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     # Pasted from a chat, with its fence. The lines keep their numbers.
     fenced = text.lstrip().startswith("```") and text.rstrip().endswith("\n```")
     return re.sub(r"```.*", "", text.rstrip().removesuffix("```"), count=1) if fenced else text
