@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import tomllib
+
 from support import CHECKOUT
 
 OWN_IMPORTS = {
@@ -86,7 +88,8 @@ def test_loading_the_plugin_changes_nothing_and_imports_no_compiler():
 
 
 def test_the_wheel_lists_every_package():
-    listed = re.findall(r'"warmstart\.([\w.]+)",', (CHECKOUT / "pyproject.toml").read_text("utf-8"))
+    settings = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))
+    listed = [name.partition(".")[2] for name in settings["tool"]["setuptools"]["packages"][1:]]
     assert sorted(listed) == sorted(
         ".".join(p.relative_to(CHECKOUT).parts[1:-1])
         for p in CHECKOUT.glob("backend/*/**/__init__.py")
