@@ -44,7 +44,7 @@ def clone(scratch):
 
 @pytest.fixture(scope="module")
 def wheel(scratch, clone):
-    installs.pip(sys.executable, "wheel", "--wheel-dir", "wheels", clone, cwd=scratch)
+    installs.pip(sys.executable, "wheel", "--no-deps", "-w", "wheels", clone, cwd=scratch)
     (built,) = (scratch / "wheels").iterdir()
     return built
 
