@@ -5,9 +5,15 @@ import re
 import subprocess
 import sys
 
+import tomllib
+
 from support import CHECKOUT
 
-OWN_IMPORTS = {"diffusers": {"diffusers"}, "batch": {"comfy_cli", "tqdm"}, "cluster": {"ray"}}
+OWN_IMPORTS = {
+    "diffusers": {"diffusers"},
+    "batch": {"comfy_cli", "filelock", "tqdm"},
+    "ray": {"packaging", "ray"},
+}
 
 
 def sources(folder):
@@ -82,7 +88,8 @@ def test_loading_the_plugin_changes_nothing_and_imports_no_compiler():
 
 
 def test_the_wheel_lists_every_package():
-    listed = re.findall(r'"warmstart\.([\w.]+)",', (CHECKOUT / "pyproject.toml").read_text("utf-8"))
+    settings = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))
+    listed = [name.partition(".")[2] for name in settings["tool"]["setuptools"]["packages"][1:]]
     assert sorted(listed) == sorted(
         ".".join(p.relative_to(CHECKOUT).parts[1:-1])
         for p in CHECKOUT.glob("backend/*/**/__init__.py")

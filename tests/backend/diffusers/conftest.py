@@ -6,7 +6,7 @@ from warmstart.compiler.queue import CompileQueue
 from warmstart.diffusers import process
 from warmstart.host.memory import Memory
 from warmstart.runtime.engine import Engine
-from warmstart.vae.first_use import Trial
+from warmstart.vae.checks import Checks
 
 pytest.register_assert_rewrite("support.pipeline_pairs")
 
@@ -23,7 +23,7 @@ def shared_engine(tmp_path_factory):
 def pipeline_engine(shared_engine):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(process, "_make_engine", lambda: shared_engine)
-        patch.setattr(Trial, "race", lambda *_: None)  # on a CPU the plain VAE would win
+        patch.setattr(Checks, "require_faster", lambda *_: None)  # on a CPU the plain VAE would win
         patch.setattr(Memory, "may_keep_between_runs", lambda _: True)  # as on a GPU
         yield
 

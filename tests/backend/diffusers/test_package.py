@@ -44,7 +44,7 @@ def clone(scratch):
 
 @pytest.fixture(scope="module")
 def wheel(scratch, clone):
-    installs.pip(sys.executable, "wheel", "--wheel-dir", "wheels", clone, cwd=scratch)
+    installs.pip(sys.executable, "wheel", "--no-deps", "-w", "wheels", clone, cwd=scratch)
     (built,) = (scratch / "wheels").iterdir()
     return built
 
@@ -56,7 +56,7 @@ def test_wheel_holds_the_whole_engine_and_nothing_else_and_never_asks_for_torch(
     engine = [path for path in (clone / "backend").rglob("*") if path.is_file()]
     assert names == {f"warmstart/{p.relative_to(clone / 'backend').as_posix()}" for p in engine}
     for requirement in map(Requirement, metadata.get_all("Requires-Dist", ())):
-        assert requirement.name == "psutil" or "extra" in str(requirement.marker)
+        assert requirement.name in ("filelock", "psutil") or "extra" in str(requirement.marker)
         assert not requirement.name.startswith(("torch", "triton"))
 
 
