@@ -35,3 +35,10 @@ def model_folder():
     for name in models.SMALL:
         models.write(folder, name)
     return folder
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """Test processes share it, so that each variant compiles once."""
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-store"

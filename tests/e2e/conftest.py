@@ -1,16 +1,7 @@
-import os
-
 import pytest
 
 from support.server import Server
 from support.workflows import COMPILE, error, stock, text_to_image
-
-
-@pytest.fixture(scope="session")
-def store(tmp_path_factory):
-    """Test processes share it, so that each variant compiles once."""
-    base = tmp_path_factory.getbasetemp()
-    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-store"
 
 
 @pytest.fixture(scope="session")

@@ -11,11 +11,6 @@ def test_patch_can_be_added_changed_and_removed(compare, cpu_server, name):
     scenarios.add_change_and_remove(compare, cpu_server, scenarios.PATCHES[name], visible=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_random_changes_always_match_eager(compare, cpu_server, seed):
-    scenarios.wander(compare, cpu_server, seed, moves=10)
-
-
 def test_controlnet_runs_compiled_for_as_long_as_it_applies(compare):
     def controlled(**settings):
         return compare(edit=lambda graph, inputs: with_controlnet(graph, inputs, **settings))

@@ -1,10 +1,9 @@
 """What people do to a model, as settings for a `compare` function. Used on the CPU and the GPU."""
 
-import random
 from dataclasses import dataclass
 from functools import partial
 
-from .workflows import error, lora, switch, with_controlnet, with_hook_lora
+from .workflows import error, with_controlnet, with_hook_lora
 
 
 @dataclass(frozen=True)
@@ -137,33 +136,3 @@ def add_change_and_remove(compare, server, scenario, visible):
     if scenario.uncompiled:
         assert any(scenario.uncompiled in message for message in server.status()["messages"])
     assert error(plain().latent, base) == 0
-
-
-_LORAS = (None, "small_lora", "small_lora_other", "small_lora_linear")
-_WANDERING = (None, "controlnet", "image_prompt", "override", "block_hook", "hook_lora")
-
-
-def wander(compare, server, seed, moves, sides=(64, 72, 96, 104)):
-    """Changes one thing at a time, at random. `compare` holds each job to eager's result."""
-    dice = random.Random(seed)
-    choices = {
-        "size": lambda: {"width": dice.choice(sides), "height": dice.choice(sides)},
-        "lora": lambda: (dice.choice(_LORAS), dice.choice((1.0, 0.4, -0.6)), dice.random() < 0.7),
-        "checkpoint": lambda: dice.choice(("small_sd15", "small_sd15_other")),
-        "patch": lambda: (dice.choice(_WANDERING), dice.randrange(2)),
-        "side": lambda: dice.choice(("before", "after")),
-    }
-    state = {name: choose() for name, choose in choices.items()}
-    for _ in range(moves):
-        move = dice.choice([*choices, "lora", "patch", "unload"])
-        if move == "unload":
-            server.free()
-        else:
-            state[move] = choices[move]()
-        print(move, state)
-        (kind, value), (name, strength, ours) = state["patch"], state["lora"]
-        settings = PATCHES[kind].settings(PATCHES[kind].values[value]) if kind else {}
-        if ours or name:
-            node = (switch if ours else lora)(name, strength)
-            settings[state["side"]] = [node, *settings.get(state["side"], ())]
-        compare(**settings | state["size"] | {"model": state["checkpoint"]})

@@ -10,6 +10,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +35,11 @@ class Result:
 
     @property
     def latent(self):
-        return load_file(next(f for f in self.files if f.suffix == ".latent"))["latent_tensor"]
+        return _latent(self.files)
+
+
+def _latent(files):
+    return load_file(next(file for file in files if file.suffix == ".latent"))["latent_tensor"]
 
 
 class Server:
@@ -144,7 +149,19 @@ class Server:
     def run(self, workflow):
         before = self.status()["counters"]
         queued = time.time()
-        outputs, events = self.history(self.queue(workflow))
+        files, events = self._finished(self.queue(workflow))
+        counted = {name: n - before[name] for name, n in self.status()["counters"].items()}
+        start, end = (
+            events[f"execution_{name}"]["timestamp"] / 1000 for name in ("start", "success")
+        )
+        return Result(end - queued, end - start, files, counted)
+
+    def latent_of(self, job):
+        return _latent(self._finished(job)[0])
+
+    def _finished(self, job):
+        """Waits for the job to succeed. Returns its files, and its events by name."""
+        outputs, events = self.history(job)
         if "execution_success" not in events:
             error = events.get("execution_error", {})
             raise JobFailed(
@@ -155,11 +172,22 @@ class Server:
             for output in outputs.values()
             for item in (*output.get("latents", ()), *output.get("images", ()))
         ]
-        counted = {name: n - before[name] for name, n in self.status()["counters"].items()}
-        start, end = (
-            events[f"execution_{name}"]["timestamp"] / 1000 for name in ("start", "success")
-        )
-        return Result(end - queued, end - start, files, counted)
+        return files, events
+
+    def run_node(self, class_type, **inputs):
+        """One of the helper nodes, for its effect on the server."""
+        node = {"class_type": class_type, "inputs": inputs}
+        self.run({"1": node, "2": {"class_type": "Nothing", "inputs": {"image": ["1", 0]}}})
+
+
+@contextmanager
+def on_simulated_gpu(base, models, store, *, graphs):
+    """A CPU server with dynamic VRAM, and with CUDA `graphs` if wanted."""
+    path = [str(CHECKOUT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {"WARMSTART_CACHE_DIR": store, "PYTHONPATH": os.pathsep.join(path)}
+    with Server(base, models, "--cpu", env=env) as server:
+        server.run_node("SimulateGpu", graphs=graphs)
+        yield server
 
 
 def furnish(base, models, folder_name="warmstart", extra_paths=None, packs=()):

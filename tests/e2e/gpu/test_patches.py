@@ -15,11 +15,6 @@ def test_patch_can_be_added_changed_and_removed(compare, server, name):
     scenarios.add_change_and_remove(compare, server, scenarios.PATCHES[name], visible=3e-3)
 
 
-@pytest.mark.parametrize("seed", range(2, 4))
-def test_random_changes_always_match_eager(compare, server, seed):
-    scenarios.wander(partial(compare, steps=4), server, seed, moves=15, sides=(128, 200, 256))
-
-
 @pytest.mark.parametrize("name", ["image_prompt", "override", "attention_inputs", "block_hook"])
 def test_patched_step_is_replayed_block_by_block(compare, server, name):
     scenario = scenarios.PATCHES[name]

@@ -1,0 +1,94 @@
+"""Our nodes and ComfyUI's dynamic VRAM in this process, on a simulated card."""
+
+import inspect
+from functools import partial
+
+import comfy.model_patcher
+import comfy.ops
+import pytest
+import torch
+
+from plugin.nodes import process
+from plugin.nodes.comfyui.compat import capabilities
+from support.jobs import Jobs
+from support.simulated_vram import simulated_vram
+
+
+def forget_services():
+    for service in (process.engine, process.custody, process.last_loads, process.loras):
+        inspect.getclosurevars(service).nonlocals["cached"].cache_clear()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_engine(store, model_folder):
+    """It uses the servers' store, so all code that these tests need is compiled by now."""
+    import folder_paths
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WARMSTART_CACHE_DIR", str(store))
+        patch.setenv("WARMSTART_WHEN", "before_sampling")
+        loras = [str(model_folder / "loras")], {".safetensors"}
+        patch.setitem(folder_paths.folder_names_and_paths, "loras", loras)
+        patch.setattr(folder_paths, "filename_list_cache", {})
+        forget_services()
+        yield
+        forget_services()
+
+
+@pytest.fixture(autouse=True)
+def turned_off(monkeypatch):
+    """Tells the names of the capabilities that are off. Each test begins with none tried."""
+    monkeypatch.setattr(capabilities, "off", {})
+    monkeypatch.setattr(capabilities, "_confirmed", set())
+    return lambda: {capability.name for capability in capabilities.off}
+
+
+@pytest.fixture
+def card():
+    with torch.inference_mode(), simulated_vram() as simulated:
+        yield simulated
+
+
+@pytest.fixture
+def jobs_of(card, model_folder):
+    return partial(Jobs, model_folder, card)
+
+
+@pytest.fixture
+def jobs(jobs_of):
+    return jobs_of()
+
+
+@pytest.fixture
+def after_each_load(monkeypatch):
+    """Gives ComfyUI's load more to do, as a later release might."""
+
+    def extend(more):
+        def load(patcher, *args, **kwargs):
+            own(patcher, *args, **kwargs)
+            more(patcher)
+
+        own = comfy.model_patcher.ModelPatcherDynamic.load
+        load.__module__ = own.__module__
+        monkeypatch.setattr(comfy.model_patcher.ModelPatcherDynamic, "load", load)
+
+    return extend
+
+
+@pytest.fixture(autouse=True)
+def count_comfyuis_work(card, after_each_load, monkeypatch):
+    """Adds full `loads`, `merges`, and `fetches` of one layer or a `block` to the card's counts."""
+
+    def fetch(layers, *args, **kwargs):
+        card.counted.update(fetches=1, block_fetches=len(layers) > 1)
+        return own_fetch(layers, *args, **kwargs)
+
+    def merge(*args):
+        card.counted["merges"] += 1
+        return own_merge(*args)
+
+    own_fetch = comfy.ops.cast_modules_with_vbar
+    own_merge = comfy.model_patcher.LowVramPatch.__call__
+    monkeypatch.setattr(comfy.ops, "cast_modules_with_vbar", fetch)
+    monkeypatch.setattr(comfy.model_patcher.LowVramPatch, "__call__", merge)
+    after_each_load(lambda _: card.counted.update(loads=1))
