@@ -21,7 +21,7 @@ def test_random_changes_under_dynamic_vram_always_match_eager(tmp_path, model_fo
 
 
 def test_each_lora_and_patch_of_the_walk_shows_through_a_gpus_rounding(cpu_server):
-    plain = walk.Picture((64, 64), steps=1, cfg=1.0)  # where they show least
+    plain = walk.Picture((64, 64), steps=1, tokens=77, cfg=1.0)  # where they show least
     pictures = [replace(plain, loras=loras) for loras in walk.LORAS]
     pictures += [replace(plain, patch=name) for name in walk.ON_GPU.patches if name]
     latents = walk.eager_latents(cpu_server, pictures)

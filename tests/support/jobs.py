@@ -13,7 +13,7 @@ import torch
 from comfy.cli_args import args
 
 import plugin
-from plugin.nodes.process import engine
+from plugin.nodes.comfyui.services import services
 
 from . import models, quantised
 from .simulated_vram import layers_with_weights
@@ -32,7 +32,7 @@ def _our_nodes():
 
 
 def status():
-    return engine().snapshot()
+    return services.engine.snapshot()
 
 
 @dataclass

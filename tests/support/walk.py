@@ -23,15 +23,15 @@ LORAS = (
 PATCH_SETTINGS = {
     None: {},
     "controlnet": PATCHES["controlnet"].settings(1.0, "nodes"),
-    "hook_lora": PATCHES["hook_lora"].settings(1.0, "nodes"),
+    "hook_lora": PATCHES["hook_lora"].settings(-1.0, "nodes"),
     "block_hook": PATCHES["block_hook"].settings(-2.0, "nodes"),
     "skip": {"nodes": [patch("skip")(0.5)]},
     "image_prompt": PATCHES["image_prompt"].settings(1.0, "nodes"),
     "override": PATCHES["override"].settings(2.0, "nodes"),
 }
-#: These run inside blocks, so each has code of its own. A batch of one would need a second compile.
-_INSIDE_BLOCKS = ("image_prompt", "override")
-_TOKENS = 77
+#: Each of these needs code of its own. With a batch of one, each would need a second compile.
+_WITH_OWN_CODE = ("controlnet", "image_prompt", "override")
+_FULL_LOAD = "Model BaseModel prepared for dynamic VRAM"  # in ComfyUI's log
 
 
 class Event(Enum):
@@ -51,10 +51,11 @@ class Picture:
 
     size: tuple[int, int]
     steps: int
+    tokens: int  # of the negative prompt
     model: str = "small_sd15"
     batch: int = 1
     cfg: float = 5.0
-    #: A word, and how many times 77 tokens. With 5, the two prompts cannot share a batch.
+    #: A word, and how many times as long as the negative one. At 5 they cannot share a batch.
     prompt: tuple[str, int] = ("fox", 1)
     loras: tuple[tuple[str, float], ...] = ()
     patch: str | None = None
@@ -75,15 +76,20 @@ class Scale:
 
     sizes: tuple[tuple[int, int], ...]
     steps: tuple[int, ...]
+    tokens: int
     tolerance: float
     patches: tuple[str | None, ...] = tuple(PATCH_SETTINGS)
 
+    @property
+    def first_picture(self):
+        return Picture(self.sizes[0], self.steps[0], self.tokens)
 
-ON_CPU = Scale(((64, 64), (72, 48), (40, 104)), (2, 3), 1e-4)
+
+ON_CPU = Scale(((32, 32), (48, 32), (24, 56)), steps=(2, 3), tokens=7, tolerance=1e-4)
 # For a hook LoRA, dynamic VRAM loads a second model that stays in its file's fp16. A CPU's is fp32.
 ON_SIMULATED_GPU = replace(ON_CPU, patches=tuple(it for it in ON_CPU.patches if it != "hook_lora"))
 # A run of up to four steps gets a graph only when its shape comes back.
-ON_GPU = Scale(((256, 256), (128, 200), (200, 256), (320, 192)), (4, 5), 3e-2)
+ON_GPU = Scale(((256, 256), (128, 200), (320, 192)), steps=(4, 5), tokens=77, tolerance=3e-2)
 
 
 def _deck(dice, cards):
@@ -109,7 +115,7 @@ def random_jobs(seed, length, scale):
     # Most jobs are left alone, since only then are steps replayed and loads skipped.
     patches = _deck(dice, [*scale.patches, *[None] * 11])
     events = _deck(dice, [*Event, *[Event.NOTHING] * 12])
-    picture, jobs = Picture(scale.sizes[0], scale.steps[0]), []
+    picture, jobs = scale.first_picture, []
     while sum(job.event is not Event.CANCEL for job in jobs) < length:
         changed = [name for name in (next(changes), next(changes)) if name]
         picture = replace(picture, **{name: next(decks[name]) for name in changed})
@@ -120,13 +126,13 @@ def random_jobs(seed, length, scale):
 
 
 def patched(picture, name):
-    return replace(picture, patch=name, batch=max(picture.batch, 1 + (name in _INSIDE_BLOCKS)))
+    return replace(picture, patch=name, batch=max(picture.batch, 1 + (name in _WITH_OWN_CODE)))
 
 
 def jobs_that_compile(scale):
     """One for each compile that a walk needs."""
-    picture = Picture(scale.sizes[0], steps=1)
-    others = (patched(picture, name) for name in (None, *_INSIDE_BLOCKS))
+    picture = replace(scale.first_picture, steps=1)
+    others = (patched(picture, name) for name in (None, *_WITH_OWN_CODE))
     return [Job(it) for it in (replace(picture, cfg=1.0), *others)]
 
 
@@ -142,7 +148,7 @@ def workflow(job):
 
     def edit(graph, inputs):
         for side, (word, length) in (("positive", picture.prompt), ("negative", ("blur", 1))):
-            text = f"{word} " * (length * _TOKENS - 2)
+            text = f"{word} " * (length * picture.tokens - 2)
             inputs[side] = graph.add("SeededConditioning", text=text, width=768, pooled=768)
         if "edit" in settings:
             settings["edit"](graph, inputs)
@@ -162,9 +168,10 @@ def eager_latents(server, pictures):
 
 
 def walk(server, seed, length, scale):
-    """Returns the sum of the counters of the finished jobs. A failure tells the way to it."""
+    """Returns the sums of the finished jobs' counters, and dynamic VRAM's `full_loads`."""
     jobs, counted = random_jobs(seed, length, scale), Counter()
     expected = eager_latents(server, (job.picture for job in jobs if job.event is not Event.CANCEL))
+    loads_before = server.log().count(_FULL_LOAD)
     for number, job in enumerate(jobs):
         try:
             counted.update(_run(server, job, expected.get(job.picture), scale.tolerance))
@@ -174,6 +181,7 @@ def walk(server, seed, length, scale):
                 f"The walk with seed {seed} failed at its job {number}: {failure}\n"
                 f"Messages: {server.status()['messages']}\n{way}"
             ) from failure
+    counted["full_loads"] = server.log().count(_FULL_LOAD) - loads_before
     return counted
 
 

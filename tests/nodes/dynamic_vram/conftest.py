@@ -1,38 +1,33 @@
 """Our nodes and ComfyUI's dynamic VRAM in this process, on a simulated card."""
 
-import inspect
 from functools import partial
 
 import comfy.model_patcher
 import comfy.ops
+import folder_paths
 import pytest
 import torch
 
-from plugin.nodes import process
 from plugin.nodes.comfyui.compat import capabilities
+from plugin.nodes.comfyui.services import services
 from support.jobs import Jobs
 from support.simulated_vram import simulated_vram
+from warmstart.runtime.engine import Engine
 
 
-def forget_services():
-    for service in (process.engine, process.custody, process.last_loads, process.loras):
-        inspect.getclosurevars(service).nonlocals["cached"].cache_clear()
+@pytest.fixture(scope="session")
+def shared_engine(store):
+    """It uses the servers' store, where their tests leave all the code that these need."""
+    return Engine(store)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def own_engine(store, model_folder):
-    """It uses the servers' store, so all code that these tests need is compiled by now."""
-    import folder_paths
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WARMSTART_CACHE_DIR", str(store))
-        patch.setenv("WARMSTART_WHEN", "before_sampling")
-        loras = [str(model_folder / "loras")], {".safetensors"}
-        patch.setitem(folder_paths.folder_names_and_paths, "loras", loras)
-        patch.setattr(folder_paths, "filename_list_cache", {})
-        forget_services()
-        yield
-        forget_services()
+@pytest.fixture(autouse=True)
+def installed(shared_engine, model_folder, monkeypatch):
+    monkeypatch.setattr(services, "_engine", shared_engine)
+    monkeypatch.setenv("WARMSTART_WHEN", "before_sampling")
+    loras = [str(model_folder / "loras")], {".safetensors"}
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "loras", loras)
+    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
 
 
 @pytest.fixture(autouse=True)

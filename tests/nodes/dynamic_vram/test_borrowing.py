@@ -8,8 +8,8 @@ from comfy.weight_adapter.lora import LoRAAdapter
 from torch import nn
 
 from plugin.nodes.comfyui.compat import capabilities
+from plugin.nodes.comfyui.progress import Progress
 from plugin.nodes.host import ComfyHost
-from plugin.nodes.progress import Progress
 from support import quantised
 from support.simulated_vram import CARD, RAM, WeightRange, in_ram, layers_with_weights
 from support.workflows import error
