@@ -1,4 +1,4 @@
-"""Short random walks. The GPU tests have the long one."""
+"""Short random walks. Each seed meets every event and every patch. The GPU has the long walk."""
 
 import itertools
 from dataclasses import replace
@@ -7,21 +7,25 @@ from support import walk
 from support.server import on_simulated_gpu
 from support.workflows import error
 
-
-def test_random_changes_always_match_eager(cpu_server):
-    walk.walk(cpu_server, seed=0, length=18, scale=walk.ON_CPU)
+JOBS = 18
 
 
-def test_random_changes_under_dynamic_vram_always_match_eager(tmp_path, model_folder, store):
+def test_random_jobs_match_eager(cpu_server):
+    assert walk.walk(cpu_server, 41, JOBS, walk.ON_CPU)["callouts"] > 0
+
+
+def test_random_jobs_match_eager_with_dynamic_vram_and_graphs(tmp_path, model_folder, store):
     with on_simulated_gpu(tmp_path, model_folder, store, graphs=True) as server:
-        counted = walk.walk(server, seed=1, length=20, scale=walk.ON_SIMULATED_GPU)
+        counted = walk.walk(server, 87, JOBS, walk.ON_SIMULATED_GPU)
         server.run_node("RequireNoPins")
-        print(counted, server.status()["messages"])
-        assert counted["switches"] > 0
+        assert server.status()["messages"] == []
+    print(counted)
+    assert min(counted["replays"], counted["switches"]) > JOBS / 3, counted
+    assert 0 < counted["full_loads"] < JOBS, counted
 
 
 def test_each_lora_and_patch_of_the_walk_shows_through_a_gpus_rounding(cpu_server):
-    plain = walk.Picture((64, 64), steps=1, tokens=77, cfg=1.0)  # where they show least
+    plain = walk.Picture((64, 64), steps=1, tokens=77, cfg=1.0)  # CFG only makes them show more
     pictures = [replace(plain, loras=loras) for loras in walk.LORAS]
     pictures += [replace(plain, patch=name) for name in walk.ON_GPU.patches if name]
     latents = walk.eager_latents(cpu_server, pictures)

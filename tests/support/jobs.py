@@ -85,13 +85,13 @@ class Jobs:
         return Result(latent, Counter(status()["counters"]) + self._card.counted - before)
 
     def eager(self, strength=0.0):
-        """A LoRA on narrow weights is rounded only if they stay in VRAM, from the second step."""
-        key = self._kind, strength, self._card.capacity == 0
+        """On a card of this size, since ComfyUI rounds a LoRA only into weights that stay there."""
+        key = self._kind, strength, self._card.capacity
         if key not in _eager_latents:
             lora = comfy.utils.load_torch_file(str(self._lora))
             model, _ = comfy.sd.load_lora_for_models(self._stock, None, lora, strength, 0)
             model = model if strength else self._stock  # as Load LoRA does
-            self._sample(model, steps=1)
+            self._sample(model, steps=1)  # in its first step they are not rounded yet
             _eager_latents[key] = self._sample(model)
         return _eager_latents[key]
 

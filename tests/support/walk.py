@@ -1,5 +1,6 @@
 """A seeded random walk over what people change from job to job, held to eager's pictures."""
 
+import itertools
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -89,7 +90,7 @@ ON_CPU = Scale(((32, 32), (48, 32), (24, 56)), steps=(2, 3), tokens=7, tolerance
 # For a hook LoRA, dynamic VRAM loads a second model that stays in its file's fp16. A CPU's is fp32.
 ON_SIMULATED_GPU = replace(ON_CPU, patches=tuple(it for it in ON_CPU.patches if it != "hook_lora"))
 # A run of up to four steps gets a graph only when its shape comes back.
-ON_GPU = Scale(((256, 256), (128, 200), (320, 192)), steps=(4, 5), tokens=77, tolerance=3e-2)
+ON_GPU = Scale(((256, 256), (128, 200), (320, 192)), steps=(4, 5), tokens=77, tolerance=2e-2)
 
 
 def _deck(dice, cards):
@@ -111,13 +112,14 @@ def random_jobs(seed, length, scale):
         "loras": LORAS,
     }
     decks = {name: _deck(dice, values) for name, values in choices.items()}
-    changes = _deck(dice, [*choices, *["loras"] * 5, None, None])
-    # Most jobs are left alone, since only then are steps replayed and loads skipped.
+    # Most jobs keep their shape and have no patch, since only then is a step replayed.
+    anything, only_loras = _deck(dice, [*choices]), itertools.repeat("loras")
+    moves = _deck(dice, [*[(anything, anything)] * 3, *[(only_loras,)] * 3, ()])
     patches = _deck(dice, [*scale.patches, *[None] * 11])
     events = _deck(dice, [*Event, *[Event.NOTHING] * 12])
     picture, jobs = scale.first_picture, []
     while sum(job.event is not Event.CANCEL for job in jobs) < length:
-        changed = [name for name in (next(changes), next(changes)) if name]
+        changed = [next(names) for names in next(moves)]
         picture = replace(picture, **{name: next(decks[name]) for name in changed})
         wiring = dice.random() < 0.8, dice.random() < 0.3
         event = next(events), dice.randrange(picture.steps)

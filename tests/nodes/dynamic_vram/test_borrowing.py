@@ -1,9 +1,9 @@
 """What the engine is lent from a dynamic model computes as its layers do, in each format."""
 
-import comfy.model_patcher
 import comfy.ops
 import pytest
 import torch
+from comfy.model_patcher import ModelPatcher, ModelPatcherDynamic
 from comfy.weight_adapter.lora import LoRAAdapter
 from torch import nn
 
@@ -24,7 +24,7 @@ each_format = pytest.mark.parametrize("stored", [None, "scaled", "scaled_full", 
 class Loaded:
     """Four linear layers, two of them with a LoRA."""
 
-    def __init__(self, stored=None, narrowed_to=None):
+    def __init__(self, stored=None, narrowed_to=None, kind=ModelPatcherDynamic):
         torch.manual_seed(0)
         with layers_with_weights():
             layers = nn.Sequential(*(comfy.ops.manual_cast.Linear(WIDTH, WIDTH) for _ in range(4)))
@@ -39,10 +39,10 @@ class Loaded:
             layer.weight_comfy_model_dtype = narrowed_to  # as the loader's `weight_dtype` does
         self.tolerance = 2e-2 if stored == "scaled" else 1e-5  # a last bit can flip a rounding
         root = nn.ModuleDict({"layers": self.layers})
-        self.patcher = comfy.model_patcher.ModelPatcherDynamic(root, CARD, CARD)
+        self.patcher = kind(root, CARD, RAM)
         self.lora = LoRAAdapter(set(), (*torch.randn(2, WIDTH, WIDTH) / 16, *[None] * 4))
         self.patcher.add_patches({f"layers.{n}.weight": self.lora for n in (0, 2)}, 0.7)
-        self.patcher.partially_load(CARD)
+        self.patcher.partially_load(CARD, extra_memory=0.1)  # which dynamic VRAM ignores
         self.host = ComfyHost(self.patcher, torch.float32, Progress(None))
         self.structure = Structure(self.layers, self.host, Classes(self.host))
         self.x = torch.randn(3, WIDTH)
@@ -82,6 +82,14 @@ def test_streamed_weights_have_their_lora(card, turned_off, stored):
     with model.host.weights.hold() as epoch:
         assert epoch is None
         model.check_streaming()
+    assert not turned_off()
+
+
+@pytest.mark.parametrize("stored", [None, "convrot"])
+def test_weights_that_are_offloaded_without_dynamic_vram_have_their_lora(turned_off, stored):
+    model = Loaded(stored, kind=ModelPatcher)
+    assert all(layer.weight.device == RAM for layer in model.layers)
+    model.check_streaming()
     assert not turned_off()
 
 

@@ -5,6 +5,11 @@ import comfy.model_patcher
 import pytest
 import torch
 
+from plugin.nodes.comfyui.services import services
+from support.jobs import STEPS
+from support.simulated_graphs import simulated_graphs
+from warmstart.runtime.engine import Engine
+
 Merge = comfy.model_patcher.LowVramPatch
 
 
@@ -14,7 +19,7 @@ Merge = comfy.model_patcher.LowVramPatch
 def test_switch_has_comfyuis_bits_and_needs_no_load(jobs_of, turned_off, monkeypatch, stored):
     monkeypatch.setattr(comfy.cli_args.args, "supports_fp8_compute", stored == "scaled")
     jobs = jobs_of(stored=stored)
-    for strength in (0.5, 1.0, 0.2):  # in these, our way is tried beside ComfyUI's
+    for strength in (0.5, 1.0):  # in the second, our way is tried beside ComfyUI's
         jobs.run(jobs.model(strength, compiled=False))
     for strength in (-0.7, 0.0):
         result = jobs.run(jobs.model(strength, compiled=False))
@@ -33,7 +38,7 @@ def test_compiled_code_reads_the_switched_weights(jobs_of, turned_off, stored):
 
 
 def test_switch_refills_pages_that_were_evicted_since_the_last_job(jobs, card):
-    jobs.check(0.5, 1.0, 0.2)
+    jobs.check(0.5, 1.0)
     card.evict()
     counted = jobs.check(-0.7)
     assert (counted["switches"], counted["loads"]) == (1, 0) and counted["filled"] > 0
@@ -41,17 +46,17 @@ def test_switch_refills_pages_that_were_evicted_since_the_last_job(jobs, card):
 
 def test_switch_without_room_for_pristine_copies_uploads_again(jobs, card):
     card.resize(5 * 2**30)
-    counted = jobs.check(0.5, 1.0, 0.2, -0.7)
+    counted = jobs.check(0.5, 1.0, -0.7)
     assert counted["switches"] == 1 and counted["fetches"] > 0 == jobs.report["pristine_bytes"]
 
 
 def test_lora_of_a_stock_job_in_between_does_not_stay(jobs):
-    jobs.check(0.5, 1.0, 0.2)
+    jobs.check(0.5, 1.0)
     other = jobs.base.clone()
     layer = jobs.base.model.diffusion_model.txt_in  # no LoRA of the other jobs touches it
     other.add_patches({"diffusion_model.txt_in.weight": (torch.ones(layer.weight.shape),)})
     jobs.run(other)
-    assert jobs.check(0.2)["loads"] == 1
+    assert jobs.check(1.0)["loads"] == 1
 
 
 def test_merge_with_other_arithmetic_is_left_to_comfyui(jobs, turned_off, monkeypatch):
@@ -73,3 +78,19 @@ def test_slot_whose_merge_failed_is_not_taken_for_filled(jobs, turned_off, monke
     monkeypatch.setattr(Merge, "__call__", fail_once)
     jobs.require(jobs.run(jobs.model(1.0)), expected)
     assert not failures and turned_off() == {"SWITCHING"}
+
+
+def test_graph_outlasts_a_switch_and_an_eviction(jobs, card, store, monkeypatch):
+    def evict(step):
+        card.evict()
+        jobs.weight_range.prioritize()
+
+    with simulated_graphs():
+        monkeypatch.setattr(services, "_engine", Engine(store))  # its code must load in here
+        switched = jobs.check(0.5, 1.0, -0.7)
+        evicted = jobs.run(jobs.model(0.5), evict)
+    jobs.require(evicted, jobs.eager(0.5))
+    assert jobs.report["replay"] == "on"
+    for counted in (switched, evicted.counted):
+        assert [counted[name] for name in ("switches", "captures", "replays")] == [1, 0, STEPS]
+    assert evicted.counted["merges"] > 0
