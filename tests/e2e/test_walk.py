@@ -19,7 +19,6 @@ def test_random_jobs_match_eager_with_dynamic_vram_and_graphs(tmp_path, model_fo
         counted = walk.walk(server, 87, JOBS, walk.ON_SIMULATED_GPU)
         server.run_node("RequireNoPins")
         assert server.status()["messages"] == []
-    print(counted)
     assert min(counted["replays"], counted["switches"]) > JOBS / 3, counted
     assert 0 < counted["full_loads"] < JOBS, counted
 

@@ -16,6 +16,7 @@ from contextlib import contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
+import psutil
 import pytest
 import safetensors
 import torch
@@ -259,29 +260,28 @@ def _replace_aimdo(patch, card):
 
 def _convince_comfyui(patch, card):
     import comfy.model_management as mm
-    from comfy import model_base, model_patcher
+    from comfy import model_patcher
 
-    def load_model_weights(model, *args, **kwargs):
-        """What the loader converts to another type stays in RAM too."""
-        own_load(model, *args, **kwargs)
-        for layer in model.diffusion_model.modules():
+    def partially_load(patcher, *args, **kwargs):
+        """The weights that a loader has copied or converted begin in RAM too."""
+        for layer in () if patcher.model.dynamic_vbars else patcher.model.modules():
             for name, weight in list(layer.named_parameters(recurse=False)):
-                if kwargs.get("assign") and weight.device != RAM:
+                if weight.device != RAM:
                     setattr(layer, name, torch.nn.Parameter(in_ram(weight), requires_grad=False))
-        return model
+        return own_load(patcher, *args, **kwargs)
 
-    def get_free_memory(dev=None, torch_free_too=False):
-        return (card.free, 0) if torch_free_too else card.free
+    def virtual_memory():
+        return psutil.virtual_memory()._replace(available=card.free)
 
-    own_load = model_base.BaseModel.load_model_weights
-    patch.setattr(model_base.BaseModel, "load_model_weights", load_model_weights)
+    own_load = model_patcher.ModelPatcherDynamic.partially_load
+    patch.setattr(model_patcher.ModelPatcherDynamic, "partially_load", partially_load)
     patch.setattr("comfy.memory_management.aimdo_enabled", True)
     patch.setattr("comfy.cli_args.args.disable_pinned_memory", True)
     patch.setattr("comfy.utils.load_safetensors", _read_to_ram)
     patch.setattr(model_patcher, "CoreModelPatcher", model_patcher.ModelPatcherDynamic)
     patch.setattr(model_patcher, "torch", _TorchWithRam("torch"))
     patch.setattr(mm, "is_device_cpu", lambda device: device == RAM)
-    patch.setattr(mm, "get_free_memory", get_free_memory)
+    patch.setattr(mm, "psutil", SimpleNamespace(virtual_memory=virtual_memory))
     patch.setattr(mm, "NUM_STREAMS", 2)
     patch.setattr(mm, "STREAMS", {CARD: [_Stream(), _Stream()]})
     patch.setattr(mm, "STREAM_AIMDO_CAST_BUFFERS", {})

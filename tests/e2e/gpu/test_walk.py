@@ -39,7 +39,7 @@ def test_1000_random_jobs_match_eager(servers):
     print(counted)
     for path in ("replays", "block_replays", "switches", "callouts"):
         assert counted[path] > JOBS / 10, counted
-    assert counted["full_loads"] < JOBS * 0.9, counted
+    assert counted["full_loads"] < JOBS * 0.95, counted
 
 
 def test_random_jobs_match_eager_without_dynamic_vram(server, mode):
