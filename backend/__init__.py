@@ -1,6 +1,6 @@
 """Warmstart's engine: it compiles the structure of a diffusion model, never its weights.
 
-To follow one sampling step, read `runtime`, then `units`, then `regions`.
+To follow one sampling step, read `runtime.run`, then `runtime.blocks`.
 """
 
 from typing import Any, TypeVar

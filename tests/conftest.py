@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import support
-from support import models
+from support.seeded import models
 
 support.load_plugin()
 if not torch.cuda.is_available():

@@ -76,19 +76,24 @@ class AttributeWatch:
         self._ignored = ignored
         self._tables = [vars(owner) for owner in named]
         self._names = [set(table) for table in self._tables]
-        self._lengths = list(map(len, self._tables))
+        self._outline = self._sizes_and_last_names()
         self._places = [vars(owner) for owner, names in named.items() for _ in names]
         self._keys = list(chain.from_iterable(named.values()))
         self._seen = list(map(dict.get, self._places, self._keys))
 
     def changed(self) -> bool:
-        lengths = list(map(len, self._tables))
-        if lengths != self._lengths:
+        outline = self._sizes_and_last_names()
+        if outline != self._outline:
             pairs = zip(self._tables, self._names, strict=True)
             if not all(self._ignored(name) for table, old in pairs for name in table.keys() ^ old):
                 return True
-            self._lengths = lengths
+            self._outline = outline
         return not all(map(is_, map(dict.get, self._places, self._keys), self._seen))
+
+    def _sizes_and_last_names(self) -> object:
+        """A new attribute comes last, so it shows even if an ignored one has gone meanwhile."""
+        lasts = map(next, map(reversed, self._tables), repeat(None))
+        return list(map(len, self._tables)), list(lasts)
 
 
 def views_of(container: Any) -> list[Any]:

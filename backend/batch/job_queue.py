@@ -58,7 +58,7 @@ class JobQueue:
     """Each worker has a stretch of the order. One that runs out takes the end of the longest.
 
     With `share_code`, the first job of each kind is a pilot: other jobs of that kind wait for it,
-    and then find its compiled code.
+    and then find its compiled code. If it turns out to need none, they wait no longer.
     """
 
     def __init__(self, jobs: Sequence[Job], workers: int, *, share_code: bool = False) -> None:
@@ -98,10 +98,19 @@ class JobQueue:
             self._waiting += 1
             self._changed.notify_all()
 
+    def is_awaited(self, job: Job) -> bool:
+        return bool(self._pilots.get(job))
+
+    def stop_awaiting(self, job: Job) -> None:
+        with self._changed:
+            self._known_kinds |= self._pilots.pop(job, set())
+            self._changed.notify_all()
+
     def end(self, job: Job, *, succeeded: bool = True) -> None:
         with self._changed:
-            if (kinds := self._pilots.pop(job, None)) and succeeded:
-                self._known_kinds |= kinds
+            if succeeded:
+                self.stop_awaiting(job)
+            self._pilots.pop(job, None)
             self._unfinished -= 1
             self._changed.notify_all()
 

@@ -3,10 +3,12 @@
 import itertools
 import queue
 import threading
+import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .client import Lost, Rejected, Result
@@ -145,6 +147,9 @@ class Scheduler:
                     except Rejected as error:
                         self._events.put(EndedJob(queued.pop(), Result(str(error)), worker.name))
                 elif queued:
+                    if self._jobs.is_awaited(queued[0]):
+                        watch = partial(self._watch_pilot, worker, queued[0])
+                        threading.Thread(target=watch, daemon=True).start()
                     result = worker.result(prompt_ids.popleft())
                     self._events.put(EndedJob(queued.popleft(), result, worker.name))
         except Lost as error:
@@ -154,6 +159,17 @@ class Scheduler:
             for job in queued:
                 self._retry(job, worker, error)
             raise
+
+    def _watch_pilot(self, worker: Worker, job: Job) -> None:
+        """With a warm store, the others wait for one step of it, and not for a whole video."""
+        with suppress(Lost):
+            before = Counter(worker.counters())
+            while not self._closed and self._jobs.is_awaited(job):
+                time.sleep(_WAKE_EVERY)
+                if (added := Counter(worker.counters()) - before)["traces"]:
+                    return
+                if added["compiled_calls"]:
+                    self._jobs.stop_awaiting(job)
 
     def _prompt(self, job: Job) -> Prompt:
         # ComfyUI lists a folder for each file that it saves there, so each has few.

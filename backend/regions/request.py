@@ -11,6 +11,7 @@ from torch import Tensor
 from ..base.checksum import digest
 from ..base.errors import Unsupported, recovering_from_memory
 from ..base.options import Options
+from ..compiler.queue import Job
 from ..compiler.trace_input import TraceInput
 from ..host import Host
 from ..model.classes import Classes
@@ -19,10 +20,39 @@ from ..torchutil import environment
 from ..torchutil.arguments import Arguments, Call, densify, in_words
 from ..torchutil.precision import Flags
 from ..weights.inputs import Weights, layout_text
-from .progress import CompileProgress
 from .variant import Variant
 
 FIRST_USE = "first use"
+
+
+class CompileProgress:
+    """How far one model's compiles are, and where its code came from. Any thread may read it."""
+
+    def __init__(self) -> None:
+        self._jobs: tuple[Job, ...] = ()
+        #: None until compiled code has run. False once any of it was compiled by this process.
+        self.from_store: bool | None = None
+
+    def note_job(self, job: Job) -> None:
+        if job not in self._jobs:
+            self._jobs = (*self._jobs, job)
+
+    def note_use(self, from_store: bool) -> None:
+        self.from_store = from_store and self.from_store is not False
+
+    def begin_run(self) -> None:
+        """The count starts again once all its compiles are over."""
+        if all(job.result.done() for job in self._jobs):
+            self._jobs = ()
+
+    def snapshot(self) -> dict[str, Any]:
+        jobs = self._jobs
+        return {
+            "compiles_finished": sum(job.result.done() for job in jobs),
+            "compiles_failed": sum(job.failure is not None for job in jobs),
+            "compiles_total": len(jobs),
+            "from_store": self.from_store,
+        }
 
 
 @dataclass(eq=False)

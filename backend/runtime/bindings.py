@@ -1,15 +1,24 @@
 """Keeps the units of one run supplied with weights, and lets go of them when memory is short."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
+
+from torch import Tensor
 
 from ..base.errors import Unsupported, is_out_of_memory, summary
 from ..base.options import Options
 from ..host import Host
-from .blocks import Unit
+from ..host.weights import Slot
+from ..torchutil.arguments import densify
+from ..torchutil.writes import can_watch, storage_start
+from ..weights import narrowing
+from ..weights.copies import WeightCopies, gains_from_repacking
+from ..weights.formats import Weight, hollow, rebuilt, tensors_of
+from .blocks import BoundWeights, Region, Unit
 from .engine import Engine, ModelState
 from .plan import Plan
-from .supply import Supply, unbind
+from .rewritten import RewrittenBlock
 
 
 class WeightBindings:
@@ -126,3 +135,175 @@ class WeightBindings:
     def _take_back(self, plan: Plan) -> None:
         unbind(plan.units)
         self._handed_out, self.resident = None, False
+
+
+_MOST_TWICE = 32 * 2**20  # bytes that are in VRAM both as the host gave them and as our copy
+
+
+class _Wanted(NamedTuple):
+    """A tensor that is better read from a buffer of ours."""
+
+    unit: Unit
+    position: int  # among the unit's tensors
+    tensor: Tensor
+    lasts: bool = True  # without that buffer, the unit can still be held
+
+
+class Supply:
+    """One pass over some of a plan's units, while `host.weights.hold()` holds.
+
+    A copy is made only of weights that `plan.origins` can watch for writes.
+    """
+
+    def __init__(self, plan: Plan, host: Host, copies: WeightCopies) -> None:
+        self._origins, self._host, self._copies = plan.origins, host, copies
+        self._numbers = plan.numbers
+        #: For each unit: its weights without their tensors; then those, and any derived one.
+        self._lent: dict[Unit, tuple[Sequence[Weight], list[Tensor]]] = {}
+        self._to_move: list[_Wanted] = []
+        self._to_repack: list[_Wanted] = []
+
+    def bind(self, units: Sequence[Unit], *, repack: bool) -> None:
+        waiting = 0  # bytes to move
+        for unit in units:
+            unit.held, known = None, len(self._to_move)
+            if not unit.structure.problem:
+                self._borrow(unit, repack)
+            waiting += sum(it.tensor.nbytes for it in self._to_move[known:])
+            if waiting > _MOST_TWICE:
+                waiting = 0
+                self._copy(self._to_move)
+        self._copy(self._to_move)
+        self._copy(self._to_repack)
+        for unit, (like, tensors) in self._lent.items():
+            unit.held = _bound(unit, like, tensors)
+
+    def copy_in_fp8(self, units: Sequence[Unit]) -> None:
+        """Our copies take the place of the host's, for as many units as there is room for."""
+        with self._host.weights.streaming():
+            for unit in units:
+                self._narrow(unit)
+
+    def bind_in_fp8(self, units: Sequence[Unit]) -> None:
+        for unit in units:
+            kept = self._copies.groups.get(self._numbers[unit])
+            unit.held = BoundWeights(unit.structure, *kept) if kept else None
+
+    def _borrow(self, unit: Unit, repack: bool) -> None:
+        slots = unit.structure.slots
+        if (weights := self._host.weights.in_place(slots)) is None:
+            self._origins.watch(unit, (), ())
+            return
+        tensors: list[Tensor] = []
+        copied: list[Tensor] = []
+        self._lent[unit] = hollow(weights), tensors
+        for slot, weight in zip(slots, weights, strict=True):
+            copied += self._order_copies(unit, slot, weight, tensors, repack)
+        pairs = zip(slots, weights, strict=True)
+        spatial = [slot for slot, weight in pairs if len(weight.shape) == 4]
+        origins = self._origins_of(spatial) if repack and _derives(unit) else None
+        on_device = [t for slot in slots if (t := slot.stored()).device == self._host.device]
+        self._origins.watch(unit, [*copied, *(origins or ())], on_device)
+        if origins is not None:
+            self._to_repack += [_Wanted(unit, len(tensors), t) for t in _derived(unit, tensors)]
+
+    def _order_copies(
+        self, unit: Unit, slot: Slot, weight: Weight, tensors: list[Tensor], repack: bool
+    ) -> list[Tensor]:
+        """Adds the weight's tensors to `tensors`. Returns what their copies will depend on."""
+        orders: list[tuple[list[_Wanted], _Wanted]] = []
+        in_place = set()
+        for position, tensor in enumerate(tensors_of([weight]), len(tensors)):
+            tensors.append(tensor)
+            if repack and _repacks(unit) and gains_from_repacking(tensor):
+                orders.append((self._to_repack, _Wanted(unit, position, tensor)))
+            elif _has_gaps(unit, tensor):
+                orders.append((self._to_move, _Wanted(unit, position, tensor, lasts=False)))
+            elif self._host.weights.moves_between_runs(slot, tensor):
+                lasts = tensor is weight and tensor.dtype == slot.stored().dtype
+                orders.append((self._to_move, _Wanted(unit, position, tensor, lasts)))
+            else:
+                in_place.add(storage_start(tensor))
+        if not orders:
+            return []
+        if (origins := self._origins_of([slot], in_place)) is None:
+            self._do_without([wanted for _, wanted in orders])
+            return []
+        for queue, wanted in orders:
+            queue.append(wanted)
+        return origins
+
+    def _origins_of(
+        self, slots: Sequence[Slot], in_place: Container[int] = ()
+    ) -> list[Tensor] | None:
+        """None if one cannot be watched. Storages that are read `in_place` need no watch."""
+        origins = [t for slot in slots for t in self._host.weights.origins(slot)]
+        origins = [t for t in origins if storage_start(t) not in in_place]
+        return origins if all(map(can_watch, origins)) else None
+
+    def _copy(self, wanted: list[_Wanted]) -> None:
+        places = [((self._numbers[it.unit], it.position), it.tensor) for it in wanted]
+        missing = self._copies.missing_bytes(places)
+        if missing and not self._host.memory.find_room(missing):
+            self._do_without(wanted)
+        else:
+            for it, (place, tensor) in zip(wanted, places, strict=True):
+                if it.unit in self._lent:
+                    _, tensors = self._lent[it.unit]
+                    tensors[it.position : it.position + 1] = [self._copies.copy(place, tensor)]
+            self._copies.fill()
+        wanted.clear()
+
+    def _do_without(self, wanted: list[_Wanted]) -> None:
+        for it in wanted:
+            if not it.lasts:  # a graph would outlive it
+                self._lent.pop(it.unit, None)
+
+    def _narrow(self, unit: Unit) -> None:
+        host, number, slots = self._host, self._numbers[unit], unit.structure.slots
+        has_room = self._copies.groups.pop(number, None) is not None
+        self._origins.watch(unit, (), ())
+        if unit.structure.problem is not None or not host.weights.is_steady(slots):
+            return
+        origins, picks = self._origins_of(slots), unit.fp8_picks(host)
+        stored = [slot.stored() for slot in slots]
+        size = sum(t.numel() if index in picks else t.nbytes for index, t in enumerate(stored))
+        if origins is not None and (has_room or host.memory.find_room(size)):
+            self._origins.watch(unit, origins, ())
+            with host.weights.lend(slots) as lent:
+                weights = narrowing.narrowed(lent, picks)
+                sources = [*tensors_of(weights), *_derived(unit, tensors_of(lent))]
+                bound = _bound(unit, weights, self._copies.copy_at_once(number, sources))
+            self._copies.groups[number] = bound.given, bound.derived
+
+
+def unbind(units: Sequence[Unit]) -> None:
+    for unit in units:
+        unit.held = None
+
+
+def _has_gaps(unit: Unit, tensor: Tensor) -> bool:
+    """Compiled code would get a dense copy of it, which nothing watches."""
+    if not isinstance(unit, Region) or tensor.is_contiguous():
+        return False
+    return bool(storage_start(densify(tensor)[0]) != storage_start(tensor))
+
+
+def _repacks(unit: Unit) -> bool:
+    return isinstance(unit, RewrittenBlock) and unit.rewrite.derive is None
+
+
+def _derives(unit: Unit) -> bool:
+    return isinstance(unit, RewrittenBlock) and unit.rewrite.derive is not None
+
+
+def _derived(unit: Unit, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if not isinstance(unit, RewrittenBlock) or unit.rewrite.derive is None:
+        return []
+    (weight,) = (tensor for tensor in tensors if tensor.ndim == 4)
+    return [unit.rewrite.derive(weight).to(weight.dtype)] if weight.dtype.itemsize > 1 else []
+
+
+def _bound(unit: Unit, like: Sequence[Weight], tensors: Sequence[Tensor]) -> BoundWeights:
+    rest = iter(tensors)
+    return BoundWeights(unit.structure, rebuilt(like, rest), next(rest, None))

@@ -1,4 +1,8 @@
-"""Runs the parts of a model on borrowed weights: as compiled code, rewritten, or as they are."""
+"""Runs the parts of a model on borrowed weights: as compiled code, or as they are.
+
+In a step that runs other people's code, each unit looks at its guards just before it runs. For a
+UNet that costs a few milliseconds of Python.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import (
@@ -18,29 +22,20 @@ from ..base.errors import (
     NoCode,
     OutOfRoom,
     Unsupported,
-    is_out_of_memory,
     recovering_from_memory,
-    summary,
 )
-from ..base.packages import package_of
-from ..graphs.cache import Key, Outcome, Work, form_of_tensor
+from ..graphs.cache import Key, Outcome, Work
 from ..graphs.region import RegionWork
-from ..guards.provenance import Verdict
-from ..guards.reach import Purpose
-from ..guards.recorder import Recorder
 from ..host import Host
 from ..model import first_call
 from ..model.classes import Classes
-from ..model.families import Rewrite
 from ..model.first_call import Block
 from ..model.structure import Structure
 from ..ops import attention
 from ..ops.callouts import Diverged, Exchange
-from ..ops.channels_last import ChannelsLast
 from ..regions.cache import Unchecked
 from ..regions.request import Request, form_of
 from ..regions.variant import Variant
-from ..torchutil import compare
 from ..torchutil.arguments import Arguments, Call
 from ..torchutil.writes import address
 from ..weights import narrowing
@@ -50,8 +45,9 @@ from .fallback import or_eager
 from .step import Mode, Step
 
 Forward = Callable[..., Any]
-# Elements. Beyond them the GPU takes longer over a block than Python does, so no graph would pay.
-_LARGEST_REGION_INPUT, _LARGEST_REWRITE_INPUT = 2**23, 2**24
+_LARGEST_INPUT = (
+    2**23
+)  # elements; beyond it the GPU takes longer than Python, so no graph would pay
 
 
 class BoundWeights:
@@ -85,7 +81,7 @@ def _is_fp8(weight: Weight) -> TypeGuard[Tensor]:
     return isinstance(weight, Tensor) and weight.itemsize == 1 and weight.is_floating_point()
 
 
-class _BlockCall:
+class BlockCall:
     """One call of a block, which eager can take up wherever compiled code left it."""
 
     def __init__(self, eager: Forward, arguments: Arguments, exchange: Exchange) -> None:
@@ -126,22 +122,22 @@ class Unit:
 
     def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
         """Stands in for the module's `forward`."""
-        step.run.host.jobs.check_cancelled()
-        call = _BlockCall(eager, (args, kwargs), Exchange(self.structure.callouts.values()))
+        step.host.jobs.check_cancelled()
+        call = BlockCall(eager, (args, kwargs), Exchange(self.structure.callouts.values()))
         try:
             fast, note = partial(self._guarded, step, call), partial(self._note_eager, step)
             return or_eager(fast, note, partial(call.finish, eager))
         finally:
             call.exchange.close()
 
-    def _guarded(self, step: Step, call: _BlockCall) -> Any:
+    def _guarded(self, step: Step, call: BlockCall) -> Any:
         if self.structure.problem is not None:
             raise Unsupported(self.structure.problem)
         if step.mode is Mode.OPEN and (self.structure.changed() or self._own_classes.changed()):
             raise Unsupported("other code changed it in the middle of a step")
         return self._run(step, call)
 
-    def _run(self, step: Step, call: _BlockCall) -> Any:
+    def _run(self, step: Step, call: BlockCall) -> Any:
         raise NotImplementedError
 
     def _note_eager(self, step: Step, error: Unsupported) -> None:
@@ -176,14 +172,14 @@ class Unit:
             with recovering_from_memory():
                 bound = self.held
                 if bound is None:
-                    lent = stack.enter_context(step.run.host.weights.lend(self.structure.slots))
-                    if step.run.scope.options.precision == "fp8":
-                        lent = narrowing.narrowed(lent, self.fp8_picks(step.run.host))
+                    lent = stack.enter_context(step.host.weights.lend(self.structure.slots))
+                    if step.options.precision == "fp8":
+                        lent = narrowing.narrowed(lent, self.fp8_picks(step.host))
                     if private:
                         lent = rebuilt(lent, [tensor.clone() for tensor in tensors_of(lent)])
                         stack.close()
                     bound = BoundWeights(self.structure, lent)
-                bound = bound.widened(step.run.host.compute_dtype)
+                bound = bound.widened(step.host.compute_dtype)
             yield bound
 
     def _own_block(
@@ -191,7 +187,7 @@ class Unit:
     ) -> Block:
         """What a first call is compared with. Blocks in the `inner` lists are left out."""
         replaced: dict[nn.Module, nn.Module] = {blocks: nn.ModuleList() for blocks in inner}
-        if step.run.scope.options.precision == "fp8":  # the host has no block with such weights
+        if step.options.precision == "fp8":  # the host has no block with such weights
             return first_call.own_block(bound.twin, bound.twin.forward, replaced)
         replaced |= {layer: self.structure.opaque_twin(layer) for layer in self.structure.callouts}
         return first_call.own_block(self.module, eager, replaced)
@@ -215,10 +211,8 @@ class Region(Unit):
             )
         return self._fp8_picks
 
-    def _run(self, step: Step, call: _BlockCall) -> Any:
-        call.prepared = step.run.host.code.block_arguments(
-            self.module, call.arguments, call.exchange
-        )
+    def _run(self, step: Step, call: BlockCall) -> Any:
+        call.prepared = step.host.code.block_arguments(self.module, call.arguments, call.exchange)
         if split := tuple(call.exchange.callouts):
             step.capture_blocker = f"{split[0]} runs inside a block"
             if step.mode is Mode.CAPTURE:
@@ -230,7 +224,7 @@ class Region(Unit):
             return self._on_weights(step, call, split=bool(split), checking=False)
         return self._on_weights(step, call, split=bool(split), checking=True)
 
-    def _on_weights(self, step: Step, call: _BlockCall, *, split: bool, checking: bool) -> Any:
+    def _on_weights(self, step: Step, call: BlockCall, *, split: bool, checking: bool) -> Any:
         known = step.run.scope.eager_calls
         with self._borrowed(step, private=split or checking) as bound:
             try:
@@ -247,13 +241,11 @@ class Region(Unit):
             with nullcontext() if split else attention.redirected():
                 return call.finish(bound.twin.forward)
 
-    def _key(self, call: _BlockCall) -> Hashable:
+    def _key(self, call: BlockCall) -> Hashable:
         return id(self), form_of(call.prepared)
 
-    def _compiled(
-        self, step: Step, call: _BlockCall, bound: BoundWeights, own: Block | None
-    ) -> Any:
-        if not step.run.scope.options.uses("regions"):
+    def _compiled(self, step: Step, call: BlockCall, bound: BoundWeights, own: Block | None) -> Any:
+        if not step.options.uses("regions"):
             raise NoCode("WARMSTART_DISABLE turns regions off")
         run, split = step.run, tuple(call.exchange.callouts)
         request = Request(
@@ -283,7 +275,7 @@ class Region(Unit):
         def execute(*given: Tensor) -> Any:
             return variant.execute(sizes, [*given, *weights.tensors])
 
-        if not (variant.scopes and inputs) or inputs[0].numel() > _LARGEST_REGION_INPUT:
+        if not (variant.scopes and inputs) or inputs[0].numel() > _LARGEST_INPUT:
             return execute(*inputs)
         key = Key((variant, sizes, step.settings), weights.addresses)
         work = RegionWork(execute, step.graph_share, variant.scopes)
@@ -301,118 +293,7 @@ class Layer(Unit):
 
     is_block = False
 
-    def _run(self, step: Step, call: _BlockCall) -> Any:
+    def _run(self, step: Step, call: BlockCall) -> Any:
         if self.held is None:
             raise Unsupported("its weights are not resident")
         return call.finish(self.held.twin.forward)
-
-
-class RewrittenBlock(Layer):
-    """A convolution block that runs channels-last, on cuDNN and our own kernels.
-
-    Compiling it with symbolic sizes would take minutes.
-    """
-
-    is_block = True
-
-    def __init__(self, structure: Structure, classes: Classes, rewrite: Rewrite) -> None:
-        super().__init__(structure, classes)
-        self.rewrite = rewrite
-
-    def _run(self, step: Step, call: _BlockCall) -> Any:
-        try:
-            ops = step.run.convolutions()
-        except NoCode as error:
-            if self.held is None or error.for_now:
-                raise
-            self._note_slow(step, error)
-        else:
-            return self._rewritten(step, ops, call.eager, call.arguments)
-        return super()._run(step, call)
-
-    def _rewritten(
-        self, step: Step, ops: ChannelsLast, eager: Forward, arguments: Arguments
-    ) -> Any:
-        nested = self.rewrite.inner_list is not None
-        key = (
-            self.structure.key,
-            step.run.host.compute_dtype,
-            step.run.host.device,
-            _first_dtype(arguments),
-        )
-        verdict = step.run.verdicts.get(key)
-        if verdict is not None and verdict.provenance.changed_state():
-            verdict = None
-        if verdict is not None and verdict.problem is not None:
-            raise Unsupported(verdict.problem)
-        with self._borrowed(step, private=nested or verdict is None) as bound:
-            if verdict is None:
-                verdict = step.run.verdicts[key] = self._judge(step, ops, bound, eager, arguments)
-                if verdict.problem is not None:
-                    raise Unsupported(verdict.problem)
-            step.provenances.add(verdict.provenance)
-            # Inner blocks may run patches, so they cannot be started again.
-            with nullcontext() if nested else recovering_from_memory():
-                return self._fast(step, ops, bound, arguments)
-
-    def _fast(
-        self, step: Step, ops: ChannelsLast, bound: BoundWeights, arguments: Arguments
-    ) -> Tensor:
-        step.counts["kernel_calls"] += 1
-        step.outcomes.setdefault(id(self.module), None)
-        extra = {} if bound.derived is None else {"derived": bound.derived}
-        forward = partial(self.rewrite.forward, ops, bound.twin, **extra)
-        args, kwargs = arguments
-        result: Tensor
-        replayable = step.graph_share and bound is self.held and self.rewrite.worth_a_graph
-        if replayable and _suit_a_graph(arguments):
-            kind = self.structure.key, step.settings, *map(form_of_tensor, args)
-            key, work = Key(kind, bound.weights.addresses), Work(forward, step.graph_share)
-            result = self._through_graphs(step, key, work, args).result
-        else:
-            result = forward(*args, **kwargs)
-        return result.contiguous() if step.usual_layout else result
-
-    def _judge(
-        self,
-        step: Step,
-        ops: ChannelsLast,
-        bound: BoundWeights,
-        eager: Forward,
-        arguments: Arguments,
-    ) -> Verdict:
-        if step.mode is Mode.CAPTURE:
-            raise Unsupported("a function changed during the capture")
-        inner = [getattr(self.module, name) for name in [self.rewrite.inner_list] if name]
-        hollow = self.structure.twin(bound.given, hollow=True)
-        packages = {package_of(type(layer).__module__) for layer in self.module.modules()}
-        recorder, problem = Recorder(step.run.host, packages, Purpose.REWRITE), None
-
-        def fast(call: Call) -> Any:
-            args, kwargs = call.rebuild()
-            return recorder.call(self.rewrite.forward, ops, hollow, *args, **kwargs)
-
-        try:
-            own = partial(recorder.call, self._own_block(step, bound, eager, inner))
-            first_call.check(Call(arguments), fast, own, bound.given)
-        except compare.Mismatch as error:
-            problem = f"its kernels were dropped: {error}"
-        except Exception as error:
-            problem = f"the first call of its kernels failed ({summary(error)})"
-            if recorder.refusals:
-                problem = recorder.refusals[0]
-            elif isinstance(error, Unsupported):
-                raise
-            elif is_out_of_memory(error):
-                raise Unsupported(problem) from None
-        return Verdict(recorder.provenance(), problem)
-
-
-def _suit_a_graph(arguments: Arguments) -> bool:
-    args, kwargs = arguments
-    plain = bool(args) and not kwargs and all(type(arg) is Tensor for arg in args)
-    return plain and args[0].numel() <= _LARGEST_REWRITE_INPUT
-
-
-def _first_dtype(arguments: Arguments) -> object:
-    return getattr(next(iter(arguments[0] or arguments[1].values()), None), "dtype", None)

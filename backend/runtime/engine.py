@@ -22,13 +22,12 @@ from ..ops.context import KernelLoader
 from ..ops.tuning import Tuner
 from ..regions.cache import Regions
 from ..regions.named import Caches
-from ..regions.progress import CompileProgress
+from ..regions.request import CompileProgress
 from ..store import prune
 from ..store.store import Store
 from ..threads.turn import Turn
 from ..torchutil import devices, environment
-from ..weights.copies import WeightCopies
-from ..weights.pristine import PristineWeights
+from ..weights.copies import PristineWeights, WeightCopies
 
 _PATIENCE = 0.02  # seconds; to give up costs only the speed of one call
 

@@ -14,8 +14,9 @@ from ..model.families import Family, numbering, repeated_blocks
 from ..model.structure import Structure
 from ..torchutil import modules
 from ..torchutil.writes import TensorWatch
-from ..weights.origins import Origins
-from .blocks import Layer, Region, RewrittenBlock, Unit
+from ..weights.copies import Origins
+from .blocks import Layer, Region, Unit
+from .rewritten import RewrittenBlock
 
 
 class Plan:

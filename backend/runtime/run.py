@@ -31,10 +31,10 @@ from ..threads.turn import BUSY
 from ..torchutil.arguments import Arguments, Call
 from .bindings import WeightBindings
 from .blocks import Forward, Unit
-from .convolutions import Convolutions
 from .engine import Engine
 from .fallback import or_eager, rules_everything_out
 from .plan import Plan
+from .rewritten import Convolutions
 from .step import BlockPolicy, Mode, RunContext, Step
 
 _LONG_RUN = 40.0  # seconds; by then a few more for tracing are not noticed

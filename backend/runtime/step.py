@@ -75,12 +75,14 @@ class Step:
     #: Why a graph of this step would be unsafe, or would keep a slow way that is about to go.
     capture_blocker: str | None = None
 
+    def __post_init__(self) -> None:
+        self.host, self.options = self.run.host, self.run.scope.options
+
     @cached_property
     def settings(self) -> Hashable:
         """What decides which kernels are launched, apart from the arguments and the weights."""
-        operators = self.run.operators
         inference = torch.is_inference_mode_enabled()
-        return self.flags, operators.options, operators.attention, inference
+        return self.flags, self.options, self.run.operators.attention, inference
 
     @property
     def is_waiting(self) -> bool:

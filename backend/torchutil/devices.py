@@ -16,7 +16,7 @@ _UNANSWERED = RuntimeError  # what torch raises for a question that a backend do
 
 def accelerators() -> list[torch.device]:
     """Every device here that works, apart from the CPU."""
-    other = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else None
+    other = torch.accelerator.current_accelerator()
     kinds = dict.fromkeys(["cuda", other.type] if other else ["cuda"])
     return [
         torch.device(kind, index)

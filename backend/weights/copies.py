@@ -1,16 +1,20 @@
-"""Optional copies of weights: repacked or in fp8 for speed, or kept at one address for replays."""
+"""Our optional copies of weights, and what each was made from."""
 
+import weakref
 from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..torchutil.modules import copy_all
+from ..torchutil.writes import TensorWatch
 from .formats import Weight
 
 
 class WeightCopies:
-    """The buffers outlive a run. Their contents do not: each new epoch overwrites them.
+    """Repacked or in fp8 for speed, or kept at one address for replays.
+
+    The buffers outlive a run. Their contents do not: each new epoch overwrites them.
 
     So a graph that reads them survives a change of LoRA.
     """
@@ -71,3 +75,60 @@ class WeightCopies:
 
 def gains_from_repacking(weight: Tensor) -> bool:
     return weight.ndim == 4 and not weight.is_contiguous(memory_format=torch.channels_last)
+
+
+class PristineWeights:
+    """Weights as they are without any LoRA, from which a switch starts afresh.
+
+    A copy is valid for as long as the layer still has the `sources` that it was loaded from.
+    """
+
+    def __init__(self) -> None:
+        self._layers: dict[str, tuple[list[weakref.ref[Tensor]], list[Tensor]]] = {}
+        self.bytes = 0
+
+    def find(self, layer: str, sources: Sequence[Tensor]) -> list[Tensor] | None:
+        known, copies = self._layers.get(layer, ([], None))
+        same = [id(source()) for source in known] == list(map(id, sources))
+        return copies if same else None
+
+    def keep(self, layer: str, sources: Sequence[Tensor], loaded: Sequence[Tensor]) -> None:
+        copies = [tensor.clone() for tensor in loaded]
+        _, replaced = self._layers.get(layer, ([], []))
+        self._layers[layer] = [weakref.ref(source) for source in sources], copies
+        self.bytes += sum(t.nbytes for t in copies) - sum(t.nbytes for t in replaced)
+
+    def release(self) -> None:
+        self._layers, self.bytes = {}, 0
+
+
+class Origins:
+    """Which of the host's weights each unit's copies were made from, and whether those changed.
+
+    It refers to weights, so it must not outlive its plan.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._copied: dict[Hashable, Sequence[Tensor]] = {}
+        self._watches: dict[Hashable, TensorWatch] = {}
+        self._all: TensorWatch | None = None
+
+    def watch(self, unit: Hashable, copied: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+        """Call it before the copies are filled. Of `others`, the unit knows only the addresses."""
+        self._copied[unit], self._all = copied, None
+        self._watches[unit] = TensorWatch(writes=copied, moves=[*copied, *others])
+
+    def changed_for(self, unit: Hashable) -> bool:
+        return self._watches[unit].changed()
+
+    def changed(self) -> bool:
+        """For any unit. What moves on the device is left to the plan, which notices that anyway."""
+        if self._all is None:  # one watch over everything is far quicker than one for each unit
+            copied = [tensor for tensors in self._copied.values() for tensor in tensors]
+            away = [tensor for tensor in copied if tensor.device != self._device]
+            fresh = TensorWatch(writes=copied, moves=away)
+            if any(watch.changed() for watch in self._watches.values()):
+                return True
+            self._all = fresh
+        return self._all.changed()

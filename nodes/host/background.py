@@ -19,12 +19,12 @@ from ..comfyui.jobs import job_queue, poll
 _LOOK_EVERY = 0.1  # seconds
 
 
-def run_between_jobs(backlog: IdleWork) -> bool:
+def run_between_jobs(work: IdleWork) -> bool:
     """Call it on the thread that runs jobs. False if the caller must trace for itself."""
     if (queue := job_queue()) is None:
         return False
-    if not any(isinstance(p, _BacklogRunner) for p in cache_provider._get_cache_providers()):
-        runner = _BacklogRunner(backlog, queue)
+    if not any(isinstance(p, _IdleRunner) for p in cache_provider._get_cache_providers()):
+        runner = _IdleRunner(work, queue)
         cache_provider.register_cache_provider(runner)
         try:
             poll("warmstart-idle", _LOOK_EVERY, runner.look, runner.unregister)
@@ -34,9 +34,9 @@ def run_between_jobs(backlog: IdleWork) -> bool:
     return True
 
 
-class _BacklogRunner(cache_provider.CacheProvider):
-    def __init__(self, backlog: IdleWork, queue: Any) -> None:
-        self._backlog, self._queue = backlog, queue
+class _IdleRunner(cache_provider.CacheProvider):
+    def __init__(self, work: IdleWork, queue: Any) -> None:
+        self._work, self._queue = work, queue
         self._turn = threading.Lock()  # no job gets past its start while the other thread has it
 
     def unregister(self) -> None:
@@ -47,7 +47,7 @@ class _BacklogRunner(cache_provider.CacheProvider):
         """False once nothing is left."""
         with self._turn:
             if not self._queue.currently_running:
-                if not self._backlog.pending:
+                if not self._work.pending:
                     self.unregister()
                     return False
                 self._catch_up(idle=not self._queue.queue)
@@ -59,7 +59,7 @@ class _BacklogRunner(cache_provider.CacheProvider):
 
     def _catch_up(self, *, idle: bool) -> None:
         try:
-            self._backlog.catch_up(idle=idle)
+            self._work.catch_up(idle=idle)
         except mm.InterruptProcessingException:  # ComfyUI's layers look for it, even in a trace
             mm.interrupt_current_processing(bool(self._queue.currently_running))
         except Exception:

@@ -1,6 +1,6 @@
 """Tells the engine which Python is ComfyUI's, and reads the patches in `transformer_options`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -126,12 +126,15 @@ class ComfyCode(Code):
         return _with_options(arguments, prepare)
 
     def shows_activations(self, arguments: Arguments) -> bool:
-        args, kwargs = arguments
         return any(
             patches and name not in _ON_TOKENS
-            for options in filter(_is_options, (*args, *kwargs.values()))
+            for options in options_among(arguments)
             for name, patches in options.get("patches", {}).items()
         )
+
+
+def options_among(arguments: Arguments) -> Iterator[Options]:
+    return filter(_is_options, (*arguments[0], *arguments[1].values()))
 
 
 def _needs_a_callout(block: nn.Module) -> bool:

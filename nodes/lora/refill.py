@@ -20,7 +20,7 @@ from warmstart.base.errors import summary
 from warmstart.base.options import Options
 from warmstart.host import Host, memory
 from warmstart.torchutil.modules import copy_all
-from warmstart.weights.pristine import PristineWeights
+from warmstart.weights.copies import PristineWeights
 
 from ..comfyui.compat import Capability, Differs, capabilities
 from ..comfyui.progress import Progress

@@ -5,8 +5,9 @@ import pytest
 import torch
 import torch._inductor.config  # it reads CXX once, and some tests spoil that
 
-from support import interpreted, toys
-from support.simulated_graphs import simulated_graphs
+from support import toys
+from support.simulated import interpreted
+from support.simulated.graphs import simulated_graphs
 from warmstart.compiler.queue import CompileQueue
 from warmstart.runtime.engine import Engine
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from support import batches
-from support.server import Server
+from support.comfyui import batches
+from support.comfyui.server import Server
 
 KINDS = {"second": (batches.squares(1024, seconds=1.0), 40), "queue": (batches.squares(), 10_000)}
 WAYS = {

@@ -18,10 +18,10 @@ from pathlib import Path
 
 from support import card
 from support.card import MIB
-from support.models import write_at_once
-from support.server import Server
-from support.timing import step_times
-from support.workflows import COMPILE, error, exact_guidance, text_to_image
+from support.comfyui.server import Server
+from support.comfyui.timing import step_times
+from support.comfyui.workflows import COMPILE, error, exact_guidance, text_to_image
+from support.seeded.models import write_at_once
 
 
 @dataclass(frozen=True)

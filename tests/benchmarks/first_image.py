@@ -21,9 +21,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from support import CHECKOUT
-from support.models import write_at_once
-from support.server import JobFailed, Server
-from support.workflows import COMPILE, text_to_image
+from support.comfyui.server import JobFailed, Server
+from support.comfyui.workflows import COMPILE, text_to_image
+from support.seeded.models import write_at_once
 
 FILES = {"sdxl": ("sdxl",), "flux": ("flux", "clip_l", "t5xxl")}
 SMALL = {"sdxl": "small_sd15", "flux": "small_flux"}

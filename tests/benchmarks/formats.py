@@ -15,9 +15,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from steps import PEER_ENV, PEER_FLAGS, PEERS, parse, record
 
-from support import card, comfyui_path, quantised
-from support.models import write_at_once
-from support.workflows import COMPILE, error, lora, switch, text_to_image
+from support import card, comfyui_path
+from support.comfyui.workflows import COMPILE, error, lora, switch, text_to_image
+from support.seeded import quantised
+from support.seeded.models import write_at_once
 
 PLAIN, STEPS, UNTIL_A_GRAPH = "bf16", 9, 36
 #: The same with few blocks, on which Warmstart compiles, and a LoRA of rank 64.

@@ -28,7 +28,7 @@ EDITS = [(1024, 1024, 1), (1024, 1024, 2), (512, 2048, 2), (2048, 512, 2)]
 
 
 def _pipeline(contender):
-    from support import pipelines
+    from support.seeded import pipelines
 
     with torch.device("cuda"):
         pipe = pipelines.sdxl(full=True).to(dtype=torch.float16)
@@ -40,7 +40,7 @@ def _pipeline(contender):
 
 
 def _seconds(pipe, **settings):
-    from support.pipelines import image
+    from support.seeded.pipelines import image
 
     torch.cuda.synchronize()
     started = time.perf_counter()

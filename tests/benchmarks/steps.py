@@ -23,10 +23,10 @@ import torch
 
 from support import card
 from support.card import MIB
-from support.models import write_at_once
-from support.server import JobFailed, Server
-from support.timing import step_times
-from support.workflows import COMPILE, error, stored_as, text_to_image
+from support.comfyui.server import JobFailed, Server
+from support.comfyui.timing import step_times
+from support.comfyui.workflows import COMPILE, error, stored_as, text_to_image
+from support.seeded.models import write_at_once
 
 
 class Job(NamedTuple):

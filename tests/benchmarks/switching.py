@@ -16,12 +16,13 @@ from pathlib import Path
 
 import psutil
 
-from support import card, models
+from support import card
 from support.card import GIB, MIB
-from support.scenarios import image_to_image, patch
-from support.server import JobFailed, Server
-from support.timing import step_times
-from support.workflows import COMPILE, error, stock, switch, text_to_image, with_controlnet
+from support.comfyui.scenarios import image_to_image, patch
+from support.comfyui.server import JobFailed, Server
+from support.comfyui.timing import step_times
+from support.comfyui.workflows import COMPILE, error, stock, switch, text_to_image, with_controlnet
+from support.seeded import models
 
 SIZE, REPEATS = 1024, 3
 CHECKPOINTS = ["sdxl", *(f"sdxl_{n}" for n in range(2, 7))]

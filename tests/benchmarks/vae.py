@@ -18,10 +18,12 @@ from pathlib import Path
 import torch
 
 import support
-from support import card, models, vaes
+from support import card
 from support.card import GIB, MIB
-from support.server import Server
-from support.workflows import error
+from support.comfyui import vaes
+from support.comfyui.server import Server
+from support.comfyui.workflows import error
+from support.seeded import models
 
 # row: the VAE, the direction, and the input of the model's own method
 JOBS = {

@@ -1,7 +1,7 @@
 import pytest
 
-from support.server import Server
-from support.workflows import COMPILE, error, stock, text_to_image
+from support.comfyui.server import Server
+from support.comfyui.workflows import COMPILE, error, stock, text_to_image
 
 
 @pytest.fixture(scope="session")

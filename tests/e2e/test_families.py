@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from support import models
-from support.server import Server
-from support.workflows import COMPILE, Workflow, error, lora, text_to_image, two_experts
+from support.comfyui.server import Server
+from support.comfyui.workflows import COMPILE, Workflow, error, lora, text_to_image, two_experts
+from support.seeded import models
 
 #: How many blocks each has, and how many compiles they need.
 FAMILIES = {

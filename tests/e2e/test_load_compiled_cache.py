@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from support.server import JobFailed
-from support.workflows import text_to_image
+from support.comfyui.server import JobFailed
+from support.comfyui.workflows import text_to_image
 
 NODE, NAME = "WarmstartLoadCompiledCache", "SD15, float32, CPU"
 

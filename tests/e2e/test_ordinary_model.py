@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.workflows import COMPILE, error, lora, text_to_image
+from support.comfyui.workflows import COMPILE, error, lora, text_to_image
 
 
 @pytest.fixture(scope="module")

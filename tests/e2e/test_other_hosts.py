@@ -9,8 +9,8 @@ import pytest
 
 from plugin.nodes.comfyui.compat import Capability
 from support import host_names
-from support.server import Server, on_simulated_gpu
-from support.workflows import (
+from support.comfyui.server import Server, on_simulated_gpu
+from support.comfyui.workflows import (
     COMPILE,
     Workflow,
     error,

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support import models, quantised
-from support.server import Server
-from support.workflows import COMPILE, error, lora, stock, switch, text_to_image
+from support.comfyui.server import Server
+from support.comfyui.workflows import COMPILE, error, lora, stock, switch, text_to_image
+from support.seeded import models, quantised
 
 _FOLDER = Path(os.environ.get("COMFYUI_PACKS", "")).absolute()
 PACKS = [p for name in ("ComfyUI-GGUF", "ComfyUI_IPAdapter_plus") if (p := _FOLDER / name).is_dir()]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from support import scenarios
-from support.workflows import COMPILE, error, text_to_image, with_controlnet
+from support.comfyui import scenarios
+from support.comfyui.workflows import COMPILE, error, text_to_image, with_controlnet
 
 
 @pytest.mark.parametrize("name", scenarios.PATCHES)

@@ -1,6 +1,6 @@
 import pytest
 
-from support.workflows import COMPILE, error, exact_guidance, text_to_image
+from support.comfyui.workflows import COMPILE, error, exact_guidance, text_to_image
 
 BF16 = ("ModelComputeDtype", {"dtype": "bf16"})
 

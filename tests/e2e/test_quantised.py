@@ -2,8 +2,8 @@
 
 import pytest
 
-from support import models, quantised
-from support.workflows import COMPILE, error, lora, stored_as, switch, text_to_image
+from support.comfyui.workflows import COMPILE, error, lora, stored_as, switch, text_to_image
+from support.seeded import models, quantised
 
 # Where activations are rounded to 8 bits, the last bit before that can flip one of them.
 ROUNDED = 2e-2

@@ -12,7 +12,7 @@ import torch
 
 from plugin.nodes.comfyui.stopwatch import size_text
 from support import stores
-from support.workflows import COMPILE, switch, text_to_image, with_controlnet
+from support.comfyui.workflows import COMPILE, switch, text_to_image, with_controlnet
 from warmstart.store.store import Store
 
 CHANGING = ("watch", "cancel", "free", "measure", "store/delete", "store/clear")

@@ -8,9 +8,9 @@ import psutil
 import pytest
 import torch
 
+from support.comfyui.server import JobFailed, Server
+from support.comfyui.workflows import COMPILE, error, text_to_image
 from support.processes import is_gone, wait_until
-from support.server import JobFailed, Server
-from support.workflows import COMPILE, error, text_to_image
 
 
 def test_node_keeps_its_released_interface(cpu_server):

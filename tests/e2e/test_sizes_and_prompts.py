@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.workflows import error
+from support.comfyui.workflows import error
 
 
 def assert_compiles_nothing(result):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support.server import JobFailed
-from support.workflows import COMPILE, error, switch, text_to_image
+from support.comfyui.server import JobFailed
+from support.comfyui.workflows import COMPILE, error, switch, text_to_image
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 import pytest
 
-from support import vaes
-from support.workflows import error
+from support.comfyui import vaes
+from support.comfyui.workflows import error
 
 
 @pytest.mark.parametrize(

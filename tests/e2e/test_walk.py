@@ -3,9 +3,9 @@
 import itertools
 from dataclasses import replace
 
-from support import walk
-from support.server import on_simulated_gpu
-from support.workflows import error
+from support.comfyui import walk
+from support.comfyui.server import on_simulated_gpu
+from support.comfyui.workflows import error
 
 JOBS = 18
 

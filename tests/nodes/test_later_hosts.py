@@ -17,8 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from plugin.nodes.attach import vae
 from plugin.nodes.comfyui.progress import Progress
 from plugin.nodes.host import ComfyHost
-from support import quantised, toys
-from support.workflows import error
+from support import toys
+from support.comfyui.workflows import error
+from support.seeded import quantised
 from warmstart.base.options import Options
 from warmstart.batch.servers import Install
 

@@ -4,8 +4,8 @@ import comfy.model_detection
 import pytest
 import torch
 
-from support import models
-from support.architectures import ARCHITECTURES, SAME_FILE
+from support.seeded import models
+from support.seeded.architectures import ARCHITECTURES, SAME_FILE
 
 DETECTED = [name for name, it in ARCHITECTURES.items() if it.detected and "tiny" not in name]
 

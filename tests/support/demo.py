@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
-from . import CHECKOUT, models
-from .server import JobFailed, Server
-from .workflows import COMPILE, error, text_to_image
+from . import CHECKOUT
+from .comfyui.server import JobFailed, Server
+from .comfyui.workflows import COMPILE, error, text_to_image
+from .seeded import models
 
 
 def parse():

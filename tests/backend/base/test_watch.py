@@ -1,6 +1,6 @@
 import random
 
-from warmstart.base.watch import Watch
+from warmstart.base.watch import AttributeWatch, Watch
 
 
 def test_any_one_edit_to_any_container_is_noticed():
@@ -35,4 +35,16 @@ def test_variable_that_is_deleted_from_a_closure_is_a_change():
     watch = Watch([function := lambda: gain])
     assert not watch.changed()
     del function.__closure__[0].cell_contents
+    assert watch.changed()
+
+
+def test_new_attribute_shows_although_an_ignored_one_went():
+    class Layer:
+        pass
+
+    layer = Layer()
+    layer.prefetched, layer.width = True, 4
+    watch = AttributeWatch({layer: ["width"]}, lambda name: name == "prefetched")
+    del layer.prefetched
+    layer.forward = print
     assert watch.changed()

@@ -8,7 +8,7 @@ from warmstart.host.memory import Memory
 from warmstart.runtime.engine import Engine
 from warmstart.vae.checks import Checks
 
-pytest.register_assert_rewrite("support.pipeline_pairs")
+pytest.register_assert_rewrite("support.seeded.pipeline_pairs")
 
 
 @pytest.fixture(scope="session")

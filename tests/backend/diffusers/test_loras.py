@@ -9,8 +9,9 @@ import torch
 from peft.tuners.lora import layer as lora_layers
 
 import warmstart
-from support import pipelines
-from support.pipeline_pairs import (
+from support.comfyui.workflows import error
+from support.seeded import pipelines
+from support.seeded.pipeline_pairs import (
     ATTENTION,
     MIXED,
     SCALED,
@@ -20,8 +21,7 @@ from support.pipeline_pairs import (
     once_inside,
     step_after,
 )
-from support.pipelines import image
-from support.workflows import error
+from support.seeded.pipelines import image
 from warmstart.diffusers import lora, process
 from warmstart.guards.recorder import Recorder
 from warmstart.runtime.bindings import WeightBindings

@@ -62,7 +62,7 @@ def test_wheel_holds_the_whole_engine_and_nothing_else_and_never_asks_for_torch(
 
 def test_installed_from_a_wheel_and_from_git_it_runs_a_pipeline_and_compiles_once(scratch, wheel):
     (scratch / "job.py").write_text(JOB, encoding="utf-8")
-    shutil.copy(CHECKOUT / "tests" / "support" / "pipelines.py", scratch)
+    shutil.copy(CHECKOUT / "tests" / "support" / "seeded" / "pipelines.py", scratch)
     env = installs.outside() | dict.fromkeys(("XDG_CACHE_HOME", "LOCALAPPDATA"), str(scratch))
 
     def run(*command):

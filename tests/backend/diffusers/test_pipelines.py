@@ -11,15 +11,10 @@ import torch
 from diffusers.models.attention_processor import AttnProcessor
 
 import warmstart
-from support import pipelines
-from support.pipeline_pairs import (
-    ATTENTION,
-    Pair,
-    denoise,
-    step_after,
-)
-from support.pipelines import image
-from support.workflows import error
+from support.comfyui.workflows import error
+from support.seeded import pipelines
+from support.seeded.pipeline_pairs import ATTENTION, Pair, denoise, step_after
+from support.seeded.pipelines import image
 from warmstart.diffusers import process
 
 pytestmark = pytest.mark.usefixtures("pipeline_engine")

@@ -11,16 +11,10 @@ import pytest
 import torch
 
 import warmstart
-from support import pipelines
-from support.pipeline_pairs import (
-    SCALED,
-    Pair,
-    after_first_step,
-    denoise,
-    once_inside,
-)
-from support.pipelines import image
-from support.workflows import error
+from support.comfyui.workflows import error
+from support.seeded import pipelines
+from support.seeded.pipeline_pairs import SCALED, Pair, after_first_step, denoise, once_inside
+from support.seeded.pipelines import image
 
 pytestmark = pytest.mark.usefixtures("pipeline_engine")
 

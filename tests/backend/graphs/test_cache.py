@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import toys
-from support.simulated_graphs import REPLAYABLE, is_capturing, session, warm_up
+from support.simulated.graphs import REPLAYABLE, is_capturing, session, warm_up
 from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.graphs import cache
 from warmstart.graphs import step as step_graphs

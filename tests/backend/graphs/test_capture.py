@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from support import CHECKOUT, toys
-from support.simulated_graphs import session, warm_up
+from support.simulated.graphs import session, warm_up
 from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.graphs import capture
 from warmstart.graphs import step as step_graphs

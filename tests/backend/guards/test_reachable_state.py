@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 from torch.testing import assert_close
 
-from support import interpreted
+from support.simulated import interpreted
 from support.toys import Session, Stack, tokens
 
 PRELUDE = """

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support.workflows import error
+from support.comfyui.workflows import error
 from warmstart.kernels import reference
 
 pytest.importorskip("triton")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support.workflows import error
+from support.comfyui.workflows import error
 from warmstart.kernels import reference
 
 pytest.importorskip("triton")

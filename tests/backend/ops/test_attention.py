@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from support.comfyui.workflows import error
 from support.toys import operator_context
-from support.workflows import error
 from warmstart.ops import attention, tuning
 from warmstart.store.store import Store
 from warmstart.torchutil import attention_kernels

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from support.comfyui.workflows import error
 from support.toys import operator_context
-from support.workflows import error
 from warmstart import kernels
 from warmstart.kernels.quantised.rounding import Rows
 from warmstart.ops import int8, tuning

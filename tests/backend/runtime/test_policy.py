@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from support import toys
-from support.simulated_graphs import REPLAYABLE
+from support.simulated.graphs import REPLAYABLE
 from support.toys import Session, Stack, tokens
 from warmstart.ops.attention_backends import AttentionBackend
 from warmstart.runtime.step import BlockPolicy

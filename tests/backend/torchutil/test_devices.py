@@ -21,7 +21,7 @@ ON_A_PLUG_IN_DEVICE = """
 import json
 from pathlib import Path
 import torch
-from support import plug_in_device
+from support.simulated import plug_in_device
 from support.toys import Session, Stack, tokens
 from warmstart import doctor
 from warmstart.torchutil import devices

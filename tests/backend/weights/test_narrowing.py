@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import toys
-from support.workflows import error
+from support.comfyui.workflows import error
 from warmstart.host.weights import WeightSource
 from warmstart.kernels.quantised import rounding
 from warmstart.weights import narrowing

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from support import templates
-from support.batches import squares
+from support.comfyui import templates
+from support.comfyui.batches import squares
 from warmstart.batch import jobs, workflow
 from warmstart.batch.job_file import MAX_JOBS, JobFile, Row
 

@@ -14,9 +14,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import batches, processes
-from support.batches import files, results
-from support.workflows import COMPILE, error, text_to_image
+from support import processes
+from support.comfyui import batches
+from support.comfyui.batches import files, results
+from support.comfyui.workflows import COMPILE, error, text_to_image
 from warmstart.store import prune
 from warmstart.store.store import Store
 

@@ -16,9 +16,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from support import CHECKOUT, batches, processes
-from support.batches import files, results, squares
-from support.workflows import COMPILE, Workflow, error, lora, switch, text_to_image
+from support import CHECKOUT, processes
+from support.comfyui import batches
+from support.comfyui.batches import files, results, squares
+from support.comfyui.workflows import COMPILE, Workflow, error, lora, switch, text_to_image
 from warmstart.batch import command, scheduler
 from warmstart.batch.results import Results
 

@@ -13,9 +13,9 @@ from playwright.sync_api import expect
 from safetensors.torch import load_file
 
 from support import installs, stores
-from support.browser import open_frontend
-from support.server import Server
-from support.workflows import COMPILE, error, text_to_image
+from support.comfyui.browser import open_frontend
+from support.comfyui.server import Server
+from support.comfyui.workflows import COMPILE, error, text_to_image
 from warmstart.store import bundle
 from warmstart.store.store import Store
 

@@ -9,10 +9,11 @@ import pytest
 from playwright.sync_api import expect
 from safetensors.torch import load_file
 
-from support import comfyui_path, installs, templates
-from support.browser import open_frontend
-from support.server import Server
-from support.workflows import COMPILE, error, switch, text_to_image, with_controlnet
+from support import comfyui_path, installs
+from support.comfyui import templates
+from support.comfyui.browser import open_frontend
+from support.comfyui.server import Server
+from support.comfyui.workflows import COMPILE, error, switch, text_to_image, with_controlnet
 
 NODES = {
     "WarmstartCompileModel": ("Compile Model", "accelerate"),

@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.server import Server
-from support.workflows import COMPILE, error, stock, text_to_image
+from support.comfyui.server import Server
+from support.comfyui.workflows import COMPILE, error, stock, text_to_image
 
 FLAGS = {"default": (), "legacy": ("--disable-dynamic-vram", "--disable-cuda-malloc")}
 

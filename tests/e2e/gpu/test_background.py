@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from support import card, stores
-from support.server import Server
-from support.workflows import COMPILE, error, text_to_image
+from support.comfyui.server import Server
+from support.comfyui.workflows import COMPILE, error, text_to_image
 from warmstart.store import bundle, prune
 from warmstart.store.store import Store
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import batches, models
-from support.workflows import COMPILE, error, text_to_image
+from support.comfyui import batches
+from support.comfyui.workflows import COMPILE, error, text_to_image
+from support.seeded import models
 from warmstart.store import prune
 from warmstart.store.store import Store
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from support import models
-from support.server import Server
-from support.workflows import COMPILE, error, lora, text_to_image
+from support.comfyui.server import Server
+from support.comfyui.workflows import COMPILE, error, lora, text_to_image
+from support.seeded import models
 
 pytestmark = pytest.mark.gpu
 

@@ -2,9 +2,10 @@
 
 import pytest
 
-from support import comfyui_path, models, quantised
-from support.server import Server
-from support.workflows import COMPILE, error, lora, stock, switch, text_to_image
+from support import comfyui_path
+from support.comfyui.server import Server
+from support.comfyui.workflows import COMPILE, error, lora, stock, switch, text_to_image
+from support.seeded import models, quantised
 
 pytestmark = pytest.mark.gpu
 MODEL, LORA = "short_flux", "short_flux_lora"

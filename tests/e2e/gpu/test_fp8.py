@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from support import card, models
-from support.workflows import COMPILE, error, lora, stock, switch, text_to_image
+from support import card
+from support.comfyui.workflows import COMPILE, error, lora, stock, switch, text_to_image
+from support.seeded import models
 
 pytestmark = pytest.mark.gpu
 FP8 = (COMPILE[0], {"precision": "fp8"})

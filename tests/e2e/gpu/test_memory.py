@@ -2,10 +2,11 @@
 
 import pytest
 
-from support import card, quantised
-from support.scenarios import patch
-from support.server import Server
-from support.workflows import COMPILE, error, lora, stock, stored_as, switch, text_to_image
+from support import card
+from support.comfyui.scenarios import patch
+from support.comfyui.server import Server
+from support.comfyui.workflows import COMPILE, error, lora, stock, stored_as, switch, text_to_image
+from support.seeded import quantised
 
 pytestmark = pytest.mark.gpu
 KEPT = ("graphs", "copy_bytes", "pristine_bytes")

@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 
 from support import card
-from support.workflows import COMPILE, text_to_image
+from support.comfyui.workflows import COMPILE, text_to_image
 
 pytestmark = pytest.mark.gpu
 

@@ -2,8 +2,8 @@ from functools import partial
 
 import pytest
 
-from support import scenarios
-from support.workflows import with_controlnet
+from support.comfyui import scenarios
+from support.comfyui.workflows import with_controlnet
 
 pytestmark = pytest.mark.gpu
 

@@ -1,6 +1,6 @@
 import pytest
 
-from support.workflows import COMPILE, error, stock, stored_as, switch, text_to_image
+from support.comfyui.workflows import COMPILE, error, stock, stored_as, switch, text_to_image
 
 pytestmark = pytest.mark.gpu
 LINEAR = "small_lora_linear"

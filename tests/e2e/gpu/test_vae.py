@@ -1,10 +1,12 @@
 import pytest
 import torch
 
-from support import card, models, vaes
+from support import card
 from support.card import GIB, MIB
-from support.server import Server
-from support.workflows import Workflow, error
+from support.comfyui import vaes
+from support.comfyui.server import Server
+from support.comfyui.workflows import Workflow, error
+from support.seeded import models
 
 pytestmark = pytest.mark.gpu
 

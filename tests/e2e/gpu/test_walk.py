@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from support import walk
-from support.server import Server
+from support.comfyui import walk
+from support.comfyui.server import Server
 
 pytestmark = pytest.mark.gpu
 JOBS, SERVERS = 1000, 8  # a job is bound by one core, not by the GPU

@@ -12,8 +12,8 @@ from comfy.ldm.wan import vae as wan
 from comfy.ldm.wan import vae2_2 as wan22
 
 from plugin.nodes.attach import vae_families
-from support.fast_vae import counters, fast
-from support.workflows import error
+from support.comfyui.fast_vae import counters, fast
+from support.comfyui.workflows import error
 from warmstart import kernels
 from warmstart.host import Host
 from warmstart.host.weights import Slot

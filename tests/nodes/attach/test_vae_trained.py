@@ -12,8 +12,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import warmstart
-from support.fast_vae import counters, fast
-from support.workflows import error
+from support.comfyui.fast_vae import counters, fast
+from support.comfyui.workflows import error
 from warmstart import kernels
 from warmstart.diffusers import process
 from warmstart.vae.checks import Checks

@@ -10,8 +10,8 @@ import torch
 
 from plugin.nodes.comfyui.compat import capabilities
 from plugin.nodes.comfyui.services import services
-from support.jobs import Jobs
-from support.simulated_vram import simulated_vram
+from support.comfyui.jobs import Jobs
+from support.simulated.vram import simulated_vram
 from warmstart.runtime.engine import Engine
 
 

@@ -10,9 +10,9 @@ from torch import nn
 from plugin.nodes.comfyui.compat import capabilities
 from plugin.nodes.comfyui.progress import Progress
 from plugin.nodes.host import ComfyHost
-from support import quantised
-from support.simulated_vram import CARD, RAM, WeightRange, in_ram, layers_with_weights
-from support.workflows import error
+from support.comfyui.workflows import error
+from support.seeded import quantised
+from support.simulated.vram import CARD, RAM, WeightRange, in_ram, layers_with_weights
 from warmstart.model.classes import Classes
 from warmstart.model.structure import Structure
 from warmstart.weights.formats import rebuilt, tensors_of

@@ -7,8 +7,8 @@ import comfy.model_prefetch
 import pytest
 import torch
 
-from support import simulated_vram
-from support.jobs import STEPS
+from support.comfyui.jobs import STEPS
+from support.simulated import vram
 
 GIB = 2**30
 each_format = pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_model_that_does_not_fit_streams_block_by_block(jobs_of, card, turned_of
 def test_part_that_stays_in_vram_follows_a_change_of_lora(jobs, card):
     card.resize(jobs.base.model_size())  # half of it, since its file has 16 bits
     counted = jobs.check(0.7, 0.5, 0.0)
-    assert counted["filled"] * simulated_vram.PAGE < card.used and counted["refused"] > 0
+    assert counted["filled"] * vram.PAGE < card.used and counted["refused"] > 0
 
 
 @pytest.mark.parametrize("may_return", [True, False])
@@ -69,7 +69,7 @@ def test_eviction_between_two_steps_loses_no_lora(jobs, card, may_return):
                 jobs.weight_range.prioritize()
 
     jobs.check(0.3, 0.5)
-    expected, pages = jobs.eager(0.7), jobs.weight_range.loaded_size() // simulated_vram.PAGE
+    expected, pages = jobs.eager(0.7), jobs.weight_range.loaded_size() // vram.PAGE
     result = jobs.run(jobs.model(0.7), evict)
     jobs.require(result, expected)
     assert result.counted["evicted"] >= pages and result.counted["merges"] > 0
@@ -81,7 +81,7 @@ def test_eviction_inside_a_step_takes_none_of_its_pages(jobs, card):
     expected, pinned = jobs.eager(0.7), []
 
     def evict(*_):
-        pinned.append(card.pinned_pages * simulated_vram.PAGE)
+        pinned.append(card.pinned_pages * vram.PAGE)
         card.evict()
 
     jobs.base.model.diffusion_model.single_blocks[0].register_forward_pre_hook(evict)
@@ -122,7 +122,7 @@ def test_idle_model_makes_way_for_copies(jobs_of, card):
     idle.run(idle.base)
     expected = jobs.eager()
     jobs.run(jobs.base)
-    mm.free_memory(0, simulated_vram.CARD)  # as each load on a card does, it marks them as idle
+    mm.free_memory(0, vram.CARD)  # as each load on a card does, it marks them as idle
     # It falls short of the engine's reserve by less than the idle models hold.
     needed = jobs.base.model.memory_required((1, 16, 8, 8)) + GIB + GIB // 8
     card.resize(card.used + needed - idle.weight_range.loaded_size() // 2)
@@ -135,7 +135,7 @@ def test_idle_model_makes_way_for_copies(jobs_of, card):
 def test_our_memory_goes_before_any_weight_does(jobs, card):
     jobs.check(0.3, 0.5)
     assert kept(jobs) == {"copy_bytes", "pristine_bytes"}
-    mm.free_memory(card.free + 1, simulated_vram.CARD)
+    mm.free_memory(card.free + 1, vram.CARD)
     assert not kept(jobs)
     jobs.check(0.7)
 
@@ -149,7 +149,7 @@ def test_unloading_frees_everything_and_the_next_job_loads_in_full(jobs, card):
     assert counted["loads"] == 1 and counted["filled"] > 0
 
 
-@pytest.mark.parametrize("capacity", [simulated_vram.ROOMY, 2**22], ids=["resident", "streaming"])
+@pytest.mark.parametrize("capacity", [vram.ROOMY, 2**22], ids=["resident", "streaming"])
 def test_job_after_a_cancelled_switch_has_its_own_lora(jobs, card, capacity):
     card.resize(capacity)
     jobs.check(0.3, 0.5)
@@ -160,7 +160,7 @@ def test_job_after_a_cancelled_switch_has_its_own_lora(jobs, card, capacity):
 
 
 @pytest.mark.parametrize("change", [lambda *_: None, lambda: None], ids=["silent", "arguments"])
-@pytest.mark.parametrize("capacity", [simulated_vram.ROOMY, 0], ids=["resident", "streaming"])
+@pytest.mark.parametrize("capacity", [vram.ROOMY, 0], ids=["resident", "streaming"])
 def test_without_block_uploads_layers_arrive_one_by_one(
     jobs, card, turned_off, monkeypatch, capacity, change
 ):

@@ -15,7 +15,7 @@ import torch
 from comfy.model_patcher import LowVramPatch, ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from support.simulated_vram import CARD
+from support.simulated.vram import CARD
 
 #: What the loads of ComfyUI 0.30.0 to 0.33.0 call. Before a name is added, read what it does.
 KNOWN_CALLS = """

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from plugin.nodes.comfyui.services import services
-from support.jobs import STEPS
-from support.simulated_graphs import simulated_graphs
+from support.comfyui.jobs import STEPS
+from support.simulated.graphs import simulated_graphs
 from warmstart.runtime.engine import Engine
 
 Merge = comfy.model_patcher.LowVramPatch

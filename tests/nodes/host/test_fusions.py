@@ -16,9 +16,9 @@ from torch import nn
 
 from plugin.nodes.comfyui.progress import Progress
 from plugin.nodes.host import ComfyHost
-from support import quantised
+from support.comfyui.workflows import error
+from support.seeded import quantised
 from support.toys import operator_context
-from support.workflows import error
 from warmstart.base.options import FUSIONS, Options
 from warmstart.compiler import serialize
 from warmstart.compiler.passes.marks import marking
@@ -27,8 +27,7 @@ from warmstart.model.classes import Classes
 from warmstart.model.structure import Structure
 from warmstart.ops import fused
 from warmstart.ops.callouts import Exchange
-from warmstart.regions.progress import CompileProgress
-from warmstart.regions.request import Request, RunScope
+from warmstart.regions.request import CompileProgress, Request, RunScope
 from warmstart.torchutil.arguments import Call
 from warmstart.weights import narrowing
 from warmstart.weights.inputs import Weights

@@ -15,8 +15,9 @@ from comfy.model_patcher import ModelPatcher
 from plugin.nodes.comfyui.progress import Progress
 from plugin.nodes.host import ComfyHost
 from plugin.nodes.host.families import family_of
-from support import interpreted, toys
-from support.workflows import error
+from support import toys
+from support.comfyui.workflows import error
+from support.simulated import interpreted
 from warmstart.base.errors import Unsupported
 from warmstart.guards.recorder import Recorder
 from warmstart.runtime.plan import Plan

@@ -13,8 +13,8 @@ from torch import nn
 from plugin.nodes.comfyui.progress import Progress
 from plugin.nodes.host import ComfyHost
 from plugin.nodes.weights import formats
-from support import quantised
-from support.workflows import error
+from support.comfyui.workflows import error
+from support.seeded import quantised
 from warmstart.host.weights import Slot
 from warmstart.weights.formats import Dense, Fp8, Hosted, Int8, PackedLinear, Route
 

@@ -30,8 +30,8 @@ def Disturb(model, kind, step):
 @node("*", graphs="BOOLEAN")
 def SimulateGpu(graphs):
     """It must run before any model is loaded."""
-    from support.simulated_graphs import simulated_graphs
-    from support.simulated_vram import simulated_vram
+    from support.simulated.graphs import simulated_graphs
+    from support.simulated.vram import simulated_vram
 
     if graphs:
         _simulations.enter_context(simulated_graphs())

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support.workflows import error
+from support.comfyui.workflows import error
 from warmstart.kernels.quantised import rounding
 from warmstart.ops.int8 import tilings
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support.workflows import error
+from support.comfyui.workflows import error
 from warmstart.kernels.quantised import rounding
 from warmstart.kernels.quantised.rounding import Rows, RowStep
 

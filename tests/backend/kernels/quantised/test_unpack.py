@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from support.quantised import gguf_bytes
-from support.workflows import error
+from support.comfyui.workflows import error
+from support.seeded.quantised import gguf_bytes
 from warmstart.kernels.quantised import gguf_blocks
 from warmstart.kernels.quantised.gguf_blocks import BlockType
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from . import CHECKOUT
+from .. import CHECKOUT
 
 SCREENSHOTS = CHECKOUT / ".dev" / "screenshots"
 _PATIENCE = 120_000 if os.environ.get("CI") else 20_000  # milliseconds

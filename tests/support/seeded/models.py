@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from . import import_comfyui
+from .. import import_comfyui
 from .architectures import ARCHITECTURES, SAME_FILE
 
 _CODES = {

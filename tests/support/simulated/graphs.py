@@ -20,8 +20,8 @@ from warmstart.host.memory import Memory
 from warmstart.model.families import Family
 from warmstart.threads.hold import other_threads_held
 
-from . import toys
-from .toys import Session
+from .. import toys
+from ..toys import Session
 
 _recording = contextvars.ContextVar("recording", default=None)
 

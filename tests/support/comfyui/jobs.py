@@ -15,8 +15,8 @@ from comfy.cli_args import args
 import plugin
 from plugin.nodes.comfyui.services import services
 
-from . import models, quantised
-from .simulated_vram import layers_with_weights
+from ..seeded import models, quantised
+from ..simulated.vram import layers_with_weights
 from .workflows import error
 
 STEPS = 3

@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from .architectures import ARCHITECTURES, SAME_FILE
+from ..seeded.architectures import ARCHITECTURES, SAME_FILE
 
 COMPILE = ("WarmstartCompileModel", {})
 _CHECKPOINTS = ("small_sd15", "sd15", "sdxl", *(f"sdxl_{n}" for n in range(2, 7)))

@@ -6,9 +6,9 @@ from functools import cache
 import torch
 
 import warmstart
-from support import pipelines
-from support.pipelines import image
-from support.workflows import error
+from support.comfyui.workflows import error
+from support.seeded import pipelines
+from support.seeded.pipelines import image
 
 ATTENTION = ["to_q", "to_k", "to_v"]
 MIXED = ["to_q", "to_v", "conv1", "upsamplers.0.conv", "conv_in", "linear_2"]

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from . import CHECKOUT, comfyui_path
-from .models import FOLDERS
+from .. import CHECKOUT, comfyui_path
+from ..seeded.models import FOLDERS
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -194,7 +194,7 @@ def furnish(base, models, folder_name="warmstart", extra_paths=None, packs=()):
     """Installs this checkout and the packs in a base folder. Returns ComfyUI's flags for it."""
     (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
     _install(CHECKOUT, base / "custom_nodes" / folder_name)
-    _install(Path(__file__).with_name("helper_nodes"), base / "custom_nodes" / "helpers")
+    _install(Path(__file__).parents[1] / "helper_nodes", base / "custom_nodes" / "helpers")
     for pack in packs:
         _install(pack, base / "custom_nodes" / pack.name)
     paths = {"seeded": {"base_path": str(models), **{name: name for name in FOLDERS}}}

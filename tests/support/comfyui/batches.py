@@ -6,12 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import CHECKOUT, comfyui_path
-from .processes import wait_until
+from .. import CHECKOUT, comfyui_path
+from ..processes import wait_until
 from .server import furnish
 from .workflows import Workflow
 
-NODES = Path(__file__).with_name("batch_nodes")
+NODES = Path(__file__).parents[1] / "batch_nodes"
 
 
 def squares(size=8, seconds=None):

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from . import load_plugin, models
+from .. import load_plugin
+from . import models
 from .architectures import SAME_FILE
 
 

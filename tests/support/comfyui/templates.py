@@ -2,7 +2,7 @@
 
 import json
 
-from . import CHECKOUT
+from .. import CHECKOUT
 
 FOLDER = CHECKOUT / "workflows"
 # SD1.5 first, since it fills the store for the one that only loads.

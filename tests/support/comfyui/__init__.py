@@ -1,0 +1,1 @@
+"""Runs jobs in a real ComfyUI: in a server, a browser, a batch or this process."""

@@ -1,0 +1,1 @@
+"""Models and pipelines with seeded random weights, tiny or at full size."""
