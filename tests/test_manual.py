@@ -22,7 +22,7 @@ CODE = r"(?s)```.*?```|`[^`]+`"
 #: Names that other programs read, and that our source therefore never spells.
 FOREIGN = {"CUDA_VISIBLE_DEVICES"}
 #: Warmstart sets these for its own child processes. No user does.
-PRIVATE = {"WARMSTART_TURNS", "WARMSTART_WORKER_PATH"}
+PRIVATE = {"WARMSTART_SAME_BITS"}
 
 each_page = pytest.mark.parametrize(
     "page", PAGES, ids=lambda page: page.relative_to(CHECKOUT).as_posix()
