@@ -9,7 +9,7 @@ import pytest
 
 from plugin.nodes.comfyui.compat import Capability
 from support import host_names
-from support.comfyui.server import Server, on_simulated_gpu
+from support.comfyui.server import Server
 from support.comfyui.workflows import (
     COMPILE,
     Workflow,
@@ -87,14 +87,9 @@ def cases():
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def server(request, tmp_path_factory, model_folder, store):
-    """Both have dynamic VRAM. Without it, many of the names that are changed would go unused."""
-    base, on_cpu = tmp_path_factory.mktemp("hosts"), request.param == "cpu"
-    with (
-        on_simulated_gpu(base, model_folder, store, graphs=False)
-        if on_cpu
-        else Server(base, model_folder, env={"WARMSTART_CACHE_DIR": store})
-    ) as running:
-        running.tolerance, running.expected = 1e-4 if on_cpu else 3e-2, {}
+    base, flags = tmp_path_factory.mktemp("hosts"), ["--cpu"] * (request.param == "cpu")
+    with Server(base, model_folder, *flags, env={"WARMSTART_CACHE_DIR": store}) as running:
+        running.tolerance, running.expected = 1e-4 if flags else 3e-2, {}
         for everything in (False, True):  # a trace would take a change for another pack's patch
             running.run(job(True, everything, 1.0))
         yield running

@@ -15,7 +15,7 @@ def test_random_jobs_match_eager(cpu_server):
 
 
 def test_random_jobs_match_eager_with_dynamic_vram_and_graphs(tmp_path, model_folder, store):
-    with on_simulated_gpu(tmp_path, model_folder, store, graphs=True) as server:
+    with on_simulated_gpu(tmp_path, model_folder, store) as server:
         counted = walk.walk(server, 87, JOBS, walk.ON_SIMULATED_GPU)
         server.run_node("RequireNoPins")
         assert server.status()["messages"] == []

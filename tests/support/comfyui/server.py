@@ -181,12 +181,12 @@ class Server:
 
 
 @contextmanager
-def on_simulated_gpu(base, models, store, *, graphs):
-    """A CPU server with dynamic VRAM, and with CUDA `graphs` if wanted."""
+def on_simulated_gpu(base, models, store):
+    """A CPU server with dynamic VRAM, and with CUDA graphs."""
     path = [str(CHECKOUT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {"WARMSTART_CACHE_DIR": store, "PYTHONPATH": os.pathsep.join(path)}
     with Server(base, models, "--cpu", env=env) as server:
-        server.run_node("SimulateGpu", graphs=graphs)
+        server.run_node("SimulateGpu")
         yield server
 
 

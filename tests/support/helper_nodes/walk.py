@@ -27,14 +27,13 @@ def Disturb(model, kind, step):
     return _before_each_step(model, disturb)
 
 
-@node("*", graphs="BOOLEAN")
-def SimulateGpu(graphs):
+@node("*")
+def SimulateGpu():
     """It must run before any model is loaded."""
     from support.simulated.graphs import simulated_graphs
     from support.simulated.vram import simulated_vram
 
-    if graphs:
-        _simulations.enter_context(simulated_graphs())
+    _simulations.enter_context(simulated_graphs())
     _cards.append(_simulations.enter_context(simulated_vram()))
 
 
