@@ -45,7 +45,7 @@ class Memory:
 
     def spare_between_runs(self) -> float:
         """Bytes that could be kept, over and above what is. Negative if too much is kept."""
-        if self.device.type == "cpu" or math.isinf(free := self.free()):
+        if math.isinf(free := self.free()):
             return -1  # nothing would tell us when to give it back
         return free - max(_IDLE_RESERVE, 4 * self.step_bytes)
 

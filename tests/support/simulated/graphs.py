@@ -123,7 +123,6 @@ def simulated_graphs():
         patch.setattr(capture.Capturer, "capture", _capture)
         patch.setattr(step, "judge", lambda *_: Payoff.NOW)
         patch.setattr(inductor, "load", load_recordably)
-        patch.setattr(Memory, "spare_between_runs", lambda memory: memory.free() - 2**32)
         patch.setattr(Memory, "free", lambda memory: 2.0**36)
         yield
 

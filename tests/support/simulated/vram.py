@@ -5,7 +5,6 @@ those for two devices, so a weight that was never uploaded fails as it would on 
 holds no weight reads as NaN. Transfers end at once, so only the GPU tests can show a missing wait.
 """
 
-import copy
 import ctypes
 import itertools
 import math
@@ -289,15 +288,6 @@ def _convince_comfyui(patch, card):
 
 
 def _convince_warmstart(patch, card):
-    from warmstart.host.memory import Memory
     from warmstart.torchutil import devices
 
-    def spare_between_runs(memory):
-        """Nothing is kept between runs on a CPU, whatever its count of free memory says."""
-        on_a_card = copy.copy(memory)
-        on_a_card.device, on_a_card.free = torch.device("cuda"), memory.free
-        return own(on_a_card)
-
-    own = Memory.spare_between_runs
-    patch.setattr(Memory, "spare_between_runs", spare_between_runs)
     patch.setattr(devices, "free_bytes", lambda _: card.free)
