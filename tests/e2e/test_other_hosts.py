@@ -42,7 +42,7 @@ NEEDS = {
     "weights/pinning": "PINNING MAKING_ROOM",
     "weights/reload": "SKIPPING SWITCHING",
     "weights/source": "BORROWING PINNING",
-    "weights/uploads": "BLOCK_UPLOADS",
+    "weights/uploads": "BLOCK_UPLOADS SWITCHING",
 }
 _PATCHER = "comfy.model_patcher.ModelPatcher"
 METHODS = {

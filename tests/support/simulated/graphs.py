@@ -5,7 +5,7 @@ none of the Python. What is special to CUDA, such as a void capture, is left to 
 """
 
 import contextvars
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -88,6 +88,7 @@ class _NativeKernel:
 
 
 def _capture(capturer, work, sibling):
+    capturer.dropping_graphs = nullcontext  # also for graphs that outlive the simulation
     recording = _Recording()
     token = _recording.set(recording)
     try:
@@ -119,7 +120,6 @@ def simulated_graphs():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(capture, "missing", lambda device: None)
-        patch.setattr(capture, "return_graph_memory", lambda device: None)
         patch.setattr(capture.Capturer, "capture", _capture)
         patch.setattr(step, "judge", lambda *_: Payoff.NOW)
         patch.setattr(inductor, "load", load_recordably)
