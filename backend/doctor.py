@@ -5,11 +5,11 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass
-from enum import Enum
 from pathlib import Path
 
 from .base import triton_release
 from .base.errors import summary
+from .base.status import Word
 from .store import prune
 
 # Windows refuses paths of 260 characters. Ours take up to this many below the store.
@@ -21,7 +21,7 @@ _DRIVERS = {
 }
 
 
-class State(str, Enum):
+class State(Word):
     OK = "ok"
     WARNING = "warning"
     FAILED = "failed"

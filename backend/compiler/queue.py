@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from ..base.errors import Unsupported, summary
+from ..base.machine import cores
 from ..host import Host
-from .worker import Worker, cores, most_workers
+from .worker import Worker, most_workers
 
 _POLL = 0.05
 _CORES_TO_START_EARLY = 4  # with fewer, a worker's imports would slow the sampler

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from ..base.errors import is_out_of_memory, summary
+from ..base.machine import cores
 from ..store import scratch
 
 _MOST_WORKERS = 4
@@ -90,10 +91,6 @@ def _inheriting(handle: int) -> dict[str, Any]:
         return {"pass_fds": [handle]}
     os.set_handle_inheritable(handle, True)
     return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})}
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def most_workers() -> int:

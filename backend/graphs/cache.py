@@ -23,7 +23,7 @@ from ..base.status import Replay, Status
 from ..guards.provenance import Provenance
 from ..host import Host
 from ..torchutil import compare
-from ..torchutil.arguments import Call, fill
+from ..torchutil.arguments import Call
 from .buffers import Buffers
 from .capture import Capturer, Piece
 
@@ -64,7 +64,7 @@ class Graph:
             python(inputs)
         self.pieces[-1].replay()
         results = [tensor.clone() for tensor in self.output.tensors]  # the next replay reuses them
-        return fill(self.output.template, results, hidden=[it.value for it in self.output.hidden])
+        return self.output.with_tensors(results).rebuild()
 
 
 class Work:

@@ -24,7 +24,8 @@ class RegionWork(Work):
         self, function: Callable[..., Any], share: float, scopes: Sequence[dict[str, Any]]
     ) -> None:
         """`scopes` are the globals of its compiled code, which must write to no input."""
-        self.function, self.share, self._scopes = function, share, scopes
+        super().__init__(function, share)
+        self._scopes = scopes
 
     def capturing(self) -> AbstractContextManager[object]:
         return callouts.rehearsing()

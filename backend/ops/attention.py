@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..torchutil import attention_kernels
+from ..torchutil.compare import tolerance_of
 from . import context
 from .attention_backends import CUDNN, EFFICIENT, FLASH, Attention, AttentionBackend, PromptKernel
 from .library import define
@@ -24,7 +25,6 @@ from .tuning import Candidate, Question
 _HEAD_STARTS = {FLASH.name: 10.0, PromptKernel.name: 12.0}  # microseconds; ours launches quickest
 _LEAST_WORK = 2**31
 _FEW_KEYS = 512  # up to here it is attention to a prompt, which favours other kernels
-_TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}  # of our own kernel, against torch's
 
 
 def attend(*arguments: Any) -> Tensor:
@@ -61,7 +61,7 @@ def fastest(now: context.OperatorContext, call: Attention) -> AttentionBackend:
 
 
 def _candidate(backend: AttentionBackend, call: Attention) -> Candidate:
-    tolerance = _TOLERANCE[call.q.dtype] if isinstance(backend, PromptKernel) else None
+    tolerance = tolerance_of(call.q.dtype) if isinstance(backend, PromptKernel) else None
     head_start = _HEAD_STARTS.get(backend.name, 0.0)
     return Candidate(lambda: _tokens_outermost(backend.run(call)), head_start, tolerance)
 

@@ -144,12 +144,12 @@ class Run:
     def _planned_step(self, forward: Forward, arguments: Arguments) -> tuple[Step, Any]:
         plan = self._current_plan()
         step, call = self._new_step(plan, arguments)
-        could_give_way = call is not None and not self._weights.low_memory
+        was_low = self._weights.low_memory
         try:
             return step, self._with_weights(plan, step, forward, arguments, call)
         except Exception as error:
             # Only a step that runs nobody else's code can be run a second time unnoticed.
-            if call is None or not could_give_way or not is_out_of_memory(error):
+            if call is None or was_low or not is_out_of_memory(error):
                 raise
         self._weights.release_optional_memory()
         step = Step(self._context, step.mode, step.usual_layout)

@@ -16,6 +16,10 @@ class Mismatch(Unsupported):
     pass
 
 
+def tolerance_of(dtype: torch.dtype) -> float:
+    return _TOLERANCE.get(dtype, 5e-2)
+
+
 def compare(result: object, expected: object, tolerance: float | None = None) -> bool:
     """Raises `Mismatch` if they differ. False means that eager overflowed, so nothing is known."""
     for _, got, wanted in unequal(Call(result).tensors, Call(expected).tensors):
@@ -24,7 +28,7 @@ def compare(result: object, expected: object, tolerance: float | None = None) ->
         wide = torch.promote_types(wanted.dtype, torch.float32)
         scale = torch.linalg.vector_norm(wanted, dtype=wide).item()
         error = torch.linalg.vector_norm(got - wanted, dtype=wide).item()
-        if not error <= (tolerance or _TOLERANCE.get(wanted.dtype, 5e-2)) * scale:
+        if not error <= (tolerance or tolerance_of(wanted.dtype)) * scale:
             raise Mismatch(f"its result differed from eager's by {error / max(scale, 1e-30):.1%}")
     return True
 

@@ -1,9 +1,8 @@
 """How a running job tells the panel what our nodes do."""
 
-from enum import Enum
 from typing import NamedTuple
 
-from warmstart.base.status import ModelReport
+from warmstart.base.status import ModelReport, Word
 
 
 class Job(NamedTuple):
@@ -13,7 +12,7 @@ class Job(NamedTuple):
     measuring: bool = False
 
 
-class LineState(str, Enum):
+class LineState(Word):
     """Picks the colour of a node's status line. web/types.d.ts lists the same values."""
 
     STARTING = "starting"

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from warmstart.base.status import IN_BACKGROUND
+from warmstart.base.status import IN_BACKGROUND, State
 
 from ..comfyui.listener import Job, LineState
 
@@ -33,14 +33,14 @@ def summarise(model: Mapping[str, Any]) -> Summary:
     if finished < total:
         return Summary(LineState.COMPILING, f"Compiling {finished + 1} of {total}")
     waited = IN_BACKGROUND in model["uncompiled"]
-    if model["state"] == "waiting" or (waited and not total):  # a run's first step is under way
+    if model["state"] == State.WAITING or (waited and not total):  # a run's first step is under way
         return Summary(LineState.STARTING, "Starting")
     if waited:
         if failed := model["compiles_failed"]:
             reason = f"{failed} of {total} compiles were cancelled or failed"
             return Summary(LineState.STOPPED, "Compiling stopped", (reason,))
         return Summary(LineState.COMPILED, "Compiled. The next run uses it")
-    if model["state"] == "compiled":
+    if model["state"] == State.COMPILED:
         if model["from_store"]:
             return Summary(LineState.CACHED, "Loaded from cache")
         return Summary(LineState.READY, "Ready")

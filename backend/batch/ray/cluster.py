@@ -19,6 +19,7 @@ from typing import Any
 
 from ...base.cleanup import TempFolder
 from ...base.environ import variables_set
+from ...base.machine import cores
 from ...base.options import SAME_BITS, comfyui_store, store_override, user_store
 from ...store.store import Store
 from ..scheduler import Worker
@@ -84,8 +85,7 @@ def workers(
         resources = ray.cluster_resources()
         count, gpus = _shares(count, int(resources.get("GPU", 0)), install, may_grow=not local)
         # Ray would give each one thread, and torch would give each all of them.
-        here = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        threads = max(int(here if local else resources.get("CPU", 0)) // count, 1)
+        threads = max(int(cores() if local else resources.get("CPU", 0)) // count, 1)
         overrides = {"OMP_NUM_THREADS": str(threads)}
         overrides |= {k: v for k, v in env.items() if k in overrides or k.startswith("WARMSTART_")}
         overrides |= {"WARMSTART_WHEN": "before_sampling", SAME_BITS: "1"}
