@@ -1,12 +1,12 @@
 """Keeps the units of one run supplied with weights, and lets go of them when memory is short."""
 
-from collections.abc import Container, Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Container, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..base.errors import Unsupported, is_out_of_memory, summary
+from ..base.errors import Unsupported, is_out_of_memory, recovering_from_memory, summary
 from ..base.options import Options
 from ..host import Host
 from ..host.weights import Slot
@@ -70,6 +70,24 @@ class WeightBindings:
             self._supply(plan, [unit], repack, filled=False)
         if unit.identity() != before:  # the next step sees which graphs still hold
             self._state.filled_for = None
+
+    @contextmanager
+    def borrow(self, unit: Unit, private: bool) -> Iterator[BoundWeights]:
+        """Streamed weights share a few buffers, so they must be `private` if other layers run."""
+        host = self._host
+        with ExitStack() as stack:
+            with recovering_from_memory():
+                bound = unit.held
+                if bound is None:
+                    lent = stack.enter_context(host.weights.lend(unit.structure.slots))
+                    if self._options.precision == "fp8":
+                        lent = narrowing.narrowed(lent, unit.fp8_picks(host))
+                    if private:
+                        lent = rebuilt(lent, [tensor.clone() for tensor in tensors_of(lent)])
+                        stack.close()
+                    bound = BoundWeights(unit.structure, lent)
+                bound = bound.widened(host.compute_dtype)
+            yield bound
 
     def release_optional_memory(self) -> None:
         """Gives up all optional memory on the device, for the rest of the run."""
