@@ -4,9 +4,9 @@ An epoch is a stretch of time in which the weights keep their values and their p
 with an eviction, a LoRA or a hook.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -23,6 +23,40 @@ class Slot(NamedTuple):
     def stored(self) -> Tensor:
         tensor: Tensor = getattr(self.module, self.name)
         return tensor
+
+
+class StreamedLayer(Protocol):
+    """Weights that do not stay in VRAM. Each method is given a `place` of `size` bytes there."""
+
+    size: int
+
+    def upload(self, place: Tensor) -> bool:
+        """Queues a copy of its final bytes on the current stream. False if RAM has none."""
+
+    def make(self, place: Tensor) -> None:
+        """Has the host work them out there, for the current stream. Nothing else uses `place`."""
+
+    def keep(self, place: Tensor) -> None:
+        """Queues a copy of what `make` left there to RAM, if there is room for it."""
+
+
+class Division(Protocol):
+    """One block's weights: those that stay in VRAM for now, and those that are streamed."""
+
+    @property
+    def streamed(self) -> Sequence[StreamedLayer]: ...
+
+    @property
+    def unlike_host(self) -> bool:
+        """A LoRA is rounded into streamed weights, as the host does only for those that stay."""
+
+    def pin(self) -> bool:
+        """Keeps those that stay in place until `unpin`. False if the division no longer holds."""
+
+    def unpin(self) -> None: ...
+
+    def weights(self, places: Sequence[Tensor]) -> Sequence[Weight] | None:
+        """Call it while pinned, with the `places` filled. They serve whenever both hold again."""
 
 
 class WeightSource:
@@ -49,6 +83,14 @@ class WeightSource:
     def lend(self, slots: Sequence[Slot]) -> AbstractContextManager[Sequence[Weight]]:
         """The weights as eager would compute with them, on the device, for one call."""
         return nullcontext([slot.stored() for slot in slots])
+
+    def streamed_step(self, blocks: Iterable[Sequence[Slot]]) -> AbstractContextManager[None]:
+        """Around a step in which the engine, and not the model, uploads these blocks' weights."""
+        return nullcontext()
+
+    def divide(self, slots: Sequence[Slot]) -> Division | None:
+        """None if they can only be lent. It may reuse RAM, so no upload must be under way."""
+        return None
 
     def origins(self, slot: Slot) -> Sequence[Tensor]:
         """The plain tensors through which other code can change this weight within an epoch."""

@@ -19,13 +19,14 @@ from .blocks import BoundWeights, Region, Unit
 from .engine import Engine, ModelState
 from .plan import Plan
 from .rewritten import RewrittenBlock
+from .streaming import Streamer
 
 
 class WeightBindings:
     """Each step calls `hold`, then `refresh`, and `hand_out` unless it is replayed.
 
     If other code runs inside the step, it also calls `renew` before each unit. A unit that is
-    handed nothing borrows its own weights for each call.
+    handed nothing calls `borrow` for each of its calls.
     """
 
     def __init__(self, engine: Engine, state: ModelState, host: Host, options: Options) -> None:
@@ -35,6 +36,7 @@ class WeightBindings:
         #: The plan and the epoch of the weights: those of this step, and those that the units have.
         self._held: Hashable = None
         self._handed_out: Hashable = None
+        self._streamer = Streamer(host)
 
     def hold(self, plan: Plan, step_end: ExitStack) -> None:
         """Has the host keep the weights in place, if they fit. Raises `Unsupported`."""
@@ -42,6 +44,10 @@ class WeightBindings:
         if epoch is None or (self._state.holds_memory and self._host.memory.under_pressure()):
             self._give_way(plan)
         self._held = None if epoch is None else (plan.token, epoch)
+        if self.low_memory:
+            self._streamer.close()
+        elif self._options.uses("streaming"):
+            self._streamer.begin_step(plan, step_end, fits=epoch is not None)
 
     def refresh(self, plan: Plan, *, repack: bool, whole: bool) -> bool:
         """Whether our copies, and so the graphs that read them, now have this step's weights.
@@ -73,34 +79,47 @@ class WeightBindings:
 
     @contextmanager
     def borrow(self, unit: Unit, private: bool) -> Iterator[BoundWeights]:
-        """Streamed weights share a few buffers, so they must be `private` if other layers run."""
-        host = self._host
+        """For one call. The weights must be `private` if other layers run meanwhile."""
         with ExitStack() as stack:
             with recovering_from_memory():
-                bound = unit.held
-                if bound is None:
-                    lent = stack.enter_context(host.weights.lend(unit.structure.slots))
-                    if self._options.precision == "fp8":
-                        lent = narrowing.narrowed(lent, unit.fp8_picks(host))
-                    if private:
-                        lent = rebuilt(lent, [tensor.clone() for tensor in tensors_of(lent)])
-                        stack.close()
-                    bound = BoundWeights(unit.structure, lent)
-                bound = bound.widened(host.compute_dtype)
-            yield bound
+                bound = unit.held or self._fetch(unit, stack, private)
+                widened = bound.widened(self._host.compute_dtype)
+                widened.unlike_host = bound.unlike_host
+            yield widened
 
     def release_optional_memory(self) -> None:
         """Gives up all optional memory on the device, for the rest of the run."""
         self._engine.status.say_once("VRAM ran out, so the run goes on without graphs and copies.")
         self.low_memory = True
+        self._streamer.close()
         self._engine.background.give_way(self._host.device)
         self._engine.release_all(self._host.device)
 
     def end(self, plan: Plan | None) -> None:
+        self._streamer.close()
         if plan is not None:
             self._take_back(plan)
         if not self._host.memory.may_keep_between_runs():
             self._state.release()
+
+    def _fetch(self, unit: Unit, stack: ExitStack, private: bool) -> BoundWeights:
+        host, in_fp8 = self._host, self._options.precision == "fp8"
+        if (bound := stack.enter_context(self._streamer.lend(unit))) is None:
+            stack.close()
+            weights = stack.enter_context(host.weights.lend(unit.structure.slots))
+        else:
+            # The host's layers leave our buffers alone, but the units inside this one need them.
+            weights, private = bound.given, _has_inner_units(unit)
+            if not (private or in_fp8):
+                return bound
+        if in_fp8:
+            weights = narrowing.narrowed(weights, unit.fp8_picks(host))
+        if private:
+            weights = rebuilt(weights, [tensor.clone() for tensor in tensors_of(weights)])
+            stack.close()
+        fetched = BoundWeights(unit.structure, weights)
+        fetched.unlike_host = bound is not None and bound.unlike_host
+        return fetched
 
     def _epoch(self, step_end: ExitStack) -> Hashable | None:
         if self.low_memory:
@@ -305,6 +324,10 @@ def _has_gaps(unit: Unit, tensor: Tensor) -> bool:
     if not isinstance(unit, Region) or tensor.is_contiguous():
         return False
     return bool(storage_start(densify(tensor)[0]) != storage_start(tensor))
+
+
+def _has_inner_units(unit: Unit) -> bool:
+    return isinstance(unit, RewrittenBlock) and bool(unit.rewrite.inner_list)
 
 
 def _repacks(unit: Unit) -> bool:

@@ -22,6 +22,7 @@ from warmstart.torchutil import devices
 from ..comfyui.compat import Capability, capabilities, class_named
 from ..comfyui.jobs import between_jobs, job_queue, poll
 from ..comfyui.services import services
+from ..weights.offloaded import OffloadedLayers
 
 _EVERYTHING = 1e29  # bytes; ComfyUI asks for more than this when it unloads all models
 _LOOK_EVERY = 0.5  # seconds
@@ -77,6 +78,7 @@ class KeptMemory:
             listed.append(entry)
         with self._lock:
             self._free_unwanted()
+            services.ram_cache(OffloadedLayers).trim()
             if job_queue() and device not in self._watched and services.engine.holders(device):
                 stop = partial(self._stop_watching, device)
                 poll("warmstart-vram", _LOOK_EVERY, partial(self._watch, device), stop)
@@ -99,6 +101,7 @@ class KeptMemory:
             services.engine.release_all(device)
             if everything:
                 services.clear_ram_caches()
+            services.ram_cache(OffloadedLayers).trim()
         devices.synchronize(device)
         devices.empty_cache(device)
 

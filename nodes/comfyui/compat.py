@@ -56,6 +56,7 @@ class Capability(Enum):
     BORROWING = "all that needs ComfyUI's weights runs uncompiled"
     PINNING = "weights are borrowed block by block, without CUDA graphs"
     BLOCK_UPLOADS = "weights that do not stay in VRAM arrive layer by layer"
+    STREAMING = "weights that do not stay in VRAM are uploaded and merged ComfyUI's way"
     FORMATS = "ComfyUI runs some quantised layers itself"
     SKIPPING = "each job loads its model in full"
     SWITCHING = "a change of LoRA takes as long as without Warmstart"

@@ -27,7 +27,7 @@ from ..comfyui.progress import Progress
 from ..comfyui.services import services
 from ..host import ComfyHost
 from ..host.families import family_of
-from ..weights import formats, layers, pinning, source
+from ..weights import casts, formats, layers, pinning
 from ..weights.layers import CAST
 
 Layers = dict[str, Any]
@@ -99,9 +99,9 @@ def _that_fit(ops: Layers, host: Host, pristine: PristineWeights) -> set[str]:
 
 def _try_merge(op: Any, host: Host) -> None:
     """ComfyUI fills the slot again, and must come to the same bits."""
-    ours = source.bytes_in_ram(_contents(op))  # it waits for our merge; an upload would not
-    source.fill([op], host.device, host.compute_dtype)
-    if not all(map(torch.equal, ours, source.bytes_in_ram(_contents(op)))):
+    ours = casts.bytes_in_ram(_contents(op))  # it waits for our merge; an upload would not
+    casts.fill([op], host.device, host.compute_dtype)
+    if not all(map(torch.equal, ours, casts.bytes_in_ram(_contents(op)))):
         raise Differs("it merges a LoRA in another way")
 
 
@@ -155,7 +155,7 @@ def _upload_unpatched(ops: list[Any], device: torch.device) -> None:
     try:
         for op in ops:
             vars(op).update(dict.fromkeys(names), _v_signature=None)
-        source.fill(ops, device)
+        casts.fill(ops, device)
     finally:
         for op, functions in zip(ops, saved, strict=True):
             vars(op).update(functions, _v_signature=None)
@@ -165,7 +165,7 @@ def _merge(path: str, op: Any, patches: dict[str, Any], dtype: Any) -> None:
     for name, slot in zip(CAST, (op._v_weight, op._v_bias), strict=True):
         key = f"{path}.{name}"
         if slot is not None and key in patches:
-            weight = slot.to(source.compute_dtype(op, dtype))
+            weight = slot.to(casts.compute_dtype(op, dtype))
             quantised = formats.is_quantised(slot)
             weight = weight.dequantize() if quantised else weight
             merged = comfy.lora.calculate_weight(patches[key], weight, key, weight.dtype)

@@ -120,7 +120,8 @@ def _factors(
     if [len(up), down.shape[1]] != part or up.shape[1] != len(down):
         return None
     scale = strength * (1 if alpha is None else alpha / len(down))
-    up, down = up.to(device, non_blocking=True).float() * scale, down.to(device, non_blocking=True)
+    up, down = (part.to(device, non_blocking=device.type != "cpu") for part in (up, down))
+    up = up.float() * scale
     around = first, shape[axis] - first - count
     if axis == 0:
         return F.pad(up, (0, 0, *around)) if any(around) else up, down

@@ -1,8 +1,8 @@
-"""Keeps a dynamic model's pages in VRAM for a step, or out of it."""
+"""Keeps a dynamic model's pages in VRAM for a step or for one block, or out of it."""
 
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -39,6 +39,34 @@ class PinRetry:
         return True
 
 
+class Pages:
+    """Those of some layers, which are filled now."""
+
+    def __init__(self, ops: Sequence[Any]) -> None:
+        self._slots = [(*op._v, bytes(op._v_signature or b"")) for op in ops]
+        self._pinned = 0  # how many of the slots
+
+    def pin(self) -> bool:
+        """False if a page was evicted meanwhile, and then none is pinned."""
+        intact = False
+        try:
+            for vbar, address, size, filled in self._slots:
+                if (serials := vbar.fault(address, size)) is None:
+                    return False
+                self._pinned += 1
+                if bytes(serials) != filled:
+                    return False
+            intact = True
+        finally:
+            if not intact:
+                self.unpin()
+        return True
+
+    def unpin(self) -> None:
+        pinned, self._pinned = self._slots[: self._pinned], 0
+        _undo(lambda: [vbar.unpin(address, size) for vbar, address, size, _ in pinned])
+
+
 @contextmanager
 def hold(
     patcher: Any, device: torch.device, step_memory: float, retry: PinRetry
@@ -50,12 +78,21 @@ def hold(
 
 
 def contents(patcher: Any) -> Hashable:
-    # Hook LoRAs are written into the weights in place, between two calls of one step.
-    hooked = patcher.hook_patches or patcher.current_hooks is not None
-    return object() if hooked else patcher.model.current_weight_patches_uuid
+    return object() if has_hooks(patcher) else patcher.model.current_weight_patches_uuid
 
 
-def _vbar(patcher: Any, device: torch.device) -> Any:
+def has_hooks(patcher: Any) -> bool:
+    """Hook LoRAs are written into the weights in place, between two calls of one step."""
+    return bool(patcher.hook_patches or patcher.current_hooks is not None)
+
+
+def owns(patcher: Any, device: torch.device, slotted: Sequence[Any]) -> bool:
+    """Another pack can add layers that a patcher of its own has loaded."""
+    vbar = vbar_of(patcher, device)
+    return all(op._v[0] is vbar for op in slotted)
+
+
+def vbar_of(patcher: Any, device: torch.device) -> Any:
     vbar = patcher.model.dynamic_vbars.get(device) if patcher.is_dynamic() else None
     return vbar if vbar is not None and vbar.offset else None
 
@@ -63,7 +100,7 @@ def _vbar(patcher: Any, device: torch.device) -> Any:
 def _pin(
     patcher: Any, device: torch.device, step_memory: float, retry: PinRetry, stack: ExitStack
 ) -> Hashable:
-    if (vbar := _vbar(patcher, device)) is None:
+    if (vbar := vbar_of(patcher, device)) is None:
         return (contents(patcher),)
     # Pinned pages cannot make way for activations, so pin only if both fit. The patcher counts
     # every page that could be evicted as free, ours included.
@@ -98,7 +135,7 @@ def streaming(patcher: Any, device: torch.device) -> Iterator[None]:
     """Empties the model's pages, and keeps them empty meanwhile."""
 
     def empty() -> None:
-        if (vbar := _vbar(patcher, device)) is not None:
+        if (vbar := vbar_of(patcher, device)) is not None:
             stack.callback(_undo, vbar.prioritize)  # which lifts the watermark again
             vbar.free_memory(vbar.max_size)
             vbar.set_watermark(0)

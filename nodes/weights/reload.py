@@ -28,9 +28,9 @@ from warmstart.torchutil.writes import TensorWatch
 
 from ..comfyui.compat import Capability, capabilities
 from . import formats, gguf
+from .casts import bytes_in_ram
 from .layers import CAST
 from .load_effects import SIGNATURE, require_same_effects
-from .source import bytes_in_ram
 
 _ATTRIBUTE = "warmstart_last_load"
 

@@ -1,19 +1,22 @@
 """Has ComfyUI bring layers' weights to the device, patched and cast as its own layers get them.
 
-Weights that do not stay in VRAM arrive a block at a time, on ComfyUI's rotating transfer streams.
-Python runs ahead of the GPU, so a block's transfer overlaps the work of the one before it.
+This fills slots, and lends a block that cannot be divided all its weights at once, on ComfyUI's
+rotating transfer streams.
 """
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
 import comfy.model_management as mm
+import comfy.model_prefetch
 import comfy.ops
 import torch
 from torch import Tensor
+
+from warmstart.base.override import Override
 
 from ..comfyui import compat
 from ..comfyui.compat import Capability, Differs, capabilities
@@ -55,6 +58,11 @@ def alone(op: Any, device: torch.device, settings: Settings) -> tuple[Any, Any]:
         return _copy(weight), _copy(bias)
     finally:
         comfy.ops.uncast_bias_weight(op, weight, bias, offload)
+
+
+def without_prefetch() -> AbstractContextManager[None]:
+    """Some models fetch each block's weights before they call it, which would move them twice."""
+    return Override(comfy.model_prefetch, "make_prefetch_queue", lambda *_: None)
 
 
 def _by_host(op: Any, **settings: Any) -> Any:
@@ -146,10 +154,14 @@ def _try_together(ops: Sequence[Any], device: torch.device, settings: Settings) 
         lent = _together(ops, device, settings, stack)
         ours = {op: [*map(_copy, pair)] for op, pair in lent.items()}
     for op in ops:
-        patched = any(getattr(op, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
-        for first, second in zip(ours.pop(op), alone(op, device, settings), strict=True):
-            if not _agree(first, second, _ROUNDING if patched else 0):
-                raise Differs("a block's weights differ from those of its layers")
+        require_same(op, ours.pop(op), alone(op, device, settings))
+
+
+def require_same(op: Any, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
+    """Each is a weight and a bias of this layer."""
+    tolerance = _ROUNDING if is_patched(op) or has_functions(op) else 0
+    if not all(_agree(*pair, tolerance) for pair in zip(ours, theirs, strict=True)):
+        raise Differs("a block's weights differ from those of its layers")
 
 
 def _agree(first: Any, second: Any, tolerance: float) -> bool:
@@ -160,6 +172,11 @@ def _agree(first: Any, second: Any, tolerance: float) -> bool:
         tensor.flatten()[:: tensor.numel() // 2**16 + 1].float() for tensor in (first, second)
     )
     return bool((first - second).norm() <= tolerance * second.norm())
+
+
+def is_patched(op: Any) -> bool:
+    """Under dynamic VRAM: whether a LoRA is merged whenever its weights are uploaded."""
+    return any(getattr(op, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
 
 
 def has_functions(op: Any) -> bool:

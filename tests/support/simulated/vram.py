@@ -12,6 +12,7 @@ import mmap
 import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
@@ -34,6 +35,11 @@ class Card:
         #: Pages `filled` and `evicted`, and requests for pages that were `refused`.
         self.counted = Counter()
         self._ranges = weakref.WeakKeyDictionary()
+        self.pinnable, self.pinned_ram = math.inf, weakref.WeakSet()  # its limit in bytes; buffers
+
+    @property
+    def pinned_bytes(self):
+        return sum(buffer.size for buffer in self.pinned_ram)
 
     @property
     def ranges(self):
@@ -171,6 +177,24 @@ class _UploadBuffer:
         return self, self.base_addr + offset, size
 
 
+class _PinnedRam:
+    """As `HostBuffer`. What is cut off its end reads as NaN."""
+
+    def __init__(self, card, size, prewarm=0, most=0):
+        self._memory, self.size = mmap.mmap(-1, most + PAGE), size
+        card.pinned_ram.add(self)
+
+    def get_raw_address(self):
+        return _address(self._memory)
+
+    def extend(self, size, register):
+        self.size += size
+
+    def truncate(self, size, do_unregister):
+        ctypes.memset(self.get_raw_address() + size, _POISON, self.size - size)
+        self.size = size
+
+
 class _Stream(nullcontext):
     def wait_stream(self, other):
         pass
@@ -226,8 +250,9 @@ def _address(memory):
 
 def _as_tensor(place, device):
     owner, address, size = place
-    offset = address - owner.base_addr
-    return torch.frombuffer(owner._memory, dtype=torch.uint8, count=size, offset=offset)
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    memory.owner = getattr(owner, "_memory", None)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 @contextmanager
@@ -253,7 +278,7 @@ def _replace_aimdo(patch, card):
     patch.setattr(model_vbar, "vbars_analyze", lambda _=None: card.used)
     patch.setattr(model_vbar, "vbars_reset_watermark_limits", card.lift_limits)
     patch.setattr(vram_buffer, "VRAMBuffer", _UploadBuffer)
-    patch.setattr(host_buffer, "HostBuffer", lambda *_: SimpleNamespace(size=0))
+    patch.setattr(host_buffer, "HostBuffer", partial(_PinnedRam, card))
     patch.setattr("comfy_aimdo.torch.aimdo_to_tensor", _as_tensor)
 
 
@@ -272,10 +297,18 @@ def _convince_comfyui(patch, card):
     def virtual_memory():
         return psutil.virtual_memory()._replace(available=card.free)
 
+    def ensure_pin_budget(size, **tiers):
+        """ComfyUI's asks how much RAM is free, which here is the answer for the card."""
+        missing = card.pinned_bytes + size - card.pinnable
+        return missing <= 0 or mm.free_pins(missing, **tiers) >= missing
+
+    runtime = SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda _: 0)
     own_load = model_patcher.ModelPatcherDynamic.partially_load
     patch.setattr(model_patcher.ModelPatcherDynamic, "partially_load", partially_load)
     patch.setattr("comfy.memory_management.aimdo_enabled", True)
-    patch.setattr("comfy.cli_args.args.disable_pinned_memory", True)
+    patch.setattr(torch.cuda, "cudart", lambda: runtime)
+    patch.setattr(mm, "ensure_pin_budget", ensure_pin_budget)
+    patch.setattr(mm, "MAX_PINNED_MEMORY", ROOMY)
     patch.setattr("comfy.utils.load_safetensors", _read_to_ram)
     patch.setattr(model_patcher, "CoreModelPatcher", model_patcher.ModelPatcherDynamic)
     patch.setattr(model_patcher, "torch", _TorchWithRam("torch"))

@@ -1,0 +1,155 @@
+"""A layer that ComfyUI keeps in RAM when dynamic VRAM is off, as it always is for GGUF.
+
+It is uploaded from where it lies. If it has a LoRA, that is merged once, as for a layer in VRAM,
+and we keep the result for as long as RAM is plentiful.
+"""
+
+import operator
+import weakref
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import comfy.lora
+import comfy.model_management as mm
+import psutil
+import torch
+from torch import Tensor
+
+from warmstart.host.weights import Slot
+from warmstart.torchutil.writes import TensorWatch, can_watch
+from warmstart.weights.formats import Weight, rebuilt, tensors_of
+from warmstart.weights.ring import ALIGNMENT
+
+from ..comfyui.compat import Capability, capabilities
+from . import casts, formats, gguf, uploads
+from .layers import CAST
+
+_SMALL = 64 * 2**10  # bytes; the driver uploads so few without waiting, pinned or not
+_SPARE_RAM = 0.25  # of all RAM, since ComfyUI does not ask for ours when it reads another model
+
+
+class OffloadedLayer:
+    """It refers to the layer's weights, but not to the layer."""
+
+    def __init__(self, op: Any, in_ram: dict[str, Weight], contents: Hashable) -> None:
+        self.contents, self.is_patched = contents, uploads.has_functions(op)
+        self._in_ram, self._stored = in_ram, {name: getattr(op, name) for name in in_ram}
+        self._parts = [part.detach() for part in tensors_of(in_ram.values())]
+        sizes = (part.nbytes + -part.nbytes % ALIGNMENT for part in self._parts)
+        *self._offsets, self.size = accumulate(sizes, initial=0)
+        pinned: list[Tensor] = []
+        weakref.finalize(self, _unpin, pinned).atexit = False
+        pinned.extend(filter(_pin, self._parts))
+        stored = self._stored.values()
+        origins = [part for tensor in stored for part in formats.parts_of(gguf.unwrapped(tensor))]
+        self._watch = TensorWatch(writes=origins, moves=stored)
+
+    def holds(self, op: Any) -> bool:
+        same = all(getattr(op, name) is stored for name, stored in self._stored.items())
+        return same and not self._watch.changed()
+
+    def upload(self, place: Tensor) -> bool:
+        for target, part in zip(self._parts_in(place), self._parts, strict=True):
+            target.copy_(part, non_blocking=True)
+        return True
+
+    def make(self, place: Tensor) -> None:
+        self.upload(place)
+
+    def keep(self, place: Tensor) -> None:
+        """Its final bytes are in RAM from the start."""
+
+    def weights(self, op: Any, place: Tensor) -> dict[Slot, Weight | None]:
+        weights = rebuilt(self._in_ram.values(), self._parts_in(place))
+        return dict(zip((Slot(op, name) for name in self._in_ram), weights, strict=True))
+
+    def _parts_in(self, place: Tensor) -> list[Tensor]:
+        return [
+            place[start : start + part.nbytes].view(part.dtype).view(part.shape)
+            for start, part in zip(self._offsets, self._parts, strict=True)
+        ]
+
+
+class OffloadedLayers:
+    """Keeps them from job to job."""
+
+    def __init__(self) -> None:
+        self._layers: weakref.WeakKeyDictionary[Any, OffloadedLayer] = weakref.WeakKeyDictionary()
+
+    def get(
+        self, op: Any, patcher: Any, contents: Hashable, dtype: torch.dtype
+    ) -> OffloadedLayer | None:
+        """None if only ComfyUI can make its weights, or if a merged copy has no room."""
+        contents = contents, dtype, uploads.has_functions(op)
+        if not _has_only_loras(op, patcher):
+            return None
+        if (known := self._layers.get(op)) and known.contents == contents and known.holds(op):
+            return known
+        known = None  # its pins must go before the same memory is pinned again
+        self._layers.pop(op, None)
+        if uploads.has_functions(op) and _is_short_of_ram():
+            return None
+        slots = [Slot(op, name) for name in CAST if getattr(op, name) is not None]
+        found = {slot.name: casts.as_weight(slot, _merged(slot, patcher), dtype) for slot in slots}
+        in_ram = {name: weight for name, weight in found.items() if weight is not None}
+        if len(in_ram) < len(found):
+            return None
+        return self._layers.setdefault(op, OffloadedLayer(op, in_ram, contents))
+
+    def trim(self) -> None:
+        """Drops what ComfyUI has since moved or replaced, and everything if RAM is short."""
+        everything = bool(self._layers) and _is_short_of_ram()
+        for op, layer in list(self._layers.items()):
+            if everything or not layer.holds(op):
+                del self._layers[op]
+
+    def clear(self) -> None:
+        self._layers.clear()
+
+
+def _has_only_loras(op: Any, patcher: Any) -> bool:
+    """Those of this patcher, that is, and none that resizes a weight."""
+    for name in CAST:
+        if not (functions := getattr(op, f"{name}_function")):
+            continue
+        first = functions[0]
+        if len(functions) > 1 or not getattr(first, "is_lowvram_patch", False):
+            return False
+        patches, own = first.patches[first.key], patcher.patches.get(first.key, ())
+        if len(patches) != len(own) or not all(map(operator.is_, patches, own)):
+            return False
+        weight = getattr(op, name)
+        if comfy.lora.calculate_shape(patches, weight, first.key) != weight.shape:
+            return False
+    return True
+
+
+def _merged(slot: Slot, patcher: Any) -> Any:
+    stored = slot.stored()
+    if not (functions := getattr(slot.module, f"{slot.name}_function")):
+        return stored
+    merged = patcher.patch_weight_to_device(
+        functions[0].key, device_to=patcher.load_device, return_weight=True
+    )
+    return merged.to(stored.device)
+
+
+def _is_short_of_ram() -> bool:
+    ram = psutil.virtual_memory()
+    return bool(ram.available < _SPARE_RAM * ram.total)
+
+
+def _pin(part: Tensor) -> bool:
+    """Within ComfyUI's limit. Memory that torch does not own, such as a file's, cannot be."""
+
+    def pin() -> bool:
+        has_room = mm.TOTAL_PINNED_MEMORY + part.nbytes <= mm.MAX_PINNED_MEMORY
+        return bool(has_room and can_watch(part) and mm.pin_memory(part))
+
+    return part.nbytes > _SMALL and capabilities.attempt(Capability.STREAMING, pin, False)
+
+
+def _unpin(parts: Sequence[Tensor]) -> None:
+    for part in parts:
+        mm.unpin_memory(part)

@@ -1,0 +1,160 @@
+"""A layer of a dynamic model that has no room in VRAM, and the pinned RAM that it comes from.
+
+Its place in our buffer gets the bytes that its slot would have. If those are not the file's, as
+with a LoRA, ComfyUI works them out once and we keep them. All that RAM is among ComfyUI's own pins,
+so its limits apply, and it takes a pin back whenever it needs the room. A pin is therefore looked
+up for each transfer, and never remembered.
+"""
+
+from collections.abc import Hashable
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import comfy.memory_management
+import comfy.model_management as mm
+import comfy.pinned_memory
+import torch
+from torch import Tensor
+
+from warmstart.host.weights import Slot
+from warmstart.weights.formats import Weight
+
+from ..comfyui.compat import Capability, Differs, capabilities, relying_on_internals
+from . import casts, uploads
+from .layers import CAST
+
+# ComfyUI's pins for streamed layers, and for resident ones, which it gives up sooner.
+_STREAMED, _RESIDENT = "weights", "weights-loaded"
+_SLOT = ("_v", "_v_signature", "_v_weight", "_v_bias")
+
+
+class _Kept:
+    """Owns a pin, as one of ComfyUI's layers does. It stays on its layer from job to job."""
+
+    def __init__(self, op: Any) -> None:
+        self._pin_state = op._pin_state
+        self._pins: dict[str, Any] = {}
+        self.contents: Hashable = None  # what the bytes in the pin were made from
+
+
+class _Pages:
+    """Stands in for a model's address range, so that ComfyUI takes our buffer for a slot."""
+
+    def fault(self, *_: object) -> bytes:
+        return b"ours"
+
+    def unpin(self, *_: object) -> None:
+        pass
+
+
+class SlottedLayer:
+    def __init__(
+        self, op: Any, contents: Hashable, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """It may read the file into a pin, which ComfyUI may take from another layer for that."""
+        self._op, self.size = op, int(op._v[2])
+        self._device, self._dtype, self._contents = device, dtype, (contents, dtype)
+        self._sources = [op.weight, op.bias]
+        self._forms = comfy.memory_management.tensors_to_geometries(self._sources)
+        pairs = zip(self._sources, self._forms, strict=True)
+        is_cast = any(t is not None and (t.is_meta or t.dtype != form.dtype) for t, form in pairs)
+        self.is_patched = uploads.is_patched(op)
+        self._is_made = self.is_patched or is_cast
+        self._kept: _Kept = vars(op).setdefault("_v_kept", _Kept(op))
+        if not is_cast and self._kept_pin() is None and self._own_pin() is None:
+            comfy.pinned_memory.pin_memory(op, subset=_STREAMED, size=self.size)
+            if (pin := self._own_pin()) is not None:
+                self._read_file(pin)
+        # Under a shortage of RAM, what we kept for a LoRA may be the only pin that the layer gets.
+        self._is_made |= self._kept_pin() is not None and self._own_pin() is None
+
+    def upload(self, place: Tensor) -> bool:
+        return capabilities.attempt(Capability.STREAMING, partial(self._upload, place), False)
+
+    def make(self, place: Tensor) -> None:
+        table = vars(self._op)
+        saved = {name: table.pop(name) for name in _SLOT if name in table}
+        table.update(_v=(_Pages(), place.data_ptr(), self.size), _v_signature=None)
+        try:
+            with relying_on_internals():
+                casts.fill([self._op], self._device, self._dtype)
+        finally:
+            for name in _SLOT:
+                table.pop(name, None)
+            table.update(saved)
+
+    def keep(self, place: Tensor) -> None:
+        capabilities.attempt(Capability.STREAMING, partial(self._keep, place), None)
+
+    def tensors(self, place: Tensor) -> list[Any]:
+        """Its weight and its bias."""
+        return list(comfy.memory_management.interpret_gathered_like(self._forms, place))
+
+    def weights(self, op: Any, place: Tensor) -> dict[Slot, Weight | None]:
+        slots = zip((Slot(op, name) for name in CAST), self.tensors(place), strict=True)
+        return {slot: casts.as_weight(slot, t, self._dtype) for slot, t in slots if t is not None}
+
+    def _upload(self, place: Tensor) -> bool:
+        if self._is_made:
+            pin = self._kept_pin() if self._kept.contents == self._contents else None
+        elif (pin := self._own_pin()) is None:
+            handle = getattr(mm.current_stream(self._device), "cuda_stream", 0)
+            stream = SimpleNamespace(cuda_stream=handle, as_context=nullcontext)
+            mm.cast_to_gathered(self._sources, None, non_blocking=True, stream=stream, r2=place)
+            return True
+        if pin is not None:
+            place.copy_(pin, non_blocking=True)
+        return pin is not None
+
+    def _keep(self, place: Tensor) -> None:
+        kept = self._kept
+        kept.contents = None
+        if self._kept_pin() is None and not self._take_over_pin():
+            comfy.pinned_memory.pin_memory(kept, subset=_STREAMED, size=self.size)
+        if (pin := self._kept_pin()) is not None:
+            _shield(kept, _STREAMED)
+            pin.copy_(place, non_blocking=True)
+            kept.contents = self._contents
+
+    def _take_over_pin(self) -> bool:
+        """So that a LoRA needs no more RAM than without us. ComfyUI can read the file again."""
+        op, kept = self._op, self._kept
+        pin = comfy.pinned_memory.get_pin(op, subset=_STREAMED)
+        if pin is None or pin.nbytes != self.size:
+            return False
+        owners, index = op._pin_state[_STREAMED][1], op._pins[_STREAMED]["stack_index"]
+        owner, offset = owners[index]
+        if owner is not op:
+            raise Differs("it lists its pins in another way")
+        _shield(op, _STREAMED)
+        owners[index], kept._pins[_STREAMED] = (kept, offset), op._pins.pop(_STREAMED)
+        return True
+
+    def _read_file(self, pin: Tensor) -> None:
+        """A pin that exists counts as filled, so one that could not be filled must go."""
+        try:
+            mm.cast_to_gathered(self._sources, pin)
+        except BaseException:
+            self._take_over_pin()
+            self._kept.contents = None
+            raise
+
+    def _kept_pin(self) -> Tensor | None:
+        pin: Tensor | None = comfy.pinned_memory.get_pin(self._kept, subset=_STREAMED)
+        return pin
+
+    def _own_pin(self) -> Tensor | None:
+        """With the file's bytes."""
+        pin: Tensor | None = comfy.pinned_memory.get_pin(self._op, subset=_STREAMED)
+        if pin is None:
+            pin = comfy.pinned_memory.get_pin(self._op, subset=_RESIDENT)
+            if pin is not None:
+                _shield(self._op, _RESIDENT)
+        return pin
+
+
+def _shield(owner: Any, subset: str) -> None:
+    """ComfyUI would hand the pin to another layer and overwrite it, without waiting for us."""
+    owner._pins[subset]["balancer_entry"][-1] = None
