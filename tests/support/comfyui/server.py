@@ -42,6 +42,11 @@ def _latent(files):
     return load_file(next(file for file in files if file.suffix == ".latent"))["latent_tensor"]
 
 
+def risen(before, after):
+    """By how much each counter rose."""
+    return {name: count - before.get(name, 0) for name, count in after.items()}
+
+
 class Server:
     def __init__(
         self,
@@ -149,30 +154,30 @@ class Server:
     def run(self, workflow):
         before = self.status()["counters"]
         queued = time.time()
-        files, events = self._finished(self.queue(workflow))
-        counted = {name: n - before[name] for name, n in self.status()["counters"].items()}
-        start, end = (
-            events[f"execution_{name}"]["timestamp"] / 1000 for name in ("start", "success")
-        )
-        return Result(end - queued, end - start, files, counted)
+        outputs, start, end = self.finished(self.queue(workflow))
+        counted = risen(before, self.status()["counters"])
+        return Result(end - queued, end - start, self.files(outputs), counted)
 
     def latent_of(self, job):
-        return _latent(self._finished(job)[0])
+        return _latent(self.files(self.finished(job)[0]))
 
-    def _finished(self, job):
-        """Waits for the job to succeed. Returns its files, and its events by name."""
+    def finished(self, job):
+        """Waits for the job to succeed. Returns its outputs, and the times of its start and end."""
         outputs, events = self.history(job)
         if "execution_success" not in events:
             error = events.get("execution_error", {})
             raise JobFailed(
                 f"{error.get('exception_message')}\n{''.join(error.get('traceback', []))}"
             )
-        files = [
+        start, end = (events[f"execution_{it}"]["timestamp"] / 1000 for it in ("start", "success"))
+        return outputs, start, end
+
+    def files(self, outputs):
+        return [
             self.base / item["type"] / item["subfolder"] / item["filename"]
             for output in outputs.values()
             for item in (*output.get("latents", ()), *output.get("images", ()))
         ]
-        return files, events
 
     def run_node(self, class_type, **inputs):
         """One of the helper nodes, for its effect on the server."""

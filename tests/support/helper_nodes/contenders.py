@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from torch.nn.attention import SDPBackend
 
-from . import _set, _wrapped, node
+from . import NODE_CLASS_MAPPINGS, _set, _wrapped, node
 
 _BLOCKS = ("TransformerBlock", "StreamBlock", "AttentionBlock", "JointBlock", "ResBlock")
 
@@ -84,3 +85,17 @@ def TimeSteps(model, path, profile):
         return result
 
     return _wrapped(model, sample=sample, predict=predict)
+
+
+class NoteStatus:
+    """Puts Warmstart's status in the job's history. A client would ask during the next job."""
+
+    INPUT_TYPES = classmethod(lambda _: {"required": {"after": ("*",)}})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    def run(self, after):
+        module = next(m for name, m in sys.modules.items() if name.endswith(".comfyui.services"))
+        return {"ui": {"status": [module.services.engine.snapshot()]}}
+
+
+NODE_CLASS_MAPPINGS["NoteStatus"] = NoteStatus

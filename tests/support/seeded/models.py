@@ -187,6 +187,7 @@ def _sdxl():
 
 
 _SMALL_SD15 = ([1, 1], 1, [1, 1], 1)
+_SD15 = ([1, 2, 4, 4], 2, [1, 1, 1, 0], 1)
 _SDXL = ([1, 2, 4], 2, [0, 2, 10], 10)
 # name: folder, shapes, dtype
 FILES = {
@@ -210,7 +211,7 @@ FILES = {
     "sd_vae": ("vae", lambda: _vae(4, ""), torch.float16),
     "wan_vae": ("vae", lambda: _wan_vae(96), torch.bfloat16),
     "wan22_vae": ("vae", _wan22_vae, torch.bfloat16),
-    "sd15": ("checkpoints", lambda: _sd15([1, 2, 4, 4], 2, [1, 1, 1, 0], 1), torch.float16),
+    "sd15": ("checkpoints", lambda: _sd15(*_SD15), torch.float16),
     "sdxl": ("checkpoints", _sdxl, torch.float16),
     "flux": ("diffusion_models", lambda: _flux(3072, 19, 38), torch.bfloat16),
     "clip_l": ("text_encoders", lambda: _clip(""), torch.float16),
@@ -219,6 +220,7 @@ FILES = {
 FILES["sdxl_2"] = FILES["sdxl"]
 FILES["sdxl_controlnet"] = ("controlnet", lambda: _controlnet(*_SDXL, xl=True), torch.float16)
 for _name in ("a", "b"):
+    FILES[f"sd15_lora_{_name}"] = ("loras", lambda: _linear_lora(_unet(*_SD15), 32), torch.float16)
     FILES[f"sdxl_lora_{_name}"] = (
         "loras", lambda: _linear_lora(_unet(*_SDXL, xl=True), 64), torch.float16,
     )  # fmt: skip
