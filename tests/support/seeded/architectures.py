@@ -117,6 +117,7 @@ _COSMOS = dict(
 
 FULL_SIZE = {
     "wan21": replace(_wan(width=1536, inner=8960, blocks=30), tokens=512),
+    "wan14b": replace(_wan(width=5120, inner=13824, blocks=40), tokens=512),
     "qwen": _qwen(24, 60),
     "qwen_edit": _qwen(24, 60, **_edit(128)),
     "sd35_medium": replace(_sd35(24, 13, 384), tokens=154),
@@ -127,6 +128,7 @@ FULL_SIZE = {
     "short_flux_dev": _flux_dev(2, 2),
     "short_flux": _kontext(6, 3072, 2, 2),
     "short_qwen": _qwen(24, 2),
+    "short_wan14b": replace(_wan(width=5120, inner=13824, blocks=2), tokens=512),
     "short_z_image": _z_image(3840, 2),
 }
 #: These run on another's file.
