@@ -6,7 +6,7 @@ import json
 import tempfile
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -28,8 +28,10 @@ class Finished(Result):
     status: dict  # Warmstart's, at that moment
 
     @property
-    def is_compiled(self):
-        return self.counted["eager_calls"] == 0 < self.counted["compiled_calls"]
+    def is_fast(self):
+        """Whether all that it asked of Warmstart ran Warmstart's way."""
+        counted = Counter(self.counted)
+        return counted["eager_calls"] == 0 < counted["compiled_calls"] + counted["vae_calls"]
 
     def figures(self):
         times = {name: round(getattr(self, name), 3) for name in ("running", "seconds", "ended")}
@@ -86,9 +88,12 @@ class Bench:
         self._lock, self._began = threading.Lock(), time.monotonic()
         self.results = {"machine": _machine(args)}
 
+    def folder_of(self, side, machine):
+        return self.work / f"{side}-{machine}"
+
     def start(self, side, machine="", packs=(), **env):
         """Servers of one side and `machine` share their store and every cache. It does not wait."""
-        base = self.work / f"{side}-{machine}"
+        base = self.folder_of(side, machine)
         (base / "temp").mkdir(parents=True, exist_ok=True)
         env = {
             "WARMSTART_WHEN": "", "WARMSTART_CACHE_DIR": base / "store", "TMPDIR": base / "temp",

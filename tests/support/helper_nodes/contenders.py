@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -55,26 +56,39 @@ def Without(model, parts):
     return model
 
 
+class _CpuEvent:
+    """Stands in for a CUDA event when a benchmark is tried out on a CPU."""
+
+    def record(self):
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return (end.time - self.time) * 1000
+
+
 @node("MODEL", model="MODEL", path="STRING", profile="BOOLEAN")
 def TimeSteps(model, path, profile):
     """Writes the time from each step's start to the next, and with `profile` that of its kernels.
 
     The profile leaves out the first two steps. It slows Python down, also after it has ended.
     """
-    marks, profiler = [], torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    on_gpu = model.load_device.type == "cuda"
+    marks, activities = [], torch.profiler.ProfilerActivity
+    profiler = torch.profiler.profile(activities=[activities.CUDA if on_gpu else activities.CPU])
+    synchronize = torch.get_device_module(model.load_device).synchronize
 
     def predict(executor, *args, **kwargs):
         if profile and len(marks) == 2:
-            torch.cuda.synchronize()
+            synchronize()
             profiler.start()
-        marks.append(torch.cuda.Event(enable_timing=True))
+        marks.append(torch.cuda.Event(enable_timing=True) if on_gpu else _CpuEvent())
         marks[-1].record()
         return executor(*args, **kwargs)
 
     def sample(executor, *args, **kwargs):
         marks.clear()
         result, kernels = executor(*args, **kwargs), Counter()
-        torch.cuda.synchronize()
+        synchronize()
         if profile:
             profiler.stop()
             for event in profiler.profiler.kineto_results.events():
