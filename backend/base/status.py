@@ -4,7 +4,7 @@ import itertools
 import logging
 import threading
 from collections import Counter, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -64,6 +64,8 @@ class ModelReport:
     blocks: int = 0
     compiled_blocks: int = 0
     uncompiled: dict[str, int] = field(default_factory=dict)  # reason: blocks
+    #: What compiled blocks call that is not compiled, and how many blocks call each.
+    callouts: dict[str, int] = field(default_factory=dict)
     replay_state: Replay = Replay.UNTRIED
     replay: str = Replay.UNTRIED.value  # the same, with the reason
     graphs: int = 0
@@ -105,15 +107,23 @@ class Status:
     def note_skipped(self, report: ModelReport, reason: str) -> None:
         """A whole step ran as it would without us."""
         report.state, report.compiled_blocks = State.UNCOMPILED, 0
-        report.uncompiled = {reason: report.blocks}
+        report.uncompiled, report.callouts = {reason: report.blocks}, {}
         report.note_replay(Replay.OFF, reason)
         self.count({"eager_calls": 1})
         self.say_once(f"{report.name} runs uncompiled: {reason}.")
 
     def note_blocks(
-        self, report: ModelReport, outcomes: Collection[str | None], fp8_layers: int
+        self,
+        report: ModelReport,
+        outcomes: Collection[str | None],
+        fp8_layers: int,
+        callouts: Iterable[Iterable[str]] = (),
     ) -> None:
-        """Each of a step's blocks has None, or the reason why it ran uncompiled."""
+        """Each of a step's blocks has None, or the reason why it ran uncompiled.
+
+        `callouts` has, for each block that ran compiled, the names of those that it called.
+        """
+        report.callouts = dict(Counter(itertools.chain.from_iterable(callouts)))
         reasons = Counter(filter(None, outcomes))
         report.blocks, report.uncompiled = len(outcomes), dict(reasons)
         report.compiled_blocks = report.blocks - reasons.total()

@@ -11,7 +11,7 @@ from ..base.checksum import digest
 from ..base.watch import Watch, views_of
 from ..torchutil.environment import source_digest
 from . import paths
-from .paths import MISSING, PARTS, PRESENT
+from .paths import EVERY, MISSING, PARTS, PRESENT
 
 _DIGITS = 32
 _SAME_ON_A_CLASS = (
@@ -32,9 +32,14 @@ class Provenance:
         reads: dict[str, str],
         names: Collection[str] = (),
         roots: Mapping[str, object] | None = None,
+        asked: Collection[str] = (EVERY,),
     ) -> None:
-        """`names` are those of the attributes that the code uses, of whatever object."""
+        """`names` are those of the attributes that the code uses, of whatever object.
+
+        `asked` are those that it may ask a module for, as "name" or as "Class.name".
+        """
         self.sources, self.reads, self.names = sources, reads, frozenset(names)
+        self.asked = frozenset(asked)
         self._roots = roots or {}
         self._watch: _PathWatch | None = None  # over what the latest comparison went through
         self._change: str | None = None
@@ -46,11 +51,26 @@ class Provenance:
         read: Collection[str],
         names: Collection[str],
         roots: Mapping[str, object],
+        asked: Collection[str] = (EVERY,),
     ) -> "Provenance":
-        made = cls(sources, dict.fromkeys(sorted(read), ""), names, roots)
+        made = cls(sources, dict.fromkeys(sorted(read), ""), names, roots, asked)
         made._watch = _PathWatch()
         made.reads = dict(made._digests(made._watch))
         return made
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "Provenance":
+        names, asked = fields.get("attributes", ()), fields.get("asked", [EVERY])
+        return cls(fields["sources"], fields["globals"], [*map(str, names)], {}, [*map(str, asked)])
+
+    def fields(self) -> dict[str, Any]:
+        """Its part of a manifest."""
+        return {
+            "sources": self.sources,
+            "globals": self.reads,
+            "attributes": sorted(self.names),
+            "asked": sorted(self.asked),
+        }
 
     def changed_source(self) -> str | None:
         for name, expected in self.sources.items():

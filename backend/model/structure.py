@@ -75,6 +75,7 @@ class Structure:
         self.root = root
         self.slots: list[Slot] = []  # its weights, in the order that a twin takes them
         self.lines: list[str] = []  # the key in readable form
+        self.settings: dict[str, str] = {}
         self.unguarded: list[object] = []  # attribute values that the key does not cover
         self.packages: set[str] = set()
         self.problem: str | None = None  # why it must run as it is

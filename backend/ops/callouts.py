@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import Unsupported, is_out_of_memory
-from ..torchutil.arguments import Call, fill
+from ..torchutil.arguments import Arguments, Call, fill
 from .library import Holding, define
 
 Results = tuple[Any, ...]
@@ -64,6 +64,18 @@ class Exchange:
 
     def active(self) -> AbstractContextManager[None]:
         return Holding(_current, self)
+
+    def serving(self, given: Arguments, prepared: Arguments) -> AbstractContextManager[None]:
+        """For compiled code, with the block's arguments as the model gave them and as it takes."""
+        return self.active()
+
+    def finish(self, forward: Callable[..., Any], given: Arguments, prepared: Arguments) -> Any:
+        """Runs the block's own Python, which takes over what compiled code was already told."""
+        if not self.answers:
+            return forward(*given[0], **given[1])
+        args, kwargs = Call(prepared).rebuild()
+        with self.active():
+            return forward(*args, **kwargs)
 
     def call(self, callout: Callout, args: Sequence[Any]) -> Results:
         """From the block's own Python, which takes over what compiled code was already told."""
@@ -125,7 +137,7 @@ class _Trace(Exchange):
 _current: ContextVar[Exchange | None] = ContextVar("warmstart_exchange", default=None)
 
 
-def tracing() -> AbstractContextManager[None]:
+def tracing(arguments: Arguments = ((), {})) -> AbstractContextManager[None]:
     return _Trace().active()
 
 

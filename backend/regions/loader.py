@@ -51,8 +51,7 @@ class Loader:
     ) -> Variant:
         """The environment must fit. Without `sizes` it is loaded ahead, and checked when found."""
         manifest = entry.manifest
-        names = map(str, manifest.get("attributes", ()))
-        provenance = Provenance(manifest["sources"], manifest["globals"], list(names))
+        provenance = Provenance.from_fields(manifest)
         variant = Variant(provenance, manifest, entry=entry, from_store=True)
         if change := provenance.changed_source():
             raise Unsupported(change)
