@@ -1,8 +1,7 @@
 """The one way in which a part of the engine says "run this the slower way"."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 
 class Unsupported(Exception):
@@ -37,16 +36,17 @@ class OutOfRoom(Unsupported):
     """A fast path ran out of memory and left its inputs as they were. Eager may need less."""
 
 
-@contextmanager
-def recovering_from_memory() -> Iterator[None]:
-    """Wraps work that can be done again."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, Unsupported) or not is_out_of_memory(error):
-            raise
-        drop_frames(error)
-        raise OutOfRoom("the faster way ran out of memory") from error
+class recovering_from_memory:
+    """Wraps work that can be done again. Every block does, and a generator takes twice as long."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        is_ours = isinstance(error, Unsupported)
+        if isinstance(error, Exception) and not is_ours and is_out_of_memory(error):
+            drop_frames(error)
+            raise OutOfRoom("the faster way ran out of memory") from error
 
 
 def drop_frames(error: BaseException | None) -> None:

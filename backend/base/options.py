@@ -10,7 +10,8 @@ WHEN = ("auto", "before_sampling", "background")
 PRECISIONS = ("default", "fp8")
 FUSIONS = ("geglu", "gelu", "int8", "norms", "qkv", "rope", "sums")
 PARTS = (
-    "regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts", "switch", *FUSIONS
+    "regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts", "switch",
+    "streaming", *FUSIONS
 )  # fmt: skip
 #: Set for the workers of a batch, which must all give the same pictures.
 SAME_BITS = "WARMSTART_SAME_BITS"

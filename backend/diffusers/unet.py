@@ -91,7 +91,7 @@ FAMILY = Family(
     "UNet",
     (BasicTransformerBlock,),
     (
-        Rewrite(_is_plain_resnet, _resnet, worth_a_graph=True),
+        Rewrite(_is_plain_resnet, _resnet),
         Rewrite(_is_plain_upsample, _upsample, derive=transposed),
         Rewrite(lambda layer: _is_stock(layer, nn.GroupNorm), _norm),
         Rewrite(lambda layer: _is_stock(layer, nn.Conv2d), ChannelsLast.conv),

@@ -1,37 +1,46 @@
-"""A whole step as work for the graph cache. It is captured only where launches take the time."""
+"""A whole step as one graph, for a step that runs nobody else's code."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..guards.provenance import CombinedProvenance, Provenance
 from ..guards.recorder import Recorder
 from ..host import Host
-from ..torchutil import devices
-from ..torchutil.arguments import Arguments, Call
-from .buffers import Buffers
-from .cache import Graph, Payoff, Work, copy_result
-from .pacing import Pacer
+from ..torchutil import compare, devices
+from ..torchutil.arguments import Arguments, Call, form_of_tensor
+from .cache import Graph, GraphCache, Outcome, Shape
 
-_LONGEST_STEP = 0.5  # seconds; a replay cannot be cancelled
-# A capture costs about three steps. It is made at once if steps are short or Python takes nearly
-# all of their time. Otherwise a graph only closes the gaps between kernels and between steps, a
-# few percent, so it waits for a shape that stays in use.
-_SHORT_STEP = 0.05  # seconds
-_LAUNCH_BOUND, _GPU_BOUND = 0.9, 0.1  # Python's share of the step's time
+_WHOLE = "the whole step"
 
 
-def judge(launching: float, total: float) -> Payoff:
-    """From the seconds that Python spent on a step's launches, and those until it was ready."""
-    launch_bound = launching >= _LAUNCH_BOUND * total
-    if total > _LONGEST_STEP:
-        return Payoff.UNKNOWN if launch_bound else Payoff.NEVER
-    if launching < _GPU_BOUND * total:
-        return Payoff.NEVER
-    return Payoff.NOW if launch_bound or total <= _SHORT_STEP else Payoff.LATER
+@dataclass(eq=False)
+class StepGraph(Graph):
+    inputs: list[Tensor]
+    output: Call
+    guards: Provenance  # the state that its Python read
+    notes: Any
+
+    def replay(self, inputs: Sequence[Tensor]) -> Any:
+        for static, tensor in zip(self.inputs, inputs, strict=True):
+            static.copy_(tensor)
+        self.pieces[0].replay()
+        results = [tensor.clone() for tensor in self.output.tensors]  # the next replay reuses them
+        return self.output.with_tensors(results).rebuild()
+
+
+def find(cache: GraphCache, key: Hashable) -> StepGraph | None:
+    if (shape := cache.find(key)) is None or _WHOLE not in shape.graphs:
+        return None
+    if shape.graphs[_WHOLE].guards.changed_state():
+        shape.steps = 0
+        cache.drop(shape, _WHOLE)
+    return shape.graphs.get(_WHOLE)
 
 
 class Repeat(NamedTuple):
@@ -40,49 +49,42 @@ class Repeat(NamedTuple):
     launch: Callable[[Arguments], Any]
     provenances: set[Provenance]  # `launch` adds those of the blocks that it runs
     notes: object  # for the graph to keep
+    #: The blocks need it, so no thread that is held for the capture may have it.
+    lock: AbstractContextManager[object]
 
 
-class StepWork(Work):
-    name = "steps"
+class StepCapture:
+    def __init__(self, cache: GraphCache, shape: Shape, repeat: Repeat, host: Host) -> None:
+        self._cache, self._shape, self._repeat, self._host = cache, shape, repeat, host
+        self._recorder = Recorder(host)
 
-    def __init__(
-        self,
-        launch: Callable[[], Any],
-        repeat: Repeat,
-        call: Call,
-        host: Host,
-        pacer: Pacer,
-        lock: AbstractContextManager[object],
-    ) -> None:
-        """The blocks need `lock`, so no thread that is held for the capture may have it."""
-        super().__init__(lambda *_: launch(), share=1.0)
-        self._repeat, self._call, self._host, self._pacer = repeat, call, host, pacer
-        self._lock = lock
-        self._recorder: Recorder | None = None
+    def after(self, call: Call, result: Any) -> Outcome:
+        """Just after a real step with these arguments. The first replay must give its result."""
+        make = partial(self._make, call, result)
+        return self._cache.add(
+            self._shape, _WHOLE, make, self._host, what="steps", guards=self._guards
+        )
 
-    def trial(self, inputs: Sequence[Tensor]) -> tuple[Any, Payoff]:
-        self._pacer.drain()
-        waited, started = self._pacer.waited, time.perf_counter()
-        result = self.function()
-        launching = time.perf_counter() - started - (self._pacer.waited - waited)
-        self._pacer.drain()
-        return result, judge(launching, time.perf_counter() - started)
+    def _make(self, call: Call, result: Any) -> StepGraph:
+        host, output, count = self._host, Call(result), len(call.tensors)
+        with self._repeat.lock:
+            devices.synchronize(host.device)  # memory that is in use cannot be returned
+            devices.empty_cache(host.device)  # a step's memory is about to be taken again
+            forms = (form_of_tensor(torch.empty_like(x)) for x in (*call.tensors, *output.tensors))
+            statics = [self._cache.statics.at(*pair) for pair in enumerate(forms)]
+            inputs, output = statics[:count], output.with_tensors(statics[count:])
+            pieces = self._cache.capture(lambda _: self._record(call, inputs, output))
+            graph = StepGraph(pieces, inputs, output, self._guards(), self._repeat.notes)
+            free = host.memory.free()
+            compare.compare(graph.replay(call.tensors), result)
+            self._shape.bytes = int(max(free - host.memory.free(), 0))
+        return graph
 
-    @contextmanager
-    def capturing(self) -> Iterator[None]:
-        with self._lock:
-            devices.synchronize(self._host.device)  # memory that is in use cannot be returned
-            devices.empty_cache(self._host.device)  # a step's memory is about to be taken again
-            self._recorder = Recorder(self._host)
-            yield
+    def _record(self, call: Call, inputs: list[Tensor], output: Call) -> None:
+        arguments = call.rebuild_sealed(inputs, (), self._recorder.refusals)
+        result = Call(self._recorder.call(self._repeat.launch, arguments))
+        for static, tensor in zip(output.tensors, result.tensors, strict=True):
+            static.copy_(tensor)
 
-    def record(self, graph: Graph, buffers: Buffers, cut: Callable[[], None]) -> None:
-        assert self._recorder is not None
-        graph.notes = self._repeat.notes
-        arguments = self._call.rebuild_sealed(graph.inputs, (), self._recorder.refusals)
-        copy_result(self._recorder.call(self._repeat.launch, arguments), graph)
-
-    def guards(self) -> Provenance | None:
-        if self._recorder is None:
-            return None
+    def _guards(self) -> Provenance:
         return CombinedProvenance([self._recorder.provenance(), *self._repeat.provenances])

@@ -2,9 +2,10 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,12 +14,22 @@ from ..base.errors import Unsupported, recovering_from_memory
 from ..base.options import Options
 from ..compiler.queue import Job
 from ..compiler.trace_input import TraceInput
+from ..guards.provenance import Provenance
 from ..host import Host
 from ..model.classes import Classes
 from ..model.structure import Structure
 from ..torchutil import environment
-from ..torchutil.arguments import Arguments, Call, densify, in_words
+from ..torchutil.arguments import (
+    Arguments,
+    Call,
+    Layout,
+    densify,
+    form_of_tensor,
+    in_words,
+    require_plain,
+)
 from ..torchutil.precision import Flags
+from ..torchutil.writes import address, storage_start
 from ..weights.inputs import Weights, layout_text
 from .variant import Variant
 
@@ -55,6 +66,16 @@ class CompileProgress:
         }
 
 
+class _Signature(NamedTuple):
+    """All that selects a call's code. It is worked out once for each kind of block in a run."""
+
+    kind: Hashable
+    whole: Hashable
+    sizes: tuple[int, ...]
+    layouts: tuple[Layout, ...]
+    is_dense: bool  # the code can take the inputs as they are
+
+
 @dataclass(eq=False)
 class RunScope:
     """Stands for one sampling run, without keeping its model alive."""
@@ -70,10 +91,11 @@ class RunScope:
     eager_calls: dict[Hashable, str] = field(default_factory=dict)  # by block and arguments
     traces: Counter[Hashable] = field(default_factory=Counter)
     diverged: dict[Hashable, str] = field(default_factory=dict)  # by signature
+    signatures: dict[Hashable, _Signature] = field(default_factory=dict)  # by the call's form
 
 
-#: Takes the place of `Variant.execute`, and is given the inputs and the weights apart.
-Replayer = Callable[[Variant, tuple[int, ...], list[Tensor], Weights], Any]
+#: Is given a variant, its sizes, a function of the inputs that launches it, and those inputs.
+Replayer = Callable[[Variant, tuple[int, ...], Callable[..., Any], list[Tensor]], Any]
 
 
 class Request:
@@ -90,46 +112,63 @@ class Request:
         callouts: tuple[str, ...] = (),
         may_stop: bool = False,
         own_block: Callable[[Call], object] | None = None,
+        unchanged: Container[Provenance] = (),
     ) -> None:
-        """With `may_stop`, a call that ends halfway leaves its inputs as they were."""
-        self._may_stop, self.own_block = may_stop, own_block
+        """With `may_stop`, a call that ends halfway leaves its inputs as they were.
+
+        The `unchanged` guards have held in this step, and no other code has run since.
+        """
+        self._may_stop, self.own_block, self.unchanged = may_stop, own_block, unchanged
         self.structure, self.host, self.run = structure, host, run
         self.classes, self.flags, self.fusions = classes, flags, run.fusions
-        self.weights = weights
+        self.weights, self._arguments = weights, arguments
         self.cause = FIRST_USE  # of a compile, should one be needed
-        self._take(Call(arguments, symbolic_ints=True))
-        self.sizes = self.call.sizes()
-        self.kind = (structure.key, weights.signature, self._input_layouts, callouts, run.fusions)
-        self.signature = (self.kind, self.call.template, flags)
 
-    def _take(self, call: Call) -> None:
-        dense = [densify(tensor) for tensor in call.tensors]
-        self.original = call
-        self.call = call.with_tensors([tensor for tensor, _ in dense])
-        self._input_layouts = tuple(layout for _, layout in dense)
+        quick = Call(arguments, quick=True)
+        self.tensors = quick.tensors
+        for tensor in self.tensors:
+            require_plain(tensor)
+        block = structure.key, weights.signature, callouts, flags
+        form = block, quick.template, *map(form_of_tensor, self.tensors)
+        if (known := run.signatures.get(form)) is None:
+            known = run.signatures[form] = self._work_out(callouts)
+        self.kind, self.signature, self.sizes, self._input_layouts, is_dense = known
+        self._dense = self.tensors if is_dense else _densified(self.tensors)
+
+    def _work_out(self, callouts: tuple[str, ...]) -> _Signature:
+        call = Call(self._arguments, symbolic_ints=True)
+        dense = [densify(tensor) for tensor in self.tensors]
+        layouts = tuple(layout for _, layout in dense)
+        kind = self.structure.key, self.weights.signature, layouts, callouts, self.fusions
+        is_dense = all(made is given for (made, _), given in zip(dense, self.tensors, strict=True))
+        return _Signature(kind, (kind, call.template, self.flags), call.sizes(), layouts, is_dense)
+
+    @cached_property
+    def call(self) -> Call:
+        """With dense tensors. Only a first call needs it."""
+        return Call(self._arguments, symbolic_ints=True).with_tensors(self._dense)
+
+    @property
+    def original(self) -> "Request":
+        return self
 
     def with_call(self, call: Call) -> "Request":
         """The same request on copies of its tensors."""
         other = copy.copy(self)
-        other._take(call)
+        other.tensors, other._dense = call.tensors, _densified(call.tensors)
+        other.call = call.with_tensors(other._dense)
         return other
 
     def execute(self, variant: Variant, replay: Replayer | None = None) -> Any:
-        with self.weights.active():
-            return self._execute(variant, replay)
-
-    def _execute(self, variant: Variant, replay: Replayer | None) -> Any:
-        given, dense = self.original.tensors, self.call.tensors
-        mutated = variant.mutated
-        if replay is not None and not mutated:
-            with recovering_from_memory():
-                return replay(variant, self.sizes, dense, self.weights)
+        given, dense, mutated = self.tensors, self._dense, variant.mutated
         for index in mutated:
             if sum(_share_memory(given[index], other) for other in given) > 1:
                 raise Unsupported("it writes to an input that shares memory with another")
-        result = self._execute_or_undo(variant, [dense[index] for index in mutated])
+        launch = partial(_launch, variant, self.sizes, self.weights)
+        run = partial(replay, variant, self.sizes, launch) if replay else lambda x: launch(*x)
+        result = self._run_or_undo(run, [dense[index] for index in mutated])
         for index in mutated:
-            if dense[index].data_ptr() != given[index].data_ptr():
+            if dense[index] is not given[index] and address(dense[index]) != address(given[index]):
                 # The code wrote to our dense copy, and may have returned it.
                 given[index].copy_(dense[index])
                 returned = Call(result)
@@ -139,14 +178,13 @@ class Request:
                 result = returned.with_tensors(tensors).rebuild()
         return result
 
-    def _execute_or_undo(self, variant: Variant, written: list[Tensor]) -> Any:
-        tensors = [*self.call.tensors, *self.weights.tensors]
+    def _run_or_undo(self, run: Callable[[list[Tensor]], Any], written: list[Tensor]) -> Any:
         if written and not self._may_stop:
-            return variant.execute(self.sizes, tensors)
+            return run(self._dense)
         with recovering_from_memory():
             saved = [tensor.clone() for tensor in written]
             try:
-                return variant.execute(self.sizes, tensors)
+                return run(self._dense)
             except Exception:
                 for tensor, before in zip(written, saved, strict=True):
                     tensor.copy_(before)
@@ -182,9 +220,18 @@ class Request:
 
 def form_of(arguments: Arguments) -> Hashable:
     """Equal for two calls that differ only in the values of their tensors."""
-    call = Call(arguments)
+    call = Call(arguments, quick=True)
     return call.template, tuple((tensor.shape, tensor.dtype) for tensor in call.tensors)
 
 
+def _launch(variant: Variant, sizes: tuple[int, ...], weights: Weights, *inputs: Tensor) -> Any:
+    with weights.active():
+        return variant.execute(sizes, [*inputs, *weights.tensors])
+
+
+def _densified(tensors: list[Tensor]) -> list[Tensor]:
+    return [densify(tensor)[0] for tensor in tensors]
+
+
 def _share_memory(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    return bool(storage_start(first) == storage_start(second))

@@ -4,11 +4,9 @@ In a step that runs other people's code, each unit looks at its guards just befo
 UNet that costs a few milliseconds of Python.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import (
     AbstractContextManager,
-    ExitStack,
-    contextmanager,
     nullcontext,
     suppress,
 )
@@ -22,10 +20,8 @@ from ..base.errors import (
     NoCode,
     OutOfRoom,
     Unsupported,
-    recovering_from_memory,
 )
-from ..graphs.cache import Key, Outcome, Work
-from ..graphs.region import RegionWork
+from ..graphs.drafts import Launch
 from ..host import Host
 from ..model import first_call
 from ..model.classes import Classes
@@ -36,22 +32,21 @@ from ..ops.callouts import Diverged, Exchange
 from ..regions.cache import Unchecked
 from ..regions.request import Request, form_of
 from ..regions.variant import Variant
-from ..torchutil.arguments import Arguments, Call
+from ..torchutil.arguments import Arguments
 from ..torchutil.writes import address
 from ..weights import narrowing
-from ..weights.formats import Packed, Weight, rebuilt, tensors_of
+from ..weights.formats import Packed, Weight, tensors_of
 from ..weights.inputs import Weights
 from .fallback import or_eager
 from .step import Mode, Step
 
 Forward = Callable[..., Any]
-_LARGEST_INPUT = (
-    2**23
-)  # elements; beyond it the GPU takes longer than Python, so no graph would pay
 
 
 class BoundWeights:
     """A block's structure together with the weights that the host has lent it."""
+
+    unlike_host = False  # a LoRA is rounded into them, which the host's streamed layers do not do
 
     def __init__(
         self, structure: Structure, given: Sequence[Weight], derived: Tensor | None = None
@@ -89,11 +84,7 @@ class BlockCall:
         self.prepared = arguments
 
     def finish(self, forward: Forward) -> Any:
-        if not self.exchange.answers:
-            return forward(*self.arguments[0], **self.arguments[1])
-        args, kwargs = Call(self.prepared).rebuild()
-        with self.exchange.active():
-            return forward(*args, **kwargs)
+        return self.exchange.finish(forward, self.arguments, self.prepared)
 
 
 class Unit:
@@ -151,43 +142,21 @@ class Unit:
     def _note_slow(self, step: Step, error: Unsupported) -> None:
         if self.is_block:
             step.outcomes[id(self.module)] = str(error)
+            step.counts["eager_calls"] += 1
             if isinstance(error, NoCode) and error.for_now:
                 step.awaited.add(str(error))
-
-    def _through_graphs(
-        self, step: Step, key: Key, work: Work, inputs: Sequence[Tensor]
-    ) -> Outcome:
-        run = step.run
-        return run.graphs.run(key, work, inputs, run.host, lambda: run.operators.uncapturable)
 
     def _borrowed(self, step: Step, *, private: bool) -> AbstractContextManager[BoundWeights]:
         if self.held is not None and not self.held.narrow:
             return nullcontext(self.held)
-        return self._lent(step, private)
-
-    @contextmanager
-    def _lent(self, step: Step, private: bool) -> Iterator[BoundWeights]:
-        """Streamed weights share a few buffers, so they must be `private` if other layers run."""
-        with ExitStack() as stack:
-            with recovering_from_memory():
-                bound = self.held
-                if bound is None:
-                    lent = stack.enter_context(step.host.weights.lend(self.structure.slots))
-                    if step.options.precision == "fp8":
-                        lent = narrowing.narrowed(lent, self.fp8_picks(step.host))
-                    if private:
-                        lent = rebuilt(lent, [tensor.clone() for tensor in tensors_of(lent)])
-                        stack.close()
-                    bound = BoundWeights(self.structure, lent)
-                bound = bound.widened(step.host.compute_dtype)
-            yield bound
+        return step.run.borrow(self, private)
 
     def _own_block(
         self, step: Step, bound: BoundWeights, eager: Forward, inner: Sequence[nn.Module] = ()
     ) -> Block:
         """What a first call is compared with. Blocks in the `inner` lists are left out."""
         replaced: dict[nn.Module, nn.Module] = {blocks: nn.ModuleList() for blocks in inner}
-        if step.options.precision == "fp8":  # the host has no block with such weights
+        if step.options.precision == "fp8" or bound.unlike_host:  # it has no block with those
             return first_call.own_block(bound.twin, bound.twin.forward, replaced)
         replaced |= {layer: self.structure.opaque_twin(layer) for layer in self.structure.callouts}
         return first_call.own_block(self.module, eager, replaced)
@@ -199,8 +168,9 @@ class Region(Unit):
     _fp8_picks: list[int] | None = None
 
     def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
+        replays = step.counts["block_replays"]
         result = super().call(step, eager, args, kwargs)
-        if step.mode is not Mode.CAPTURE:
+        if step.mode is not Mode.CAPTURE and step.counts["block_replays"] == replays:
             step.run.pacer.keep_close()
         return result
 
@@ -252,13 +222,18 @@ class Region(Unit):
             self.structure, call.prepared, bound.weights, host=run.host, classes=self._classes,
             flags=step.flags, run=run.scope, callouts=split,
             may_stop=bool(split) or self.held is None, own_block=own,
+            unchanged=() if step.mode is Mode.OPEN else step.provenances,
         )  # fmt: skip
-        replayable = step.graph_share and bound is self.held and not self.structure.callouts
+        replayable = step.ranges and bound is self.held and not self.structure.callouts
+        replay = partial(self._replayed, step, bool(split)) if replayable else None
         before = run.operators.host_calls
-        with call.exchange.active() if split else nullcontext():
-            replay = partial(self._replayed, step) if replayable else None
-            result, provenance = run.regions.run(request, replay)
-        step.counts["callouts"] += call.exchange.answered + run.operators.host_calls - before
+        try:
+            with call.exchange.serving(call.arguments, call.prepared) if split else nullcontext():
+                result, provenance = run.regions.run(request, replay)
+        finally:
+            step.counts["callouts"] += call.exchange.answered + run.operators.host_calls - before
+        if split:
+            step.callouts[id(self.module)] = split
         step.counts["compiled_calls"] += 1
         step.outcomes.setdefault(id(self.module), None)
         step.provenances.add(provenance)
@@ -267,25 +242,21 @@ class Region(Unit):
     def _replayed(
         self,
         step: Step,
+        is_split: bool,
         variant: Variant,
         sizes: tuple[int, ...],
+        function: Callable[..., Any],
         inputs: list[Tensor],
-        weights: Weights,
     ) -> Any:
-        def execute(*given: Tensor) -> Any:
-            return variant.execute(sizes, [*given, *weights.tensors])
-
-        if not (variant.scopes and inputs) or inputs[0].numel() > _LARGEST_INPUT:
-            return execute(*inputs)
-        key = Key((variant, sizes, step.settings), weights.addresses)
-        work = RegionWork(execute, step.graph_share, variant.scopes)
-        outcome = self._through_graphs(step, key, work, inputs)
-        step.counts["block_replays"] += outcome.replayed
-        return outcome.result
-
-    def _note_slow(self, step: Step, error: Unsupported) -> None:
-        super()._note_slow(step, error)
-        step.counts["eager_calls"] += 1
+        if step.ranges is None or (is_split and not variant.scopes):
+            return function(*inputs)
+        site, scopes = (step.numbers[self], None), variant.scopes if is_split else ()
+        before = step.ranges.replayed
+        result = step.ranges.run(
+            Launch(site, (variant, sizes), function, variant.mutated, scopes), inputs
+        )
+        step.counts["block_replays"] += step.ranges.replayed - before
+        return result
 
 
 class Layer(Unit):

@@ -1,13 +1,12 @@
-"""Runs convolution blocks in their rewritten form, if a run has the kernels for that."""
+"""Runs convolution blocks in their rewritten form."""
 
-from contextlib import (
-    nullcontext,
-)
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..base.errors import (
     NoCode,
@@ -17,58 +16,19 @@ from ..base.errors import (
     summary,
 )
 from ..base.packages import package_of
-from ..base.status import IN_BACKGROUND
-from ..graphs.cache import Key, Work, form_of_tensor
+from ..graphs.drafts import Launch
 from ..guards.provenance import Verdict
 from ..guards.reach import Purpose
 from ..guards.recorder import Recorder
-from ..host import Host
 from ..model import first_call
 from ..model.classes import Classes
 from ..model.families import Rewrite
 from ..model.structure import Structure
 from ..ops.channels_last import ChannelsLast
-from ..regions.request import RunScope
 from ..torchutil import compare
-from ..torchutil.arguments import Arguments, Call
+from ..torchutil.arguments import Arguments, Call, fill, form_of_tensor
 from .blocks import BlockCall, BoundWeights, Forward, Layer
-from .engine import Engine
 from .step import Mode, Step
-
-_LARGEST_INPUT = (
-    2**24
-)  # elements; beyond it the GPU takes longer than Python, so no graph would pay
-
-
-class Convolutions:
-    """It decides once for each dtype, so that a picture's bits do not depend on a build's time."""
-
-    def __init__(self, engine: Engine, model: nn.Module, host: Host, scope: RunScope) -> None:
-        self._engine, self._model, self._host, self._scope = engine, model, host, scope
-        self._ready: dict[torch.dtype | None, ChannelsLast] = {}
-        self._missing: dict[torch.dtype | None, tuple[str, bool]] = {}
-
-    def get(self) -> ChannelsLast:
-        """Raises `NoCode` if the run goes without them."""
-        dtype = self._host.compute_dtype
-        if dtype not in self._ready and dtype not in self._missing:
-            try:
-                self._ready[dtype] = self._load(dtype or next(self._model.parameters()).dtype)
-            except Unsupported as error:
-                self._missing[dtype] = str(error), isinstance(error, NoCode) and error.for_now
-        if dtype in self._missing:
-            reason, for_now = self._missing[dtype]
-            raise NoCode(reason, for_now=for_now)
-        return self._ready[dtype]
-
-    def _load(self, dtype: torch.dtype) -> ChannelsLast:
-        options = self._scope.options
-        if not options.uses("kernels"):
-            raise Unsupported("WARMSTART_DISABLE turns kernels off")
-        if job := self._engine.kernel_builds.pending(self._model, self._host, dtype, options):
-            self._scope.progress.note_job(job)
-            raise NoCode(IN_BACKGROUND, for_now=True)
-        return ChannelsLast(self._engine.kernels.load(self._host.device))
 
 
 class RewrittenBlock(Layer):
@@ -105,7 +65,7 @@ class RewrittenBlock(Layer):
             _first_dtype(arguments),
         )
         verdict = step.run.verdicts.get(key)
-        if verdict is not None and verdict.provenance.changed_state():
+        if verdict is not None and step.finds_changed(verdict.provenance):
             verdict = None
         if verdict is not None and verdict.problem is not None:
             raise Unsupported(verdict.problem)
@@ -125,17 +85,41 @@ class RewrittenBlock(Layer):
         step.counts["kernel_calls"] += 1
         step.outcomes.setdefault(id(self.module), None)
         extra = {} if bound.derived is None else {"derived": bound.derived}
-        forward = partial(self.rewrite.forward, ops, bound.twin, **extra)
-        args, kwargs = arguments
-        result: Tensor
-        replayable = step.graph_share and bound is self.held and self.rewrite.worth_a_graph
-        if replayable and _suit_a_graph(arguments):
-            kind = self.structure.key, step.settings, *map(form_of_tensor, args)
-            key, work = Key(kind, bound.weights.addresses), Work(forward, step.graph_share)
-            result = self._through_graphs(step, key, work, args).result
-        else:
-            result = forward(*args, **kwargs)
-        return result.contiguous() if step.usual_layout else result
+        part = partial(self._part, step, ops, bound)
+        if self.rewrite.inner_list is None:
+            return part(self.rewrite.forward, *arguments[0], constants=extra, **arguments[1])
+        forward = partial(self.rewrite.forward, ops, bound.twin, part=part)
+        result: Tensor = forward(*arguments[0], **arguments[1])
+        return result
+
+    def _part(
+        self,
+        step: Step,
+        ops: ChannelsLast,
+        bound: BoundWeights,
+        function: Callable[..., Tensor],
+        *args: Any,
+        constants: Mapping[str, Tensor] = MappingProxyType({}),
+        **kwargs: Any,
+    ) -> Tensor:
+        """`function(ops, block, *args, **kwargs)`, which runs nobody else's code."""
+
+        def run(args: Any, kwargs: Any) -> Tensor:
+            result = function(ops, bound.twin, *args, **kwargs, **constants)
+            return result.contiguous() if usual_layout else result
+
+        usual_layout = step.usual_layout
+        if step.ranges is None or bound is not self.held:
+            return run(args, kwargs)
+        call = Call((args, kwargs))
+        if call.hidden:
+            return run(args, kwargs)
+        template, forms = call.template, map(form_of_tensor, call.tensors)
+        kind = self.structure.key, function, bool(constants), usual_layout, template, *forms
+        site = step.numbers[self], function
+        launch = Launch(site, kind, lambda *inputs: run(*fill(template, inputs)))
+        result: Tensor = step.ranges.run(launch, call.tensors)
+        return result
 
     def _judge(
         self,
@@ -154,6 +138,8 @@ class RewrittenBlock(Layer):
 
         def fast(call: Call) -> Any:
             args, kwargs = call.rebuild()
+            if inner:
+                kwargs["part"] = lambda function, *given: function(ops, hollow, *given)
             return recorder.call(self.rewrite.forward, ops, hollow, *args, **kwargs)
 
         try:
@@ -170,12 +156,6 @@ class RewrittenBlock(Layer):
             elif is_out_of_memory(error):
                 raise Unsupported(problem) from None
         return Verdict(recorder.provenance(), problem)
-
-
-def _suit_a_graph(arguments: Arguments) -> bool:
-    args, kwargs = arguments
-    plain = bool(args) and not kwargs and all(type(arg) is Tensor for arg in args)
-    return plain and args[0].numel() <= _LARGEST_INPUT
 
 
 def _first_dtype(arguments: Arguments) -> object:

@@ -1,7 +1,7 @@
 """Runs the denoising steps of one model for one sampling run.
 
 A step is replayed from a CUDA graph if it has one. Otherwise the model's own forward runs, with a
-unit of `blocks` standing in for each block.
+unit of `blocks` standing in for each block, and ranges of those may have graphs.
 """
 
 import time
@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..base.errors import NoCode, Unsupported, is_out_of_memory, summary
 from ..base.options import Options
@@ -19,26 +19,29 @@ from ..base.override import Override, together
 from ..base.status import Replay
 from ..compiler.passes import patterns
 from ..graphs import capture
-from ..graphs.cache import Key, form_of_tensor
+from ..graphs import step as whole_steps
+from ..graphs.cache import Outcome
 from ..graphs.pacing import Pacer
-from ..graphs.step import Repeat, StepWork
+from ..graphs.payoff import Payoff, timed
+from ..graphs.ranges import Ranges
+from ..graphs.step import Repeat, StepCapture
 from ..host import Host
 from ..model.families import Family
 from ..ops.attention_backends import AttentionBackend
 from ..ops.context import OperatorContext
 from ..regions.request import RunScope, form_of
 from ..threads.turn import BUSY
-from ..torchutil.arguments import Arguments, Call
+from ..torchutil.arguments import Arguments, Call, form_of_tensor
 from .bindings import WeightBindings
 from .blocks import Forward, Unit
+from .convolutions import Convolutions
 from .engine import Engine
 from .fallback import or_eager, rules_everything_out
+from .held import HeldWeights
 from .plan import Plan
-from .rewritten import Convolutions
 from .step import BlockPolicy, Mode, RunContext, Step
 
 _LONG_RUN = 40.0  # seconds; by then a few more for tracing are not noticed
-_BLOCK_GRAPHS = 2.0  # their buffers make a step's blocks about twice as dear as the whole step
 
 
 class Run:
@@ -62,6 +65,7 @@ class Run:
         self.report, self._started = state.report, time.monotonic()
         state.begin_run()
         self._plan: Plan | None = None
+        self._held: HeldWeights | None = None
         self._weights = WeightBindings(engine, state, host, options)
         fusions = patterns.chosen(options, host.device)
         scope = RunScope(options, fusions, state.progress, engine.queue.cancels, self.report.id)
@@ -71,7 +75,7 @@ class Run:
         self._context = RunContext(
             host, scope, engine.regions, operators, state.graphs, Pacer(host.device),
             Convolutions(engine, model, host, scope).get, engine.verdicts,
-            self._weights.release_optional_memory,
+            self._weights.release_optional_memory, self._weights.borrow,
         )  # fmt: skip
         #: The counts of steps for which no block had its code, by the form of their arguments.
         self._waiting_steps: dict[Hashable, Counter[str]] = {}
@@ -95,9 +99,11 @@ class Run:
 
     def close(self) -> Plan | None:
         """Gives the weights back. The plan that it returns still refers to the model."""
-        plan, self._plan = self._plan, None
+        plan, self._plan, self._held = self._plan, None, None
         self._engine.queue.rest()
-        self._engine.turn(self._host.device).soon(partial(self._weights.end, plan))
+        turn = self._engine.turn(self._host.device)
+        turn.soon(self._state.graphs.end_run)
+        turn.soon(partial(self._weights.end, plan))
         background = self._engine.background
         if background.pending and not self._host.jobs.run_when_idle(background):
             background.catch_up(idle=True)
@@ -172,7 +178,7 @@ class Run:
         if self._policy and self._policy.applies(position := self._host.jobs.position(arguments)):
             step.position, step.capture_blocker = position, "some of its blocks may be skipped"
         elif not self._family.replayable:
-            step.capture_blocker = "it is not known to be safe for this model"
+            step.capture_blocker = "the model's own loop runs between them"
         else:
             step.capture_blocker = plan.patched
         if step.capture_blocker is None:
@@ -194,10 +200,12 @@ class Run:
             weights.hold(plan, stack)
             repack = self._options.uses("copies") and self._has_convolutions()
             is_current = weights.refresh(plan, repack=repack, whole=call is not None)
-            key = None if call is None or no_graphs else self._key(step, call)
+            if not is_current:
+                self._held = None
 
             # The usual step of a repeated job is a replay, which needs no unit to have its weights.
-            if is_current and call and key and (graph := graphs.find(key)):
+            key = None if call is None or no_graphs else _key(step, call)
+            if is_current and call and key and (graph := whole_steps.find(graphs, key)):
                 self._host.jobs.check_cancelled()
                 result = graph.replay(call.tensors)
                 self._context.pacer.keep_close()
@@ -209,31 +217,63 @@ class Run:
             weights.hand_out(plan, repack=repack)
             operators.uncapturable = None
             stack.enter_context(operators.active())
-            renew = partial(weights.renew, plan, repack=repack) if call is None else None
-            launch = partial(self._launch, plan, forward, renew)
+            renew = partial(weights.renew, plan, repack=repack)
+            launch = partial(self._launch, plan, forward, renew if call is None else None)
             if call and key and weights.resident:
-                return self._launch_and_capture(step, launch, arguments, call, key)
-            if weights.resident and self._family.replayable and not no_graphs:
-                step.graph_share = _BLOCK_GRAPHS / len(plan.units or [None])
-            result = launch(step, arguments)
-            replay = Replay.BY_BLOCK if step.counts["block_replays"] else Replay.OFF
-            self.report.note_replay(replay, impure or no_graphs or plan.why_not_resident())
+                result, outcome = self._whole(step, launch, arguments, call, key)
+            elif is_current and not no_graphs:
+                if self._held is None or self._held.plan is not plan:
+                    self._held = HeldWeights(plan, self._host, renew)
+                result, outcome = self._by_ranges(step, launch, arguments, self._held)
+                if outcome.replay is Replay.BY_BLOCK:
+                    outcome = Outcome(Replay.BY_BLOCK, impure or plan.why_not_resident())
+            else:
+                result = launch(step, arguments)
+                outcome = Outcome(Replay.OFF, no_graphs or plan.why_not_resident())
+            self.report.note_replay(*outcome)
             return result
 
-    def _launch_and_capture(
-        self, step: Step, launch: Callable[..., Any], arguments: Arguments, call: Call, key: Key
-    ) -> Any:
-        run, again = self._context, Step(self._context, Mode.CAPTURE, step.usual_layout)
-        repeat = Repeat(partial(launch, again), again.provenances, again.outcomes)
-        real, lock = partial(launch, step, arguments), run.regions.exclusively()
-        work = StepWork(real, repeat, call, self._host, run.pacer, lock)
-        outcome = run.graphs.run(
-            key, work, call.tensors, self._host,
-            lambda: step.capture_blocker or run.operators.uncapturable,
-        )  # fmt: skip
+    def _whole(
+        self,
+        step: Step,
+        launch: Callable[..., Any],
+        arguments: Arguments,
+        call: Call,
+        key: Hashable,
+    ) -> tuple[Any, Outcome]:
+        run, shape = self._context, self._context.graphs.count_step(key)
+        if any(tensor.device != run.graphs.device for tensor in call.tensors):
+            return launch(step, arguments), Outcome(Replay.OFF, "an input is not on the GPU")
+        if outcome := run.graphs.hindrance(shape, self._host):
+            return launch(step, arguments), outcome
+        result, payoff = timed(partial(launch, step, arguments), run.pacer)
+        blocker = step.capture_blocker or run.operators.uncapturable
+        if outcome := run.graphs.weigh(shape, payoff, blocker):
+            return result, outcome
+        again = Step(run, Mode.CAPTURE, step.usual_layout)
+        lock = run.regions.exclusively()
+        repeat = Repeat(partial(launch, again), again.provenances, again.outcomes, lock)
+        outcome = StepCapture(run.graphs, shape, repeat, self._host).after(call, result)
         step.counts["captures"] += outcome.replay is Replay.ON
-        self.report.note_replay(outcome.replay, outcome.reason)
-        return outcome.result
+        return result, outcome
+
+    def _by_ranges(
+        self, step: Step, launch: Callable[..., Any], arguments: Arguments, held: HeldWeights
+    ) -> tuple[Any, Outcome]:
+        run, given = self._context, (*arguments[0], *arguments[1].values())
+        sizes = (value.shape for value in given if isinstance(value, Tensor))
+        shape = run.graphs.count_step((step.settings, *sizes))
+        ranges = step.ranges = Ranges(run.graphs, shape, held, self._host, run.pacer)
+        step.numbers, outcome = held.plan.numbers, None
+        if ranges.hindrance or shape.pays:
+            result = launch(step, arguments)
+        else:
+            result, payoff = timed(partial(launch, step, arguments), run.pacer)
+            # Ranges close no gap between steps, which is all that would pay later.
+            payoff = Payoff.NEVER if payoff is Payoff.LATER else payoff
+            outcome = run.graphs.weigh(shape, payoff, run.operators.uncapturable)
+        ranges.close()
+        return result, outcome or ranges.outcome()
 
     def _launch(
         self,
@@ -268,10 +308,6 @@ class Run:
         results = Call(result)
         return results.with_tensors([tensor.contiguous() for tensor in results.tensors]).rebuild()
 
-    def _key(self, step: Step, call: Call) -> Key:
-        forms = tuple(map(form_of_tensor, call.tensors))
-        return Key((call.template, forms, step.settings))
-
     def _why_no_graphs(self) -> str | None:
         if not self._options.uses("graphs"):
             return "WARMSTART_DISABLE turns graphs off"
@@ -283,6 +319,7 @@ class Run:
         return False
 
     def _finish(self, plan: Plan, step: Step) -> None:
+        step.ranges = None  # a patch's error can keep the step alive
         self._engine.queue.rest()
         self._engine.status.count(step.counts)
         self._state.update_report()
@@ -292,4 +329,9 @@ class Run:
             fp8 = self._options.precision == "fp8"
             ran = (unit for unit in plan.units if step.outcomes.get(id(unit.module), "") is None)
             fp8_layers = sum(len(unit.fp8_picks(self._host)) for unit in ran) if fp8 else 0
-            self._engine.status.note_blocks(self.report, step.outcomes.values(), fp8_layers)
+            outcomes, callouts = step.outcomes.values(), step.callouts.values()
+            self._engine.status.note_blocks(self.report, outcomes, fp8_layers, callouts)
+
+
+def _key(step: Step, call: Call) -> Hashable:
+    return call.template, tuple(map(form_of_tensor, call.tensors)), step.settings

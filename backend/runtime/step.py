@@ -1,7 +1,8 @@
 """What the blocks of one denoising step share, and what they report back."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -11,6 +12,7 @@ import torch
 
 from ..graphs.cache import GraphCache
 from ..graphs.pacing import Pacer
+from ..graphs.ranges import Ranges
 from ..guards.provenance import Provenance, Verdict
 from ..host import Host
 from ..host.jobs import Position
@@ -49,6 +51,7 @@ class RunContext:
     convolutions: Callable[[], ChannelsLast]  # raises `NoCode` if this run goes without them
     verdicts: dict[object, Verdict]  # by structure: whether its rewrite matched the host's block
     release_optional_memory: Callable[[], None]
+    borrow: Callable[[Any, bool], AbstractContextManager[Any]]  # `WeightBindings.borrow`
 
 
 class Mode(Enum):
@@ -63,13 +66,15 @@ class Step:
     mode: Mode
     usual_layout: bool  # other code looks at feature maps, so they leave each block contiguous
     position: Position | None = None  # if a policy applies to it
-    #: Above 0 if blocks are replayed singly: how much of the memory for a step's graphs each takes.
-    graph_share: float = 0.0
+    ranges: Ranges | None = None  # if its blocks may be replayed
+    numbers: Mapping[Any, int] = field(default_factory=dict)  # of the plan's units
     flags: precision.Flags = field(default_factory=precision.flags)
 
     counts: Counter[str] = field(default_factory=Counter)
     #: By the id of each block that ran: None, or why it ran the slower way.
     outcomes: dict[int, str | None] = field(default_factory=dict)
+    #: By the id of each block that ran compiled around other code: the names of its callouts.
+    callouts: dict[int, tuple[str, ...]] = field(default_factory=dict)
     awaited: set[str] = field(default_factory=set)  # those reasons that end with the run
     provenances: set[Provenance] = field(default_factory=set)
     #: Why a graph of this step would be unsafe, or would keep a slow way that is about to go.
@@ -83,6 +88,11 @@ class Step:
         """What decides which kernels are launched, apart from the arguments and the weights."""
         inference = torch.is_inference_mode_enabled()
         return self.flags, self.options, self.run.operators.attention, inference
+
+    def finds_changed(self, guards: Provenance) -> bool:
+        """Where no other code runs, they are looked at once in a step."""
+        is_known = self.mode is not Mode.OPEN and guards in self.provenances
+        return not is_known and guards.changed_state() is not None
 
     @property
     def is_waiting(self) -> bool:

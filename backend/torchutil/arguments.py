@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import Enum
 from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
@@ -18,8 +18,10 @@ from .values import SCALARS, Sealed, describe
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 #: A node's kind, then its contents. Kinds are strings, since manifests hold templates as JSON.
 Template = tuple[Any, ...]
+Form = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]  # the second are strides
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
 _SEQUENCE_NAMES = {kind: name for name, kind in _SEQUENCES.items()}
+_PLAIN = (Tensor, torch.nn.Parameter)
 _ONLY_TEXT = frozenset({str})
 
 
@@ -34,6 +36,13 @@ class Hidden(NamedTuple):
     stand_in: object = None
 
 
+class Deferred(NamedTuple):
+    """A nest without tensors that is made only when needed. Equal keys give equal templates."""
+
+    key: Hashable
+    make: Callable[[], object]
+
+
 class Layout(NamedTuple):
     """All about a tensor that selects compiled code, apart from sizes above 1."""
 
@@ -46,11 +55,12 @@ class Layout(NamedTuple):
 class Call:
     """A nest of arguments as a hashable template plus the leaves that may vary."""
 
-    def __init__(self, nest: object, *, symbolic_ints: bool = False) -> None:
+    def __init__(self, nest: object, *, symbolic_ints: bool = False, quick: bool = False) -> None:
+        """With `quick`, what is `Deferred` stays unmade, so the template serves only as a key."""
         self.tensors: list[Tensor] = []
         self.ints: list[int] = []
         self.hidden: list[Hidden] = []
-        self._symbolic_ints = symbolic_ints
+        self._symbolic_ints, self._quick = symbolic_ints, quick
         self.template = self._flatten(nest)
 
     def _flatten(self, value: Any) -> Template:
@@ -70,6 +80,8 @@ class Call:
                     return ("tensor", index)
             self.tensors.append(value)
             return ("tensor", len(self.tensors) - 1)
+        if kind is Deferred:
+            return ("deferred", value.key) if self._quick else self._flatten(value.make())
         if kind is Hidden:
             self.hidden.append(value)
             return ("hidden", value.name)
@@ -169,17 +181,34 @@ def dense_strides(sizes: Sequence[Any], order: Sequence[int]) -> list[Any]:
     return strides
 
 
+def form_of_tensor(tensor: Tensor) -> Form:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it has neither gaps nor overlaps, in whatever order."""
+    return tensor.is_contiguous() or tensor.permute(_by_stride(tensor)).is_contiguous()
+
+
+def _by_stride(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
+
+
+def require_plain(tensor: Tensor) -> None:
+    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+        raise Unsupported(f"it is given a {type(tensor).__name__}, not a plain dense tensor")
+
+
 def densify(tensor: Tensor) -> tuple[Tensor, Layout]:
     """`tensor` with the strides that its layout implies, copied if it has gaps or overlaps.
 
     So are tokens whose channels are not innermost, as a patch embedding leaves them. A model's
     first block would otherwise need code of its own, and slow code at that.
     """
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-        raise Unsupported(f"it is given a {type(tensor).__name__}, not a plain dense tensor")
+    require_plain(tensor)
     order = None
     if not tensor.is_contiguous():
-        by_stride = tuple(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
+        by_stride = _by_stride(tensor)
         scattered = tensor.ndim == 3 and by_stride[-1] != 2 and tensor.shape[2] > 1
         if not scattered and tensor.permute(by_stride).is_contiguous():
             order = by_stride

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_storage_id = torch._C._storage_address  # type: ignore[attr-defined]
+storage_id = torch._C._storage_address  # type: ignore[attr-defined]
 _version = operator.attrgetter("_version")
 #: Where a tensor's storage begins. `data_ptr` gives the right to write, and so takes the mark off.
 storage_start = torch._C._data_address  # type: ignore[attr-defined]
@@ -24,6 +24,34 @@ storage_start = torch._C._data_address  # type: ignore[attr-defined]
 def address(tensor: Tensor) -> int:
     start: int = storage_start(tensor)
     return start + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors share its storage, give or take a constant."""
+    return int(torch._C._storage_Use_Count(storage_id(tensor)))
+
+
+def unowned(tensor: Tensor) -> Tensor:
+    """A dense tensor's memory on a storage of its own, which does not keep that memory."""
+    with torch.inference_mode(False):
+        make = torch._C._construct_storage_from_data_pointer
+        storage = make(tensor.data_ptr(), tensor.device, tensor.nbytes)
+        return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+class Unwritten:
+    """Recognises a tensor's storage for as long as nothing writes to it, without keeping it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._mark, self._state = _mark(tensor), _storage_and_version(tensor)
+
+    def holds_for(self, tensor: Tensor) -> bool:
+        is_marked = self._mark is not None and not self._mark and _is_marked(tensor)
+        return is_marked and _storage_and_version(tensor) == self._state
+
+
+def _storage_and_version(tensor: Tensor) -> tuple[int, int | None]:
+    return storage_id(tensor), None if tensor.is_inference() else tensor._version
 
 
 class TensorWatch:
@@ -82,8 +110,8 @@ def _mark(tensor: Tensor) -> _Mark | None:
         return None
     with _marking, suppress(RuntimeError):
         if not _is_marked(tensor):
-            _marks.pop(_storage_id(tensor), _Mark()).append(True)
+            _marks.pop(storage_id(tensor), _Mark()).append(True)
             torch._lazy_clone(tensor.detach())
         if _is_marked(tensor):
-            return _marks.setdefault(_storage_id(tensor), _Mark())
+            return _marks.setdefault(storage_id(tensor), _Mark())
     return None

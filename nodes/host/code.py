@@ -10,7 +10,7 @@ from torch import nn
 from warmstart.base.errors import Unsupported
 from warmstart.host.code import Code
 from warmstart.ops.callouts import Exchange
-from warmstart.torchutil.arguments import Arguments, Hidden
+from warmstart.torchutil.arguments import Arguments, Call, Deferred, Hidden
 from warmstart.torchutil.environment import source_digest
 
 from ..weights import gguf
@@ -85,16 +85,18 @@ class ComfyCode(Code):
     ) -> Arguments:
         options_seen = False
 
-        def prepare(options: Options) -> Options:
+        def prepare(options: Options) -> Deferred:
             nonlocal options_seen
             options_seen = True
-            # A UNet block only uses its position to look for a patch.
-            positions = POSITION if type(block) is BasicTransformerBlock else {}
-            prepared = {
-                name: _hide(name, options[name], positions.get(name))
-                for name in sorted(options.keys() - _NOT_FOR_BLOCKS, key=str)
-            }
-            return prepared | _split(block, options, Splitter(block, options, exchange))
+            split = _split(block, options, Splitter(block, options, exchange))
+            switches = [v if v is None or type(v) is bool else ... for v in options.values()]
+            key = (
+                type(block) is BasicTransformerBlock,
+                tuple(options),
+                tuple(switches),
+                Call(split).template,
+            )
+            return Deferred(key, lambda: _for_block(block, options) | split)
 
         # What a wrapped GGUF weight computes is wrapped too.
         args = tuple(map(gguf.unwrapped, arguments[0]))
@@ -137,6 +139,15 @@ def options_among(arguments: Arguments) -> Iterator[Options]:
     return filter(_is_options, (*arguments[0], *arguments[1].values()))
 
 
+def _for_block(block: nn.Module, options: Options) -> Options:
+    # A UNet block only uses its position to look for a patch.
+    positions = POSITION if type(block) is BasicTransformerBlock else {}
+    return {
+        name: _hide(name, options[name], positions.get(name))
+        for name in sorted(options.keys() - _NOT_FOR_BLOCKS, key=str)
+    }
+
+
 def _needs_a_callout(block: nn.Module) -> bool:
     """It reaches the block as an override, which would outrank a choice of the model's file."""
     return attention.is_approximate() and not attention.is_chosen_by_file(block)
@@ -176,7 +187,7 @@ def _is_options(value: object) -> bool:
     return type(value) is dict and "prefetch_dynamic_vbars" in value
 
 
-def _with_options(arguments: Arguments, prepare: Callable[[Options], Options]) -> Arguments:
+def _with_options(arguments: Arguments, prepare: Callable[[Options], object]) -> Arguments:
     args, kwargs = arguments
     named = {
         name: prepare(value)

@@ -3,6 +3,7 @@
 They are written out, since compiling convolutions with symbolic sizes takes minutes.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -71,15 +72,29 @@ def _is_plain_transformer(block: Any) -> bool:
 
 
 def _transformer(
-    ops: ChannelsLast, block: Any, x: Tensor, context: Any = None, transformer_options: Any = None
+    ops: ChannelsLast,
+    block: Any,
+    x: Tensor,
+    context: Any = None,
+    transformer_options: Any = None,
+    *,
+    part: Callable[..., Tensor],
 ) -> Tensor:
     options = {} if transformer_options is None else transformer_options
     options["activations_shape"] = list(x.shape)
-    tokens = ops.project(block.proj_in, to_tokens(ops.norm(block.norm, x)))
+    tokens = part(_into_tokens, x)
     for index, inner in enumerate(block.transformer_blocks):
         options["block_index"] = index
         own_context = context[index] if isinstance(context, list) else context
         tokens = inner(tokens, context=own_context, transformer_options=options)
+    return part(_back_onto, x, tokens)
+
+
+def _into_tokens(ops: ChannelsLast, block: Any, x: Tensor) -> Tensor:
+    return ops.project(block.proj_in, to_tokens(ops.norm(block.norm, x)))
+
+
+def _back_onto(ops: ChannelsLast, block: Any, x: Tensor, tokens: Tensor) -> Tensor:
     tokens = ops.project(block.proj_out, tokens, with_bias=False)
     return ops.add(to_map(tokens, x), x, block.proj_out.bias)
 
@@ -105,7 +120,7 @@ def _head(ops: ChannelsLast, layers: Any, x: Tensor) -> Tensor:
 
 
 ALL = (
-    Rewrite(_is_plain_res_block, _res_block, worth_a_graph=True),
+    Rewrite(_is_plain_res_block, _res_block),
     Rewrite(_is_plain_transformer, _transformer, inner_list="transformer_blocks"),
     Rewrite(_is_plain_upsample, _upsample, derive=transposed),
     Rewrite(_is_head, _head),

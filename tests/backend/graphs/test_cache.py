@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from support import toys
-from support.simulated.graphs import REPLAYABLE, is_capturing, session, warm_up
-from support.toys import Session, Stack, ToyHost, tokens
+from support.simulated.graphs import is_capturing, session, warm_up
+from support.toys import Stack, ToyHost, tokens
 from warmstart.graphs import cache
-from warmstart.graphs import step as step_graphs
-from warmstart.graphs.cache import Payoff
+from warmstart.graphs import payoff as payoffs
+from warmstart.graphs.payoff import Payoff
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def replays(step, x):
 
 
 def test_the_least_recently_used_shape_loses_its_graph(engine, device, monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_STEPS", 2)
+    monkeypatch.setattr(cache, "_MOST_SHAPES", 2)
     first, second, third = (tokens(2, length, device=device) for length in (5, 6, 7))
     with session(engine, Stack().to(device)) as step:
         warm_up(step, first)
@@ -122,7 +122,7 @@ def test_the_least_recently_used_shape_loses_its_graph(engine, device, monkeypat
 def test_capture_waits_until_it_pays(
     engine, device, monkeypatch, payoff, planned_steps, first_replay
 ):
-    monkeypatch.setattr(step_graphs, "judge", lambda *_: payoff)
+    monkeypatch.setattr(payoffs, "judge", lambda *_: payoff)
     host, x = ToyHost(device), tokens(device=device)
     host.jobs.planned_steps = planned_steps
     with session(engine, Stack().to(device), host) as step:
@@ -171,17 +171,3 @@ def test_capture_that_runs_out_of_memory_is_tried_again_in_the_next_run(
     monkeypatch.setitem(globals(), "trouble", torch.clone)
     with troubled_session(engine, model, device) as step:
         warm_up(step, x)
-
-
-def test_blocks_are_replayed_singly_while_a_hook_is_in_the_step(warm_engine, device):
-    model, seen = Stack(depth=3).to(device), []
-    model.blocks[1].register_forward_hook(lambda module, args, result: seen.append(1) or -result)
-    with Session(warm_engine, model, family=REPLAYABLE) as step:
-        for seed, replayed in enumerate([0, 0, 3, 3]):
-            x = tokens(device=device, seed=seed)
-            torch.testing.assert_close(step(x), model(x), atol=1e-4, rtol=1e-4)
-            assert step.counted["block_replays"] == replayed
-    assert len(seen) == 2 * 4 and step.report.replay == "by block: a block has a forward hook"
-    assert step.report.graphs == 3 and step.report.graph_bytes > 0
-    warm_engine.release(model)
-    assert step.report.graphs == step.report.graph_bytes == 0

@@ -20,8 +20,8 @@ from support import CHECKOUT, toys
 from support.simulated.graphs import session, warm_up
 from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.graphs import capture
-from warmstart.graphs import step as step_graphs
-from warmstart.graphs.cache import Payoff
+from warmstart.graphs import payoff as payoffs
+from warmstart.graphs.payoff import Payoff
 from warmstart.threads import garbage, hold
 from warmstart.torchutil import devices
 
@@ -222,7 +222,7 @@ class Lingering(ToyHost):
 @pytest.fixture
 def untimed(monkeypatch):
     """The other thread decides how long things take."""
-    monkeypatch.setattr(step_graphs, "judge", lambda *_: Payoff.NOW)
+    monkeypatch.setattr(payoffs, "judge", lambda *_: Payoff.NOW)
     monkeypatch.setattr(hold, "_PATIENCE", 5.0)
 
 

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from warmstart.compiler import inductor
-from warmstart.graphs import capture, step
-from warmstart.graphs.cache import Payoff
+from warmstart.graphs import capture, payoff
+from warmstart.graphs.payoff import Payoff
 from warmstart.host.memory import Memory
 from warmstart.model.families import Family
 from warmstart.threads.hold import other_threads_held
@@ -121,7 +121,7 @@ def simulated_graphs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(capture, "missing", lambda device: None)
         patch.setattr(capture.Capturer, "capture", _capture)
-        patch.setattr(step, "judge", lambda *_: Payoff.NOW)
+        patch.setattr(payoff, "judge", lambda *_: Payoff.NOW)
         patch.setattr(inductor, "load", load_recordably)
         patch.setattr(Memory, "free", lambda memory: 2.0**36)
         yield

@@ -1,7 +1,6 @@
 import pytest
 
-from warmstart.graphs.cache import Payoff
-from warmstart.graphs.step import judge
+from warmstart.graphs.payoff import Payoff, judge
 
 
 @pytest.mark.parametrize(
