@@ -37,9 +37,7 @@ class Weights:
         packed = {n: w for n, w in enumerate(self.traced) if isinstance(w, Packed)}
         self.lines += [f"{number}: {weight.describe()}" for number, weight in packed.items()]
         self.signature = "\n".join(self.lines)
-        found_later = [w for w, t in zip(weights, self.traced, strict=True) if w is not t]
-        self.addresses = tuple(t.data_ptr() for t in (*self.tensors, *tensors_of(found_later)))
-        self._all_inputs = not found_later
+        self._all_inputs = all(w is t for w, t in zip(weights, self.traced, strict=True))
 
     def active(self) -> AbstractContextManager[None]:
         """For as long as compiled code runs on them."""
