@@ -1,99 +1,140 @@
-"""Has Triton build our own kernels in a worker, so that a run in the background does not wait."""
+"""Has workers build forms of our kernels and take timings, for runs that do not wait."""
 
-import functools
-import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+import base64
+import json
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from .. import kernels
-from ..base.errors import NoCode
+from ..base.errors import NoCode, Unsupported, summary
 from ..base.options import Options
 from ..host import Host
-from ..store.store import KERNELS_BUILT, Store
-from ..torchutil import environment, toolchain
-from .queue import Cancelled, CompileQueue, Job
+from ..kernels.binaries import Binary, Form, Target
+from ..kernels.library import Library
+from ..ops import attention_backends, attention_trial
+from ..ops.tuning import Answer, Question, Tuner
+from ..store.store import Store
+from .queue import Cancelled, CompileFailed, CompileQueue, Job
 
-#: The channels and groups of a model's GroupNorms. With the dtype, they pick the kernels' forms.
-Norms = Sequence[Sequence[int]]
-
-
-def _norms_of(model: nn.Module) -> Norms:
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.GroupNorm))
-    return tuple(sorted({(layer.num_channels, layer.num_groups) for layer in layers}))
+_MOST_FAILURES = 3  # of one order, after which the process goes without it
 
 
 class KernelBuilds:
-    """A note in the store says that they were built. A form that is missing is built when used."""
+    """All orders of a process, by the form or the question."""
 
     def __init__(self, store: Store, queue: CompileQueue) -> None:
-        self._store, self._queue = store, queue
-        self._jobs: dict[object, Job | None] = {}  # None once there is nothing to wait for
-        self._norms = weakref.WeakKeyDictionary[nn.Module, Norms]()
+        self.store, self.queue = store, queue
+        self.jobs: dict[Hashable, Job] = {}
+        self.ended: list[Job] = []
+        self.failures: Counter[Hashable] = Counter()
 
-    def pending(
-        self, model: nn.Module, host: Host, dtype: torch.dtype, options: Options
-    ) -> Job | None:
-        """The build that a run in the background goes on without, if there is one."""
-        if (norms := self._norms.get(model)) is None:
-            norms = self._norms[model] = _norms_of(model)
-        key = (host.device, dtype, norms)
-        if (job := self._jobs.get(key)) is not None and isinstance(job.failure, Cancelled):
-            del self._jobs[key]
-        if key not in self._jobs or (job is not None and not options.background):
-            name = str(dtype).removeprefix("torch.")
-            forms = f"{_version()} {name} {norms}"
-            question = environment.machine(host.device) | {"kernels": forms}
-            if self._store.choice(question) or toolchain.missing_for_kernels(host.device):
-                self._jobs[key] = None
-            elif not options.background:
-                self._note(question)  # this run builds them as it goes
-                self._jobs[key] = None
-            elif options.on_miss != "compile":
-                raise NoCode("the store has no convolution kernels for this model", for_now=True)
-            else:
-                self._jobs[key] = self._order(host, question, {"dtype": name, "norms": norms})
-        return job if (job := self._jobs[key]) and not job.result.done() else None
-
-    def _order(self, host: Host, question: dict[str, str], task: dict[str, Any]) -> Job:
-        task |= {"device": str(host.device), "kernel_folder": str(self._store.kernel_folder)}
-        job = Job(host, lambda: task, lambda *_: self._note(question))
-        self._queue.submit(job)
-        return job
-
-    def _note(self, question: dict[str, str]) -> None:
-        with suppress(OSError):
-            self._store.save_choice(question, KERNELS_BUILT, {})
+    def for_run(
+        self, host: Host, options: Options, note: Callable[[Job], None] = lambda _: None
+    ) -> "RunOrders | None":
+        """None if the run waits. `note` is told of each job that the run goes on without."""
+        return RunOrders(self, host, options, note) if options.background else None
 
 
-@functools.cache
-def _version() -> str:
-    return environment.source_digest(*sorted(Path(kernels.__file__).parent.rglob("*.py")))
+class RunOrders:
+    """See `ops.orders`."""
+
+    def __init__(
+        self, builds: KernelBuilds, host: Host, options: Options, note: Callable[[Job], None]
+    ) -> None:
+        self._builds, self._host, self._options, self._note = builds, host, options, note
+        self._ended, self._cancels = set(builds.ended), builds.queue.cancels
+        self.edition = len(self._ended)
+
+    def is_late(self, wanted: Hashable) -> bool:
+        job = self._builds.jobs.get(wanted)
+        if job is None or job in self._ended:
+            return False
+        self._note(job)
+        return True
+
+    def build(self, library: Library, forms: Sequence[Form]) -> None:
+        if self._options.on_miss != "compile":
+            raise NoCode("the store lacks some of Warmstart's kernels for it", for_now=True)
+        for form in forms:
+            if problem := self._given_up(form):
+                library.refuse(form, problem)
+                raise Unsupported(problem)
+        if forms := [form for form in forms if not self.is_late(form)]:
+            task = {"run": _name(_build), "device": "cpu", "target": library.target, "forms": forms}
+            self._place(forms, task, partial(_deliver_forms, library, forms), vram=0)
+
+    def measure(self, tuner: Tuner, question: Question, trial: dict[str, Any]) -> None:
+        if not (self._given_up(question) or self.is_late(question)):
+            task = {"run": _name(_measure), "device": str(question.device), "trial": trial}
+            self._place([question], task, lambda fields: tuner.note(question, Answer(*fields)))
+
+    def _given_up(self, wanted: Hashable) -> str | None:
+        job = self._builds.jobs.get(wanted)
+        if job is None or job not in self._ended or (failure := job.failure) is None:
+            return None
+        passing = isinstance(failure, CompileFailed) and failure.retryable
+        worth_retrying = passing and self._builds.failures[wanted] < _MOST_FAILURES
+        return None if worth_retrying else summary(failure)
+
+    def _place(
+        self, wanted: Sequence[Hashable], task: dict[str, Any], deliver: Callable[[Any], None],
+        **needs: int,
+    ) -> None:  # fmt: skip
+        builds = self._builds
+        if builds.queue.cancels != self._cancels:
+            return
+        task |= {"kernel_folder": str(builds.store.kernel_folder)}
+        job = Job(self._host, None, lambda reply, *_: deliver(json.loads(reply)), task, **needs)
+
+        def note_end(_: object) -> None:
+            if job.failure is not None and not isinstance(job.failure, Cancelled):
+                builds.failures.update(wanted)
+            builds.ended.append(job)
+
+        job.result.add_done_callback(note_end)
+        builds.jobs.update(dict.fromkeys(wanted, job))
+        self._note(job)
+        builds.queue.submit(job)
 
 
-def build(device: torch.device, folder: Path, dtype: torch.dtype, norms: Norms) -> None:
-    """Runs each form that a convolution block uses, on a few zeros."""
-    found = kernels.load(device, folder)
-    for channels, groups in norms:
-        x = torch.zeros(2, 64, channels, dtype=dtype, device=device)
-        vector = x.new_zeros(channels)
-        norm = functools.partial(found.group_norm, x, groups, vector, vector, 1e-5)
-        norm()
-        norm(silu=True)
-        norm(silu=True, channel_shift=vector, sample_shift=x.new_zeros(2, channels))
-        found.residual_add(x, x, vector)
-    square = torch.zeros(16, 16, dtype=dtype, device=device)
-    found.silu_linear(square, square, square[0])
+def _deliver_forms(library: Library, forms: Sequence[Form], results: list[dict[str, str]]) -> None:
+    for form, result in zip(forms, results, strict=True):
+        if "problem" in result:
+            library.refuse(form, result["problem"])
+        else:
+            library.add(form, Binary.from_bytes(base64.b64decode(result["binary"])))
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}:{function.__name__}"
+
+
+def _build(task: dict[str, Any]) -> tuple[bytes, str]:
+    """In a worker. The binaries come back in its reply too, since a store may be read-only."""
+    library, results = Library(Target(*task["target"]), Path(task["kernel_folder"])), []
+    library.build(forms := list(map(Form.from_json, task["forms"])))
+    for form in forms:
+        try:
+            results.append({"binary": base64.b64encode(library.binary(form).to_bytes()).decode()})
+        except Unsupported as error:
+            results.append({"problem": str(error)})
+    return json.dumps(results).encode(), ""
+
+
+def _measure(task: dict[str, Any]) -> tuple[bytes, str]:
+    """In a worker."""
+    device = torch.device(task["device"])
+    own = attention_backends.PromptKernel.name in task["trial"]["names"]
+    loaded = kernels.load(device, Path(task["kernel_folder"])) if own else None
+    with torch.no_grad():
+        answer = attention_trial.run(task["trial"], device, attention_backends.exact_ones(loaded))
+    return json.dumps(answer).encode(), ""
 
 
 def start_triton(device: torch.device, folder: Path) -> None:
-    """Triton builds a module for the driver on first use. This way it comes from the store."""
-    if device.type == "cuda":
-        with suppress(Exception):  # whatever needs Triton will meet the same error, and report it
-            from ..kernels.binaries import start_driver
-
-            start_driver(folder)
+    """Nothing is left to start. It goes with its last caller, in `worker`."""

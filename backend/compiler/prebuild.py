@@ -1,7 +1,13 @@
-"""Has a worker build the kernels that a graph calls, so that no run waits for them."""
+"""Has the worker that compiles a graph also build the kernels that the graph calls.
+
+Any form that this misses is ordered by the first run that needs it.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import chain
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +15,17 @@ import torch
 from torch import Tensor, fx
 
 from .. import kernels
+from ..kernels.library import Library, target_of
 from ..kernels.quantised.gguf_blocks import BlockType
-from ..ops import attention, int8
-from ..ops.attention_backends import suits_own_kernel
-from ..ops.fused import GEGLU, PROJECT_AND_ATTEND, QUANTISE, ROPE
+from ..ops import int8
+from ..ops.fused import GEGLU, QUANTISE, ROPE
 from ..weights.formats import Fp8, Gguf, Route, Weight
 from .passes.fx_nodes import value
 from .symbols import meaning
 
 _KERNELS = {GEGLU: "geglu", ROPE: "rope", QUANTISE: "quantise"}
 _RANKS = (0, 16, 256)  # each form of the kernel that adds a LoRA
+_SIZES = (2, 32)  # for each symbol; with samples and tokens, the second makes many rows
 _Calls = Iterator[tuple[str, Sequence[Any]]]
 
 
@@ -36,63 +43,47 @@ def unpacked_forms(weights: Sequence[Weight]) -> list[tuple[Any, ...]]:
 def build_kernels(
     graph: fx.Graph, device: torch.device, folder: Path, unpacked: Sequence[Sequence[Any]]
 ) -> None:
-    """No kernel's form follows a size, so a few zeros do. A run reports whatever fails here."""
+    """It needs no GPU: the calls are rehearsed on the CPU. A run reports whatever fails here."""
     if device.type != "cuda":
         return
     with suppress(Exception):
         calls = [call for node in graph.nodes for call in _calls(node, device)]
-        calls += [call for form in unpacked for call in _unpackings(device, *form)]
-        loaded = kernels.load(device, folder) if calls else None
-        for name, arguments in calls:
-            with suppress(Exception):
-                getattr(loaded, name)(*arguments)
+        calls += [call for form in unpacked for call in _unpackings(*form)]
+        rehearsals = (kernels.forms_for(methodcaller(name, *given)) for name, given in calls)
+        Library(target_of(device), folder).build(chain.from_iterable(rehearsals))
 
 
 def _calls(node: fx.Node, device: torch.device) -> _Calls:
     if node.target in _KERNELS:
-        yield _KERNELS[node.target], fx.node.map_arg(node.args, _zeros)
-    elif node.target in (attention.OPERATOR, PROJECT_AND_ATTEND):
-        heads = _zeros(node)
-        if suits_own_kernel(heads, heads, heads):
-            yield "attend", [*[heads.transpose(1, 2)] * 3, 1.0]
+        for size in _SIZES:
+            yield _KERNELS[node.target], fx.node.map_arg(node.args, partial(_empty, size=size))
     elif node.target is int8.FUSED:
-        arguments: Any = fx.node.map_arg(node.args, _few_zeros)
+        arguments: Any = fx.node.map_arg(node.args, _empty)
         rows, layers = int8.arguments_of(*arguments)
         if rows.suit_kernel(layers.group):
             yield "int8_rows", (rows, layers.group)
-            given = kernels.references().int8_rows(rows, 0)
+            given = torch.empty(2, rows.width, dtype=torch.int8), torch.empty(2, 1)
             capability = torch.cuda.get_device_capability(device)
             for few in (False, True):
                 for tiling in int8.tilings(capability, few_rows=few):
-                    yield "int8_product", (*given, *layers.each()[0], rows.x.dtype, tiling)
+                    for layer in layers.each():
+                        yield "int8_product", (*given, *layer, rows.x.dtype, tiling)
 
 
-def _unpackings(device: torch.device, name: str, width: int, *types: str) -> _Calls:
+def _unpackings(name: str, width: int, *types: str) -> _Calls:
     work, dtype = (getattr(torch, kind) for kind in types)
-    data = torch.zeros(16, width, dtype=torch.uint8, device=device)
+    data = torch.empty(16, width, dtype=torch.uint8)
     if not name:
-        yield "widen", (data.view(work), data.new_ones((), dtype=torch.float32), dtype)
+        yield "widen", (data.view(work), torch.empty(()), dtype)
         return
     for rank in _RANKS:
         shapes = (16, rank), (rank, BlockType[name].width(data))
-        factors = [data.new_zeros(shape, dtype=dtype) if rank else None for shape in shapes]
+        factors = [torch.empty(shape, dtype=dtype) if rank else None for shape in shapes]
         yield "unpack", (data, BlockType[name], work, *factors, dtype)
 
 
-def _few_zeros(node: fx.Node) -> Tensor:
-    """Of a weight, only its first rows."""
+def _empty(node: fx.Node, size: int = _SIZES[0]) -> Tensor:
+    """Nothing writes to it, so even a weight takes no RAM."""
     like = value(node)
-    if like.dtype != torch.int8:
-        return _zeros(node)
-    return torch.zeros(len(like) % 16 + 16, like.shape[1], dtype=like.dtype, device=like.device)
-
-
-def _zeros(node: fx.Node) -> Tensor:
-    like = value(node)
-    sizes = [_fixed(size) for size in like.shape]
-    return torch.zeros(sizes, dtype=like.dtype, device=like.device)
-
-
-def _fixed(size: Any) -> int:
-    found = meaning(size)
-    return found if isinstance(found, int) else 2
+    sizes = (found if isinstance(found, int) else size for found in map(meaning, like.shape))
+    return torch.empty(list(sizes), dtype=like.dtype)

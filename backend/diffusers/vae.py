@@ -30,11 +30,12 @@ def stand_ins(vae: Any, options: Options) -> list[StandIn]:
     halves = [half for half in (getattr(vae, "encoder", None), vae.decoder) if half is not None]
     if not options.uses("kernels"):
         return []
-    return [StandIn(half, "forward", _Half(vae).call) for half in halves]
+    return [StandIn(half, "forward", _Half(vae, options).call) for half in halves]
 
 
 class _Half:
-    def __init__(self, vae: nn.Module) -> None:
+    def __init__(self, vae: nn.Module, options: Options) -> None:
+        self._options = options
         # What it knows of the half refers to the half, so it goes with the VAE.
         self._vae = weakref.ref(vae)
         self._speedups = weakref.WeakKeyDictionary[nn.Module, VaeRunner]()
@@ -52,7 +53,7 @@ class _Half:
         with engine().turn(device).taken(host.code.packages) as is_ours:
             try:
                 if is_ours:
-                    result = speedup.call(host, forward, args, kwargs)
+                    result = speedup.call(speedup.begin(host, self._options), forward, args, kwargs)
                     reports.note_fast(report, *speedup.latest)
                     return result
             except Unsupported as error:

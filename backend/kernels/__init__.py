@@ -8,7 +8,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +16,10 @@ from torch import Tensor
 from ..base.errors import Unsupported, summary
 from ..torchutil import toolchain
 from . import reference
+from .binaries import Form
+from .launch import Launcher, Rehearsal
+from .library import Library, target_of
 from .quantised import gguf_blocks, rounding
-
-if TYPE_CHECKING:
-    from .launch import Launcher
 
 
 class Kernels(NamedTuple):
@@ -52,26 +52,36 @@ def references() -> Kernels:
     return Kernels(*(found[name] for name in Kernels._fields))
 
 
-def launched_by(launcher: "Launcher") -> Kernels:
-    return Kernels(*(functools.partial(_function(name), launcher) for name in Kernels._fields))
+def launched_by(launcher: Launcher) -> Kernels:
+    return Kernels(*(functools.partial(_call, name, launcher) for name in Kernels._fields))
 
 
-def load(device: torch.device, cache: Path | None = None) -> Kernels:
-    """Triton kernels on a GPU, with binaries kept in `cache`; their references on a CPU."""
+def forms_for(use: Callable[[Kernels], object]) -> list[Form]:
+    """Those that `use` would launch. The kernels that it is given leave their results unwritten."""
+    rehearsal = Rehearsal()
+    use(launched_by(rehearsal))
+    return rehearsal.forms
+
+
+def load(device: torch.device, folder: Path | None = None) -> Kernels:
+    """On a GPU, kernels that wait for each form's build and keep it in `folder`."""
     if device.type == "cpu":
         return references()
     if lack := toolchain.missing_for_kernels(device):
         raise Unsupported(lack)
-    try:
-        from .launch import Launcher
+    library = Library(target_of(device), folder)
+    return launched_by(Launcher(functools.partial(library.load, device=device)))
 
-        found = launched_by(Launcher(cache))
-        probe = torch.zeros(1, 1, 32, dtype=torch.float16, device=device)
-        found.residual_add(probe, probe, probe[0, 0])
+
+def _call(name: str, *args: Any, **kwargs: Any) -> Any:
+    return _function(name)(*args, **kwargs)
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    """Its module is imported on first use, since Triton then reads the kernel's source."""
+    try:
+        module = importlib.import_module(f".{_MODULES.get(name, name)}", __name__)
     except Exception as error:
         raise Unsupported(f"Triton does not work here ({summary(error)})") from error
-    return found
-
-
-def _function(name: str) -> Any:
-    return getattr(importlib.import_module(f".{_MODULES.get(name, name)}", __name__), name)
+    return getattr(module, name)

@@ -1,64 +1,50 @@
-"""Has Triton keep what it builds for us in the store.
-
-Its own cache has long paths, absolute ones inside its files, and no checksums.
-"""
+"""A built kernel as plain data: its machine code, and all that a launch needs to know about it."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import triton
-from triton.runtime.cache import CacheManager, FileCacheManager
-
-from ..store.store import find_kernel_file, save_kernel_file
+#: Triton's names for what a kernel takes, as `struct` packs them. All pointers are "Q".
+CODES = {"i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
+#: A tensor descriptor is a map for the copy engine. Its tensor's sizes and strides follow it.
+MAP = "M"
 
 
-@contextmanager
-def kept_in(folder: Path | None) -> Iterator[None]:
-    with triton.knobs.cache.scope(), triton.knobs.compilation.scope():
-        if folder is not None:
-            triton.knobs.cache.manager_class = partial(_Manager, folder)
-            triton.knobs.compilation.store_binary_only = True
-        yield
+class Binary(NamedTuple):
+    name: str
+    parameters: str  # one of `CODES`, or `MAP`, for each
+    threads: int
+    shared: int  # bytes
+    maps: list[dict[str, Any]]  # for each `MAP`, how the code expects its tiles
+    image: bytes
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self[:-1]).encode() + b"\n" + self.image
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Binary":
+        header, _, image = data.partition(b"\n")
+        return cls._make([*json.loads(header), image])
 
 
-def start_driver(folder: Path) -> None:
-    with kept_in(folder):
-        triton.runtime.driver.active  # noqa: B018  (it is made on first use)
+class Form(NamedTuple):
+    """One of our kernels, with all that Triton specialises it on. It suits JSON."""
+
+    kernel: str  # "module:name"
+    #: Triton's, for each parameter that is no constant. ":16" marks a multiple of 16, and "1" a 1.
+    types: tuple[str, ...]
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+    stages: int
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Form":
+        kernel, types, constants, warps, stages = fields
+        return cls(kernel, tuple(types), tuple(map(tuple, constants)), warps, stages)
 
 
-class _Manager(CacheManager):
-    """What the store cannot take goes to Triton's own cache."""
+class Target(NamedTuple):
+    """A kind of GPU, as Triton names it."""
 
-    def __init__(self, folder: Path, key: str, **_: bool) -> None:
-        self._folder, self._key = folder, key
-
-    def get_file(self, filename: str) -> str | None:
-        if path := find_kernel_file(self._folder, f"{self._key}/{filename}"):
-            return str(path)
-        with suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-        if os.access(self._folder, os.W_OK):
-            return None
-        found: str | None = FileCacheManager(self._key).get_file(filename)
-        return found
-
-    def put(self, data: Any, filename: str, binary: bool = True) -> str:
-        raw = data if isinstance(data, bytes) else str(data).encode()
-        try:
-            return str(save_kernel_file(self._folder, f"{self._key}/{filename}", raw))
-        except OSError:
-            return str(FileCacheManager(self._key).put(raw, filename))
-
-    def get_group(self, filename: str) -> dict[str, str | None] | None:
-        if (path := self.get_file(f"{filename}.group")) is None:
-            return None
-        group = {name: self.get_file(name) for name in json.loads(Path(path).read_bytes())}
-        return group if all(group.values()) else None
-
-    def put_group(self, filename: str, group: dict[str, str]) -> None:
-        self.put(json.dumps(list(group)), f"{filename}.group")
+    backend: str
+    arch: int | str
+    warp_size: int

@@ -9,9 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..torchutil import devices
+from .driver import Tiled
 from .launch import Launcher, ceil_div
 
 _ROWS, _DEPTH = 128, 64
@@ -62,27 +62,15 @@ def _geglu(
 
 
 def geglu(launch: Launcher, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    deep = x.shape[-1] >= _LEAST_WIDE
-    if deep and launch.is_new(geglu, x.device, x.dtype):
-        for form in (_WIDE, _NARROW):
-            _run(launch, x.new_zeros(1, x.shape[-1]), weight, bias, form)
-    many = x.numel() >= _LEAST_WIDE * x.shape[-1]
-    return _run(launch, x, weight, bias, _WIDE if deep and many else _NARROW)
-
-
-def _run(
-    launch: Launcher, x: Tensor, weight: Tensor, bias: Tensor, form: tuple[int, ...]
-) -> Tensor:
-    width, depth = len(weight) // 2, weight.shape[1]
+    width, depth = weight.shape[0] // 2, weight.shape[1]
     flat, halves = _aligned(x).view(-1, depth), _aligned(weight).view(2, width, depth)
-    rows, out = len(flat), x.new_empty(*x.shape[:-1], width)
-    columns, warps, stages, sharing = form
+    rows, out = flat.shape[0], x.new_empty(*x.shape[:-1], width)
+    columns, warps, stages, sharing = _WIDE if min(rows, depth) >= _LEAST_WIDE else _NARROW
     tiles = ceil_div(rows, _ROWS) * ceil_div(width, columns)
     launch(
         _geglu, (min(tiles, sharing * _multiprocessors(x.device)), 1, 1), _aligned(bias),
-        TensorDescriptor.from_tensor(flat, [_ROWS, _DEPTH]),
-        TensorDescriptor.from_tensor(halves, [2, columns, _DEPTH]),
-        TensorDescriptor.from_tensor(out.view(rows, width), [_ROWS, columns]),
+        Tiled(flat, (_ROWS, _DEPTH)), Tiled(halves, (2, columns, _DEPTH)),
+        Tiled(out.view(rows, width), (_ROWS, columns)),
         rows, width, depth, warps=warps, stages=stages, ROWS=_ROWS, COLUMNS=columns, DEPTH=_DEPTH,
     )  # fmt: skip
     return out

@@ -235,21 +235,14 @@ def group_norm(
         weight if sample_shift is None else sample_shift.expand(samples, channels).contiguous(),
     )
     shifted = channel_shift is not None, sample_shift is not None
-    if moments is None and not in_place:
-        kinds = [tensor.dtype for tensor in (x, weight, *shifts)]
-        if launch.is_new(group_norm, x.device, channels, groups, silu, *shifted, *kinds):
-            for count in (1, _SMALL_ROWS + 1):
-                group_norm(
-                    launch, x.new_zeros(1, count, channels), groups, weight, bias, eps, silu=silu,
-                    channel_shift=channel_shift, sample_shift=shifts[1][:1] if shifted[1] else None,
-                )  # fmt: skip
-        if rows * ceil_div(samples * groups, _GROUPS_AT_ONCE) <= _SMALL_ROWS:
-            launch(
-                _gn_small, (groups, samples, 1), x, out, weight, bias, *shifts, rows, channels,
-                float(eps), *map(int, (*shifted, silu)), warps=16,
-                WIDTH=width, ROWS=max(_GROUP_TILE // tile_width, 1), ALL_WIDTH=tile_width,
-            )  # fmt: skip
-            return out
+    is_small = rows * ceil_div(samples * groups, _GROUPS_AT_ONCE) <= _SMALL_ROWS
+    if is_small and moments is None and not in_place:
+        launch(
+            _gn_small, (groups, samples, 1), x, out, weight, bias, *shifts, rows, channels,
+            float(eps), *map(int, (*shifted, silu)), warps=16,
+            WIDTH=width, ROWS=max(_GROUP_TILE // tile_width, 1), ALL_WIDTH=tile_width,
+        )  # fmt: skip
+        return out
     if moments is None:
         # One allocation: each is a pair of nodes in a CUDA graph.
         moments, affine = _gather(launch, x, spare=samples * 2 * channels)

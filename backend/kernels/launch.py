@@ -1,13 +1,21 @@
-"""Launches our Triton kernels cheaply, and in a way that a CUDA graph can capture."""
+"""Works out which form of a kernel a call needs, and launches that."""
 
-from collections.abc import Hashable
-from pathlib import Path
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .binaries import kept_in
+from .binaries import Form
+from .driver import Function, Tiled
+
+_TYPES = {
+    torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64",
+    torch.float8_e4m3fn: "fp8e4nv", torch.int8: "i8", torch.uint8: "u8", torch.int16: "i16",
+}  # fmt: skip
+#: By whether the address or the number is a multiple of 16.
+_POINTERS = {dtype: (f"*{name}", f"*{name}:16") for dtype, name in _TYPES.items()}
+_NARROW, _WIDE = ("i32", "i32:16"), ("i64", "i64:16")
 
 
 def power_of_two(size: int) -> int:
@@ -26,24 +34,15 @@ def dense_rows(x: Tensor) -> Tensor:
 
 
 class Launcher:
-    """Keeps each compiled form of a kernel, and passes it plain addresses.
+    """Kernels list in `do_not_specialize` every integer that follows the image size.
 
-    Under cudaMallocAsync a tensor allocated in a capture is not mapped yet, and Triton's own
-    launch rejects it. Kernels must list in `do_not_specialize` every integer that follows the
-    image size, so that a new size compiles nothing.
+    So a new size needs no new form.
     """
 
-    def __init__(self, cache: Path | None = None) -> None:
-        self._cache = cache
-        self._compiled: dict[Hashable, Any] = {}
-        self._special: dict[Hashable, list[int]] = {}  # the arguments whose values pick a form
-        self._met: set[Hashable] = set()
-
-    def is_new(self, *kind: Hashable) -> bool:
-        """True once. A kernel whose form follows the size then builds all its forms at once."""
-        new = kind not in self._met
-        self._met.add(kind)
-        return new
+    def __init__(self, obtain: Callable[[Form], Function]) -> None:
+        """`obtain` is asked for each form until it has given it."""
+        self._obtain = obtain
+        self._functions: dict[Hashable, Function] = {}
 
     def __call__(
         self,
@@ -55,31 +54,63 @@ class Launcher:
         **constants: Any,
     ) -> None:
         """`constants` are the kernel's last parameters, in their order."""
-        if not args[0].is_cuda:  # Triton's interpreter
-            kernel[grid](*args, **constants)
-            return
-        values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
-        described = tuple(arg.base.dtype for arg in args if isinstance(arg, TensorDescriptor))
-        if (special := self._special.get((kernel.fn, described))) is None:
-            plain = [i for i, value in enumerate(values) if type(value) is int]
-            special = [i for i in plain if not kernel.params[i].do_not_specialize]
-            self._special[kernel.fn, described] = special
-        # What Triton tells apart: a pointer's type or an integer's width, alignment, and ones.
-        traits = [
-            (
-                getattr(args[i], "dtype", None) or args[i] < 2**31,
-                values[i] % 16 == 0,
-                values[i] == 1,
-            )
-            for i in special
-        ]
-        key = (kernel.fn, args[0].device, warps, stages, described, *traits, *constants.values())
-        compiled = self._compiled.get(key)
-        if compiled is None:
-            with kept_in(self._cache):
-                compiled = kernel.warmup(
-                    *args, grid=grid, num_warps=warps, num_stages=stages, **constants
-                )
-                compiled[grid]  # loads the binary and builds its launcher
-            self._compiled[key] = compiled
-        compiled[grid](*values, *constants.values())
+        types, values = _apart(kernel, args)
+        key = (kernel.fn, warps, stages, *types, *constants.values())
+        if (function := self._functions.get(key)) is None:
+            form = _form(kernel, types, constants, warps, stages)
+            function = self._functions[key] = self._obtain(form)
+        function.launch(*grid, torch._C._cuda_getCurrentRawStream(args[0].get_device()), *values)
+
+
+class Rehearsal(Launcher):
+    """Notes the forms that calls need, and launches nothing. Tensors on any device will do."""
+
+    def __init__(self) -> None:
+        self.forms: list[Form] = []
+
+    def __call__(
+        self,
+        kernel: Any,
+        grid: tuple[int, int, int],
+        *args: Any,
+        warps: int = 4,
+        stages: int = 3,
+        **constants: Any,
+    ) -> None:
+        form = _form(kernel, _apart(kernel, args)[0], constants, warps, stages)
+        if form not in self.forms:
+            self.forms.append(form)
+
+
+def _apart(kernel: Any, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """What tells forms apart, as in Triton's own launch, and the values that are left to pass."""
+    types: list[Any] = []
+    values: list[Any] = []
+    for arg, parameter in zip(args, kernel.params, strict=False):
+        kind = type(arg)
+        if kind is int:
+            special = not parameter.do_not_specialize
+            if special and arg == 1:
+                types.append("1")
+                continue
+            types.append((_NARROW if arg < 2**31 else _WIDE)[special and arg % 16 == 0])
+        elif kind is float:
+            types.append("fp32")
+        elif kind is Tiled:
+            types.append((arg.tensor.dtype, arg.tile))
+        else:
+            names, arg = _POINTERS[arg.dtype], arg.data_ptr()
+            types.append(names[arg % 16 == 0])
+        values.append(arg)
+    return types, values
+
+
+def _form(
+    kernel: Any, types: Sequence[Any], constants: dict[str, Any], warps: int, stages: int
+) -> Form:
+    names = (
+        kind if isinstance(kind, str) else f"tensordesc<{_TYPES[kind[0]]}{list(kind[1])}>"
+        for kind in types
+    )
+    name = f"{kernel.fn.__module__}:{kernel.fn.__name__}"
+    return Form(name, tuple(names), tuple(constants.items()), warps, stages)

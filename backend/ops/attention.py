@@ -4,8 +4,6 @@ The compiler treats the operator as opaque, so the choice is no part of compiled
 kernels' conditions on sizes add no guards.
 """
 
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,16 +11,23 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..torchutil import attention_kernels
-from ..torchutil.compare import tolerance_of
-from . import context
-from .attention_backends import CUDNN, EFFICIENT, FLASH, Attention, AttentionBackend, PromptKernel
+from ..torchutil import attention_kernels, products
+from . import attention_trial, context
+from .attention_backends import (
+    CUDNN,
+    EFFICIENT,
+    FLASH,
+    Attention,
+    AttentionBackend,
+    PromptKernel,
+    exact_ones,
+    tokens_outermost,
+)
 from .library import define
-from .tuning import Candidate, Question
+from .tuning import Question
 
-# cuDNN plans for 70 ms at each new size, and builds each kernel for 0.5 s on each machine. So it
-# must win by a margin, and is not tried where the first product has few multiplications.
-_HEAD_STARTS = {FLASH.name: 10.0, PromptKernel.name: 12.0}  # microseconds; ours launches quickest
+# cuDNN plans for 70 ms at each new size, so it is not tried where the first product has few
+# multiplications.
 _LEAST_WORK = 2**31
 _FEW_KEYS = 512  # up to here it is attention to a prompt, which favours other kernels
 
@@ -36,51 +41,39 @@ def attend(*arguments: Any) -> Tensor:
         result = now.attention.run(call)
     elif not call.q.is_cuda:
         result = attention_kernels.by_default(*call)
+    elif now is None:
+        result = FLASH.run(call)
     else:
-        result = (fastest(now, call) if now and now.options.uses("attention") else FLASH).run(call)
-    return _tokens_outermost(result)
+        layouts = [None if x is None else (x.dtype, x.shape, x.stride()) for x in call[:4]]
+        if (run := now.decided.get(kind := (call.causal, *layouts))) is None:
+            backend = fastest(now, call) if now.options.uses("attention") else FLASH
+            run = now.decided[kind] = backend.prepared(call)
+        result = run(call)
+    return tokens_outermost(result)
 
 
 def fastest(now: context.OperatorContext, call: Attention) -> AttentionBackend:
-    """Of the exact ones. It is measured once for each class of shapes."""
+    """Of the exact ones. It is measured once for each class of shapes; until then it is stock's."""
     q, k, masked = call.q, call.k, call.mask is not None
     small = q.numel() * k.shape[2] < _LEAST_WORK
-    backends: list[AttentionBackend] = [FLASH] if small else [FLASH, CUDNN, EFFICIENT]
+    names = [FLASH.name] if small else [FLASH.name, CUDNN.name, EFFICIENT.name]
     kernels = now.own_kernels(q.device) if k.shape[2] <= _FEW_KEYS else None
-    if own := kernels is not None and (prompt := PromptKernel(kernels)).supports(call):
-        backends.append(prompt)
-    if len(backends) == 1:
-        return FLASH
+    if own := kernels is not None and PromptKernel(kernels.own).supports(call):
+        names.append(PromptKernel.name)
     shape = f"{q.dtype}, heads of {q.shape[3]}, {'few' if k.shape[2] <= _FEW_KEYS else 'many'} keys"
     shape += ", masked" * masked + ", small" * small + ", own kernel too" * own
-    question, by_name = Question("attention", q.device, shape), {it.name: it for it in backends}
-    if (choice := now.tuner.choices.get(question)) is None:
-        candidates = {name: _candidate(backend, call) for name, backend in by_name.items()}
-        choice = now.tuner.choose(question, candidates, partial(_build_both_kernels, call))
-    return by_name[choice]
-
-
-def _candidate(backend: AttentionBackend, call: Attention) -> Candidate:
-    tolerance = tolerance_of(call.q.dtype) if isinstance(backend, PromptKernel) else None
-    head_start = _HEAD_STARTS.get(backend.name, 0.0)
-    return Candidate(lambda: _tokens_outermost(backend.run(call)), head_start, tolerance)
-
-
-def _build_both_kernels(call: Attention, choice: str) -> None:
-    """cuDNN has one kernel for token counts that are multiples of 128 and one for the rest.
-
-    Once the driver's cache has both, neither holds up a later size. A machine that was given its
-    choice in a bundle builds only what it uses, since it may serve one size for one job.
-    """
-    keys = call.k.shape[2]
-    if choice == CUDNN.name and call.mask is None and keys > _FEW_KEYS:
-        with suppress(RuntimeError):
-            sample = call.q.new_zeros(1, 1, 129 if keys % 128 == 0 else 128, call.q.shape[3])
-            attention_kernels.attend([CUDNN.name], *Attention(sample, sample, sample))
-
-
-def _tokens_outermost(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).contiguous().transpose(1, 2)
+    question = Question("attention", q.device, shape)
+    if len(names) == 1 or (now.orders is not None and now.orders.is_late(question)):
+        return FLASH
+    if now.tuner.known(question, names) is None and not products.is_capturing(q):
+        trial = attention_trial.describe(call, names)
+        if now.orders is not None:
+            now.orders.measure(now.tuner, question, trial)
+            return FLASH
+        backends = exact_ones(kernels.own if kernels else None)
+        now.tuner.note(question, attention_trial.run(trial, q.device, backends))
+    choice = now.tuner.choices.get(question, FLASH.name)
+    return exact_ones(kernels.or_references if kernels else None)[choice]
 
 
 def _result_like(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
@@ -111,7 +104,7 @@ def _redirect(
         return None
     # The kernels lay their result out like the query, and the next layer wants whole tokens.
     result: Tensor = torch.ops.warmstart.attention(
-        _tokens_outermost(query), key, value, attn_mask, is_causal, scale
+        query.transpose(1, 2).contiguous().transpose(1, 2), key, value, attn_mask, is_causal, scale
     )
     return result
 

@@ -1,6 +1,7 @@
 """The ways to compute attention."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,10 @@ class AttentionBackend:
     def run(self, call: Attention) -> Tensor:
         raise NotImplementedError
 
+    def prepared(self, call: Attention) -> Callable[[Attention], Tensor]:
+        """`run`, for calls that differ from this one only in their tensors' values."""
+        return self.run
+
 
 class TorchKernel(AttentionBackend):
     """One of torch's. It leaves the inputs that it rejects to the others."""
@@ -43,6 +48,10 @@ class TorchKernel(AttentionBackend):
 
     def run(self, call: Attention) -> Tensor:
         return attention_kernels.attend(self._order, *call)
+
+    def prepared(self, call: Attention) -> Callable[[Attention], Tensor]:
+        kernel = attention_kernels.first_that_takes(self._order, *call[:5])
+        return lambda alike: kernel(*alike)
 
 
 _TORCH = ("flash", "cudnn", "efficient")
@@ -63,6 +72,18 @@ class PromptKernel(AttentionBackend):
     def run(self, call: Attention) -> Tensor:
         scale = call.q.shape[3] ** -0.5 if call.scale is None else call.scale
         return self._kernels.attend(*(x.transpose(1, 2) for x in call[:3]), scale).transpose(1, 2)
+
+
+def exact_ones(kernels: Kernels | None) -> dict[str, AttentionBackend]:
+    own = [] if kernels is None else [PromptKernel(kernels)]
+    return {backend.name: backend for backend in (FLASH, CUDNN, EFFICIENT, *own)}
+
+
+def tokens_outermost(x: Tensor) -> Tensor:
+    _, heads, tokens, width = x.shape
+    if x.stride() == (tokens * heads * width, width, heads * width, 1):
+        return x
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def own_heads(capability: tuple[int, int]) -> tuple[int, ...]:

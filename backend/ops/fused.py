@@ -33,19 +33,34 @@ def _project(x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
 
     A picture must not depend on where its weights lie, so each shape is checked once.
     """
-    order = sorted(range(len(weights)), key=lambda index: weights[index].data_ptr())
-    now, kind = context.current.get(), (x.device, x.dtype, x.shape, weights[0].shape, len(weights))
-    same = None if now is None else now.tuner.same_bits.get(kind)
-    joined = None if same is False else products.joined([weights[index] for index in order])
-    if now is None or joined is None or (same is None and products.is_capturing(x)):
+    now = context.current.get()
+    joined, places = (None, []) if now is None else _joined(now, weights)
+    if now is None or joined is None:
         return [F.linear(x, weight) for weight in weights]
-    pieces = F.linear(x, joined).chunk(len(weights), -1)
-    together = [pieces[order.index(index)] for index in range(len(weights))]
+    kind = x.device, x.dtype, x.shape, joined.shape, len(places)
+    same = now.tuner.same_bits.get(kind)
+    if same is False or (same is None and products.is_capturing(x)):
+        return [F.linear(x, weight) for weight in weights]
+    pieces = F.linear(x, joined).chunk(len(places), -1)
+    together = [pieces[place] for place in places]
     if same:
         return together
     apart = [F.linear(x, weight) for weight in weights]
     now.tuner.same_bits[kind] = all(map(torch.equal, together, apart))
     return apart
+
+
+def _joined(
+    now: context.OperatorContext, weights: Sequence[Tensor]
+) -> tuple[Tensor | None, list[int]]:
+    """With each weight's place in it. The view owns nothing, so it serves whatever lies there."""
+    layouts = tuple((w.data_ptr(), w.dtype, w.shape, w.is_contiguous()) for w in weights)
+    found: tuple[Tensor | None, list[int]] | None = now.decided.get(layouts)
+    if found is None:
+        order = sorted(range(len(weights)), key=lambda index: layouts[index][0])
+        joined = products.joined([weights[index] for index in order])
+        found = now.decided[layouts] = joined, [order.index(i) for i in range(len(order))]
+    return found
 
 
 def _project_and_attend(
@@ -55,7 +70,7 @@ def _project_and_attend(
         projected = _project(x, weights)
     else:
         projected = [F.linear(x, weights[0]), *_project(prompt, weights[1:])]
-    q, k, v = (tensor.unflatten(2, (heads, -1)).transpose(1, 2) for tensor in projected)
+    q, k, v = (torch.unflatten(tensor, 2, (heads, -1)).transpose(1, 2) for tensor in projected)
     return attention.attend(q, k, v, None, False, scale)
 
 

@@ -4,7 +4,9 @@ The choice is made when the operator runs, so it is no part of compiled code.
 All of our tilings give the same bits.
 """
 
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -15,8 +17,9 @@ from ..base.errors import Unsupported
 from ..kernels import Kernels, references
 from ..kernels.quantised.rounding import Rows, RowStep, Tiling
 from ..torchutil import products
-from . import context
+from . import context, tuning
 from .library import define
+from .own_kernels import NotBuilt
 from .tuning import Candidate, Question
 
 _FEW_ROWS, _SOME_ROWS, _MEASURED_ROWS = 16, 1024, 4096
@@ -31,6 +34,9 @@ _TOLERANCE = 5e-2  # two ways of rounding to 8 bits differ by about a tenth of t
 
 # Microseconds. Only with ours can a step be a CUDA graph, and the host's takes this long to launch.
 _HEAD_START = 50.0
+# Seconds, after which a run that does not wait starts no more timings. A worker cannot take them,
+# since it lacks the host's operator.
+_MOST_TIMING = 0.15
 _ROWS_AT_ONCE = 2048  # the reference holds their products in 32 bits
 
 
@@ -75,8 +81,9 @@ def multiply(now: context.OperatorContext, rows: Rows, layers: Layers) -> list[T
     is_nvidia = rows.x.is_cuda and torch.version.cuda is not None
     usable = is_nvidia and now.options.uses("int8") and rows.x.numel()
     kernels = now.own_kernels(device) if usable and rows.suit_kernel(layers.group) else None
-    if kernels is not None and (tiling := _fastest(now, kernels, rows, layers)) is not None:
-        return by_kernels(kernels, rows, layers, tiling)
+    if kernels is not None and (tiling := _fastest(now, kernels.own, rows, layers)) is not None:
+        with suppress(NotBuilt):
+            return by_kernels(kernels.own, rows, layers, tiling)
     if now.host_int8 is not None:
         now.host_calls += len(layers.weights)
         now.uncapturable = _NOT_CAPTURABLE
@@ -103,14 +110,25 @@ def _fastest(
     shape = f"{x.dtype}, {tokens} tokens, {rows.width} to {widths}, after {rows.step.value}"
     shape += f", rotated by {layers.group}" * bool(layers.group)
     question, own = Question("int8", x.device, shape), _named_tilings(x.device, tokens == "few")
-    if (choice := now.tuner.choices.get(question)) is None:
-        sample = rows.first(_MEASURED_ROWS)
-        candidates = {_HOST: Candidate(partial(_by_host, now.host_int8, sample, layers))}
-        for name, tiling in own.items():
-            run = partial(by_kernels, kernels, sample, layers, tiling)
-            candidates[name] = Candidate(run, _HEAD_START, _TOLERANCE)
-        choice = now.tuner.choose(question, candidates)
+    if question not in now.decided:
+        if now.tuner.known(question, [_HOST, *own]) is None and _may_measure(now, x):
+            sample, started = rows.first(_MEASURED_ROWS), time.monotonic()
+            candidates = {_HOST: Candidate(partial(_by_host, now.host_int8, sample, layers))}
+            for name, tiling in own.items():
+                run = partial(by_kernels, kernels, sample, layers, tiling)
+                candidates[name] = Candidate(run, _HEAD_START, _TOLERANCE)
+            with suppress(NotBuilt):
+                now.tuner.note(question, tuning.measure(candidates))
+            now.timing_seconds += time.monotonic() - started
+        now.decided[question] = now.tuner.choices.get(question)
+    if (choice := now.decided[question]) is None:
+        now.uncapturable = "its int8 products are yet to be timed"
     return own.get(choice)
+
+
+def _may_measure(now: context.OperatorContext, x: Tensor) -> bool:
+    has_time = now.orders is None or now.timing_seconds < _MOST_TIMING
+    return has_time and not products.is_capturing(x)
 
 
 @cache

@@ -1,18 +1,16 @@
 """Picks the fastest of several ways to do a thing. The store keeps the choice, and so the bits."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
-from ..base.errors import is_out_of_memory
+from ..base.errors import NoCode, is_out_of_memory
 from ..store.store import Store
 from ..torchutil import compare, environment
 from ..torchutil.devices import stall
-
-_REPEATS = 3
 
 
 class Question(NamedTuple):
@@ -28,6 +26,11 @@ class Candidate(NamedTuple):
     tolerance: float | None = None
 
 
+class Answer(NamedTuple):
+    choice: str
+    microseconds: dict[str, float]
+
+
 class Tuner:
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -36,26 +39,20 @@ class Tuner:
         #: By shape: whether one product over several weights has the bits of one for each.
         self.same_bits: dict[Hashable, bool] = {}
 
-    def choose(
-        self,
-        question: Question,
-        candidates: Mapping[str, Candidate],
-        after_measuring: Callable[[str], None] = lambda _: None,
-    ) -> str:
-        """For a question that is not in `choices`. In a capture, the first candidate has to do."""
-        first = next(iter(candidates))
-        if torch.cuda.is_current_stream_capturing():
-            return first
-        key = {**environment.machine(question.device), question.topic: question.shape}
-        choice = self._store.choice(key)
-        if choice is None or choice not in candidates:
-            times = {name: _microseconds(it, candidates[first]) for name, it in candidates.items()}
-            choice = min(times, key=lambda name: times[name] - candidates[name].head_start)
+    def known(self, question: Question, names: Collection[str]) -> str | None:
+        """The choice among these, if it was ever measured on this kind of machine."""
+        if question not in self.choices:
+            choice = self._store.choice(_key(question))
+            if choice is not None and choice in names:
+                self.choices = {**self.choices, question: choice}
+        return self.choices.get(question)
+
+    def note(self, question: Question, answer: Answer) -> None:
+        """It calls no driver, so any thread may. The first answer stays, and with it the bits."""
+        if self.known(question, answer.microseconds) is None:
             with suppress(OSError):
-                self._store.save_choice(key, choice, {n: min(t, 1e9) for n, t in times.items()})
-            after_measuring(choice)
-        self.choices = {**self.choices, question: choice}
-        return choice
+                self._store.save_choice(_key(question), *answer)
+            self.choices = {**self.choices, question: answer.choice}
 
     def snapshot(self) -> dict[str, dict[str, str]]:
         topics: dict[str, dict[str, str]] = {"attention": {}, "int8": {}}
@@ -64,9 +61,21 @@ class Tuner:
         return topics
 
 
-def _microseconds(candidate: Candidate, first: Candidate) -> float:
+def _key(question: Question) -> dict[str, str]:
+    return {**environment.machine(question.device), question.topic: question.shape}
+
+
+def measure(candidates: Mapping[str, Candidate], repeats: int = 3) -> Answer:
+    """Raises `NoCode` if a candidate's kernels are still on order."""
+    first = next(iter(candidates.values()))
+    times = {name: _microseconds(it, first, repeats) for name, it in candidates.items()}
+    choice = min(times, key=lambda name: times[name] - candidates[name].head_start)
+    return Answer(choice, {name: min(time, 1e9) for name, time in times.items()})
+
+
+def _microseconds(candidate: Candidate, first: Candidate, repeats: int) -> float:
     """The quickest call. The choice is stored, so another process's turn must not count."""
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     try:
         if candidate.tolerance is None:
             candidate.run()
@@ -77,8 +86,8 @@ def _microseconds(candidate: Candidate, first: Candidate) -> float:
         for mark in marks[1:]:
             candidate.run()
             mark.record()
-    except Exception as error:  # Triton has errors of its own for a kernel that does not fit
-        if is_out_of_memory(error):  # which says nothing about the next time
+    except Exception as error:  # such as a kernel that does not fit this card
+        if isinstance(error, NoCode) or is_out_of_memory(error):  # which pass
             raise
         return float("inf")
     marks[-1].synchronize()

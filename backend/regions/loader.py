@@ -8,7 +8,7 @@ import torch
 from ..base.checksum import digest
 from ..base.errors import Damaged, Unsupported, is_out_of_memory, summary
 from ..base.status import Status
-from ..compiler import kernel_builds
+from ..compiler import stored_code
 from ..guards.provenance import Provenance
 from ..store import prune
 from ..store.store import Entry, Store
@@ -83,10 +83,7 @@ class Loader:
 
     def install(self, variant: Variant, code: bytes, device: torch.device) -> None:
         if (checksum := digest(code)) not in self._loaded:
-            from ..compiler import inductor
-
-            kernel_builds.start_triton(device, self._store.kernel_folder)
-            self._loaded[checksum] = inductor.load(code)
+            self._loaded[checksum] = stored_code.load(code)
         variant.install(*self._loaded[checksum])
 
     def nearest_difference(self, request: Request) -> str:

@@ -1,21 +1,27 @@
 """Gives a run the kernels that rewritten convolution blocks need, if they are ready."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
 from ..base.errors import NoCode, Unsupported
-from ..base.status import IN_BACKGROUND
 from ..host import Host
+from ..kernels import Kernels
 from ..ops.channels_last import ChannelsLast
 from ..regions.request import RunScope
 from .engine import Engine
+
+_ROWS = (2, 1040)  # a norm has one form for small maps, and another for the rest
 
 
 class Convolutions:
     """It decides once for each dtype, so that a picture's bits do not depend on a build's time."""
 
     def __init__(self, engine: Engine, model: nn.Module, host: Host, scope: RunScope) -> None:
-        self._engine, self._model, self._host, self._scope = engine, model, host, scope
+        self._loader, self._model, self._host = engine.kernels, model, host
+        self._options = scope.options
+        self._orders = engine.kernel_builds.for_run(host, scope.options, scope.progress.note_job)
         self._ready: dict[torch.dtype | None, ChannelsLast] = {}
         self._missing: dict[torch.dtype | None, tuple[str, bool]] = {}
 
@@ -33,10 +39,22 @@ class Convolutions:
         return self._ready[dtype]
 
     def _load(self, dtype: torch.dtype) -> ChannelsLast:
-        options = self._scope.options
-        if not options.uses("kernels"):
-            raise Unsupported("WARMSTART_DISABLE turns kernels off")
-        if job := self._engine.kernel_builds.pending(self._model, self._host, dtype, options):
-            self._scope.progress.note_job(job)
-            raise NoCode(IN_BACKGROUND, for_now=True)
-        return ChannelsLast(self._engine.kernels.load(self._host.device))
+        """A block on references is slower than the host's own, so the usual forms come first."""
+        kernels = self._loader.for_run(self._host.device, self._options, self._orders)
+        kernels.require(self._model, dtype, partial(_use_each_form, self._model, dtype))
+        return ChannelsLast(kernels.or_references)
+
+
+def _use_each_form(model: nn.Module, dtype: torch.dtype, kernels: Kernels) -> None:
+    empty = partial(torch.empty, dtype=dtype, device="cpu")
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.GroupNorm))
+    for channels, groups in sorted({(layer.num_channels, layer.num_groups) for layer in layers}):
+        vector = empty(channels)
+        for x in (empty(1, rows, channels) for rows in _ROWS):
+            norm = partial(kernels.group_norm, x, groups, vector, vector, 1e-5)
+            norm()
+            norm(silu=True)
+            norm(silu=True, channel_shift=vector, sample_shift=vector[None])
+        kernels.residual_add(x, x, vector)
+    square = empty(16, 16)
+    kernels.silu_linear(square, square, square[0])

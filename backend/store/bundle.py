@@ -96,7 +96,7 @@ def unpack(store: Store, file: BinaryIO, limit: int) -> list[str]:
         raise BadBundle(f"it is cut off, damaged or no bundle ({error}). Copy it again") from None
     for entry in entries:
         store.put(*entry)
-    for name in sorted(files, reverse=True):  # kernels before the notes that they are built
+    for name in sorted(files, reverse=True):
         # A choice that the store already has stays, since it fixes this machine's pictures' bits.
         if "/kernels/" in name or not (store.root / name).exists():
             write(store.root / name, files[name])

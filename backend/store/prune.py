@@ -13,7 +13,7 @@ from typing import Any
 
 from ..base.errors import Damaged, Unsupported
 from . import manifest, scratch
-from .store import DRAFT_NAME, ENTRY_NAME, KERNEL_NAME, KERNELS_BUILT, Store, remove_entry
+from .store import DRAFT_NAME, ENTRY_NAME, KERNEL_NAME, Store, remove_entry
 
 DEFAULT_LIMIT = 2 * 2**30
 _UNITS = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -133,11 +133,6 @@ def remove(store: Store, items: Iterable[Item]) -> list[Item]:
             remove_entry(path := store.regions / f"{item.id}.json")
         if not path.exists():
             removed.append(item)
-    if any(item.is_kernel_file for item in removed):
-        # With such a note, a run in the background would stop to build what is missing.
-        for path, record in store.choice_records():
-            if record["choice"] == KERNELS_BUILT:
-                _delete(path)
     return removed
 
 

@@ -2,7 +2,7 @@
 
     v1/regions/<key>-<checksum>.json    a manifest
     v1/regions/<key>-<checksum>.bin     its code
-    v1/choices/<question>.json          a measured choice, or a note that kernels are built
+    v1/choices/<question>.json          a measured choice
     v1/kernels/<name>-<checksum>.*      what Triton built for our own kernels
 
 An entry is code, and loading it runs it. So no node input or route takes a path into a store.
@@ -29,8 +29,6 @@ CHOICE_NAME = re.compile(r"[0-9a-f]{16}")
 KERNEL_NAME = re.compile(rf"{ENTRY_NAME.pattern}\.[a-z0-9]{{1,12}}")
 DRAFT_NAME = re.compile(r"[0-9a-f]{12}\.tmp")
 MAX_CHOICE_BYTES = 2**16
-#: The choice that notes that a model's kernels are in the store.
-KERNELS_BUILT = "built"
 
 
 @dataclass(frozen=True)
@@ -141,7 +139,7 @@ def _read_within(path: Path, limit: int) -> bytes:
 
 
 def find_kernel_file(folder: Path, name: str) -> Path | None:
-    """`name` is Triton's, of any length. A damaged file is passed over, and built again."""
+    """`name` may have any length. A damaged file is passed over, and built again."""
     with suppress(OSError):
         for path in sorted(folder.glob(f"{digest(name)[:NAME_DIGITS]}-*")):
             with suppress(OSError):

@@ -75,17 +75,27 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
 ) -> Tensor:  # fmt: skip
     """By the first of the named kernels that takes these inputs, or else by plain products."""
+    return first_that_takes(names, q, k, v, mask, causal)(q, k, v, mask, causal, scale)
+
+
+def first_that_takes(
+    names: Iterable[str], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
+) -> Callable[..., Tensor]:
+    """The function that `attend` calls. It goes by types, sizes and strides alone."""
     masks = (None, torch.bool, torch.float32, q.dtype)
     valid = q.dtype == k.dtype == v.dtype and getattr(mask, "dtype", None) in masks
     if not (valid and q.numel() and k.numel() and v.numel()):  # torch answers without a kernel
-        return by_default(q, k, v, mask, causal, scale)
-    grouped = q.shape[1] != k.shape[1]
-    inputs = cuda.SDPAParams(q, k, v, mask, 0.0, causal, grouped)
-    for name in names:
-        takes, kernel = _KERNELS[name]
-        if takes(inputs):
-            return kernel(q, k, v, mask, causal, scale)
+        return by_default
+    inputs = cuda.SDPAParams(q, k, v, mask, 0.0, causal, q.shape[1] != k.shape[1])
+    return next(
+        (run for takes, run in map(_KERNELS.__getitem__, names) if takes(inputs)), _products
+    )
+
+
+def _products(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> Tensor:
     bias = None if mask is None else _additive(mask, q.dtype)
     return torch._scaled_dot_product_attention_math(
-        q, k, v, bias, 0.0, causal, scale=scale, enable_gqa=grouped
+        q, k, v, bias, 0.0, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )[0]

@@ -70,14 +70,18 @@ def machine(device: torch.device) -> dict[str, str]:
         "OS": f"{platform.system()} {platform.machine()}",
     }
     if device.type == "cpu":
-        return facts | {"CPU": torch.backends.cpu.get_cpu_capability()}
+        # Stored code for a CPU is machine code, which may use any instruction that this one has.
+        features = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
+        level = torch.backends.cpu.get_cpu_capability()
+        return facts | {"CPU": f"{level} ({digest(' '.join(features))[:8]})"}
     facts["GPU"] = devices.name(device)
     if device.type == "cuda":
         facts["CUDA"] = str(torch.version.cuda or torch.version.hip)
-    return facts | {"Triton": _triton_version()}
+    return facts | {"Triton": triton_version()}
 
 
-def _triton_version() -> str:
+@functools.cache
+def triton_version() -> str:
     vendors = (f"{old}triton-{kind}" for kind in ("rocm", "xpu") for old in ("", "pytorch-"))
     for name in ("triton", "triton-windows", *vendors):
         try:

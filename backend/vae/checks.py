@@ -3,6 +3,7 @@
 Both are asked of seeded noise. A flat image would not do, since its norms magnify rounding.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -28,6 +29,7 @@ _CHECKED_SIDE = 6  # latent pixels
 _SEEDS = 6  # for a second look, since magnified rounding varies much from probe to probe
 # Up to 64, launches can take longer than the work. Larger images behave like the largest.
 _TIMED_SIDES = {"cuda": (16, 32, 64, 96, 128), "cpu": (8,)}
+_MOST_ROUNDS = 3  # of a race. The first is for cuDNN's plans, and a win ends it
 _SLOWER = 1.1  # a tie goes to the path that needs less memory
 _ALLOWANCE = 2.0  # times eager's own error
 # What mixes weights with features and wants them of one type. None writes to an argument, so
@@ -56,8 +58,12 @@ class Checks:
         sides = _TIMED_SIDES[self.like.device.type]
         return max((side for side in sides if side**2 <= area), default=sides[0])
 
+    @property
+    def probe(self) -> Tensor:
+        return self._noise(_CHECKED_SIDE)
+
     def require_same_result(self, recorder: Recorder) -> None:
-        probe = self._noise(_CHECKED_SIDE)
+        probe = self.probe
         eager, ours = (recorder.call(path, probe) for path in (self.eager, self.fast))
         try:
             known = compare.compare(ours, eager)
@@ -70,22 +76,31 @@ class Checks:
         if not known:
             raise Unsupported(f"it overflows in {probe.dtype}, so its kernels cannot be checked")
 
-    def require_faster(self, store: Store, structure_key: str) -> None:
-        """Only our wins are stored. A loss may be due to a busy machine, and must not last."""
-        about = f"{structure_key[:16]}, {self.kind}, side {self.side}"
-        question = {**environment.machine(self.like.device), "vae": about}
+    def needs_race(self, store: Store, structure_key: str) -> bool:
         # The workers of a batch do not race: one that lost would give other bits than the rest.
-        if SAME_BITS in os.environ or store.choice(question) == "kernels":
-            return
-        probe = self._noise(self.side)
-        ours, eager = (
-            min(_seconds(path, probe) for _ in range(3)) for path in (self.fast, self.eager)
-        )
-        if ours > _SLOWER * eager:
-            times = f"{eager * 1e3:.0f} ms against {ours * 1e3:.0f}"
-            raise Unsupported(f"it is faster as it is ({times})")
-        with suppress(OSError):
-            store.save_choice(question, "kernels", {"kernels": ours * 1e6, "eager": eager * 1e6})
+        return SAME_BITS not in os.environ and not store.choice(self._question(structure_key))
+
+    def require_faster(self, store: Store, structure_key: str, most: float = math.inf) -> None:
+        """Only our wins are stored. A loss may be due to a busy machine, and must not last.
+
+        The probe has at most `most` elements, unless it is the smallest.
+        """
+        sides = _TIMED_SIDES[self.like.device.type]
+        fitting = (s for s in sides if s <= self.side and math.prod(self._shape(s)) <= most)
+        probe, ours, eager = self._noise(max(fitting, default=sides[0])), math.inf, math.inf
+        for rounds in range(_MOST_ROUNDS):
+            ours = min(ours, _seconds(self.fast, probe))
+            eager = min(eager, _seconds(self.eager, probe))
+            if rounds and ours <= _SLOWER * eager:
+                with suppress(OSError):
+                    times = {"kernels": ours * 1e6, "eager": eager * 1e6}
+                    store.save_choice(self._question(structure_key), "kernels", times)
+                return
+        raise Unsupported(f"it is faster as it is ({eager * 1e3:.0f} ms against {ours * 1e3:.0f})")
+
+    def _question(self, structure_key: str) -> dict[str, str]:
+        about = f"{structure_key[:16]}, {self.kind}, side {self.side}"
+        return {**environment.machine(self.like.device), "vae": about}
 
     @property
     def _has_frames(self) -> bool:
@@ -95,12 +110,14 @@ class Checks:
     def _unit(self) -> int:
         return 1 if self.decodes else self.network.factor
 
-    def _noise(self, side: int, seed: int = 0) -> Tensor:
+    def _shape(self, side: int) -> list[int]:
         # Enough frames for each to depend on those before it.
         count = (3 if self.decodes else 9) if self._has_frames else 1
-        sizes = [count] * self.network.video + [side * self._unit] * 2
+        return [1, self.network.channels, *[count] * self.network.video, *[side * self._unit] * 2]
+
+    def _noise(self, side: int, seed: int = 0) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
-        noise = torch.randn(1, self.network.channels, *sizes, generator=generator, device="cpu")
+        noise = torch.randn(self._shape(side), generator=generator, device="cpu")
         return (noise if self.decodes else noise.tanh()).to(self.like.device, self.like.dtype)
 
 

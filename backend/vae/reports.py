@@ -1,9 +1,11 @@
 """Says in the status how a VAE ran."""
 
+import logging
+
 import torch
 from torch import nn
 
-from ..base.status import ModelReport, Replay, State
+from ..base.status import IN_BACKGROUND, ModelReport, Replay, State
 from ..runtime.engine import Engine
 
 
@@ -25,4 +27,5 @@ def note_fast(report: ModelReport, stages: int, strips: int) -> None:
 def note_eager(engine: Engine, report: ModelReport, reason: str) -> None:
     report.state, report.compiled_blocks, report.detail = State.UNCOMPILED, 0, reason
     report.uncompiled = {reason: report.blocks}
-    engine.status.say_once(f"the VAE ({report.name}) runs as it is: {reason}.")
+    level = logging.INFO if reason == IN_BACKGROUND else logging.WARNING
+    engine.status.say_once(f"the VAE ({report.name}) runs as it is: {reason}.", level)

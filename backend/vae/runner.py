@@ -1,14 +1,25 @@
 """Stands in for one half of an autoencoder, if that is safe, right and faster."""
 
+import math
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..base.errors import OutOfRoom, Unsupported, drop_frames, recovering_from_memory, summary
+from ..base.errors import (
+    NoCode,
+    OutOfRoom,
+    Unsupported,
+    drop_frames,
+    recovering_from_memory,
+    summary,
+)
+from ..base.options import Options
 from ..base.override import Override
 from ..guards.provenance import Verdict
 from ..guards.reach import Purpose
@@ -17,8 +28,10 @@ from ..host import Host
 from ..kernels import Kernels
 from ..model.classes import Classes
 from ..model.structure import Structure
+from ..ops.own_kernels import RunKernels
 from ..runtime.engine import Engine
 from ..runtime.fallback import rules_everything_out
+from ..torchutil import devices
 from .checks import Checks, Forward
 from .network import Network, Outcome
 from .weights import borrowed
@@ -27,6 +40,8 @@ _ATTEMPTS = 4  # each in half the room of the one before
 _WASTE = 1.25  # what an allocator reserves for each byte in use
 _WORKSPACE = 2**27  # bytes, for cuDNN and cuBLAS
 _EAGERS_MEMORY = 2  # times ours, about
+# Seconds that our way may take on a probe, where nothing waits. A race takes ten times as long.
+_PROBE_TIME = 0.02
 
 
 class _Described(NamedTuple):
@@ -44,11 +59,19 @@ class _Described(NamedTuple):
         return self.network.peak_elements(shape) * dtype.itemsize * _WASTE + self.overhead(dtype)
 
 
-class VaeRunner:
-    """It keeps no tensor between calls. Its `Unsupported` means: run the whole job without it.
+@dataclass
+class VaeJob:
+    """One decode or encode, which a host may make in many calls."""
 
-    Triton builds the kernels in its first call on a machine, and not in the background.
-    """
+    host: Host
+    kernels: RunKernels
+    measure: bool  # whether eager is to run if it is faster
+    waits: bool  # for builds and timings
+    has_checked: bool = False
+
+
+class VaeRunner:
+    """It keeps no tensor between calls. Its `Unsupported` means: run the whole job without it."""
 
     def __init__(
         self, engine: Engine, model: nn.Module, describe: Callable[[], Network], *, decodes: bool
@@ -58,6 +81,12 @@ class VaeRunner:
         self._engine, self._describe, self._decodes = engine, describe, decodes
         self._described: _Described | None = None
         self._verdicts: dict[Hashable, Verdict] = {}
+        self._paces: dict[Hashable, float] = {}  # our least seconds for an element of the input
+
+    def begin(self, host: Host, options: Options, *, measure: bool = True) -> VaeJob:
+        orders = self._engine.kernel_builds.for_run(host, options)
+        kernels = self._engine.kernels.for_run(host.device, options, orders)
+        return VaeJob(host, kernels, measure, waits=orders is None)
 
     def network(self, host: Host) -> Network:
         return self._current(host).network
@@ -67,16 +96,15 @@ class VaeRunner:
         return self._current(host).bytes_needed(shape, dtype)
 
     @contextmanager
-    def active(self, host: Host, *, measure: bool = True) -> Iterator[None]:
+    def active(self, job: VaeJob) -> Iterator[None]:
         """The model's own `decode` or `encode` is the fast one meanwhile."""
-        half = self._current(host)
-        handler = partial(self._call, host, half, measure)
-        with Override(half.network.part, half.network.method, handler):
+        half = self._current(job.host)
+        with Override(half.network.part, half.network.method, partial(self._call, job, half)):
             yield
 
-    def call(self, host: Host, eager: Forward, args: Any, kwargs: Any) -> Tensor:
+    def call(self, job: VaeJob, eager: Forward, args: Any, kwargs: Any) -> Tensor:
         """`eager(*args, **kwargs)`, which is the method that the network stands in for."""
-        return self._call(host, self._current(host), True, eager, args, kwargs)
+        return self._call(job, self._current(job.host), eager, args, kwargs)
 
     def _current(self, host: Host) -> _Described:
         if reason := rules_everything_out(host.device):
@@ -98,40 +126,61 @@ class VaeRunner:
         return known
 
     def _call(
-        self, host: Host, half: _Described, measure: bool, eager: Forward, args: Any, kwargs: Any
+        self, job: VaeJob, half: _Described, eager: Forward, args: Any, kwargs: Any
     ) -> Tensor:
         network, x = half.network, args[0] if len(args) == 1 and not kwargs else None
         usual = type(x) is Tensor and x.ndim == 4 + network.video and x.shape[1] == network.channels
         if not (isinstance(x, Tensor) and usual and x.numel()):
             raise Unsupported("its input is not of the usual kind")
-        kernels = self._engine.kernels.load(host.device)
-        free = min(host.memory.free(), 2**60)
-        room = free - half.overhead(x.dtype)
-        run = partial(self._run, host, half, kernels, room)
+        free = min(job.host.memory.free(), 2**60)
+        run_on = partial(self._run, job.host, half, free - half.overhead(x.dtype))
+        run = partial(run_on, job.kernels.own)
         checks = Checks(network, self._decodes, x, lambda given: run(given).result, eager)
-        key, require = half.structure.key, partial(self._require, host, half)
-        kind = key, x.device, checks.kind
-        require(kind, checks.require_same_result)
+        kind = half.structure.key, x.device, checks.kind
+        job.kernels.require(self.model, kind, lambda kernels: run_on(kernels, checks.probe))
+        self._require(job, half, kind, checks.require_same_result)
         # If eager has no room, the question of speed does not arise.
-        if measure and _EAGERS_MEMORY * half.bytes_needed(x.shape, x.dtype) < free:
-            require((kind, checks.side), lambda _: checks.require_faster(self._engine.store, key))
+        has_room = _EAGERS_MEMORY * half.bytes_needed(x.shape, x.dtype) < free
+        is_open = job.measure and has_room and not self._is_faster(job, half, kind, checks)
+        started = time.perf_counter()
         result, strips = run(x)
+        if is_open:
+            devices.synchronize(x.device)
+            pace = (time.perf_counter() - started) / x.numel()
+            self._paces[kind] = min(pace, self._paces.get(kind, math.inf))
         self.latest = len(network.stages), strips
         counts = {"vae_calls": 1, "vae_strips": strips, "kernel_calls": len(network.stages)}
         self._engine.status.count(counts)
         return result
 
+    def _is_faster(self, job: VaeJob, half: _Described, kind: Hashable, checks: Checks) -> bool:
+        """False if the race is put off. Raises `Unsupported` if eager has won it.
+
+        A job that does not wait makes one check at most. An earlier one shows what probe is small.
+        """
+        store, key, question = self._engine.store, half.structure.key, (kind, checks.side)
+        if question not in self._verdicts and not checks.needs_race(store, key):
+            return True
+        most = math.inf
+        if not job.waits and question not in self._verdicts:
+            if job.has_checked or kind not in self._paces:
+                return False
+            most = _PROBE_TIME / self._paces[kind]
+        self._require(job, half, question, lambda _: checks.require_faster(store, key, most))
+        return True
+
     def _require(
-        self, host: Host, half: _Described, question: Hashable, check: Callable[[Recorder], None]
+        self, job: VaeJob, half: _Described, question: Hashable, check: Callable[[Recorder], None]
     ) -> None:
         """A check is made once, and again if a function that it recorded has been replaced."""
         verdict = self._verdicts.get(question)
         if verdict is None or verdict.provenance.changed_state():
-            recorder, problem = Recorder(host, half.structure.packages, Purpose.REWRITE), None
+            job.has_checked = True
+            recorder, problem = Recorder(job.host, half.structure.packages, Purpose.REWRITE), None
             try:
                 with _failing_softly():
                     check(recorder)
-            except OutOfRoom:  # which says nothing about the next time
+            except (OutOfRoom, NoCode):  # which say nothing about the next time
                 raise
             except Unsupported as error:
                 problem = str(error)
@@ -140,7 +189,7 @@ class VaeRunner:
             raise Unsupported(verdict.problem)
 
     def _run(
-        self, host: Host, half: _Described, kernels: Kernels, free: float, x: Tensor
+        self, host: Host, half: _Described, free: float, kernels: Kernels, x: Tensor
     ) -> Outcome:
         network, room = half.network, max(int(free / _WASTE / x.element_size()), 1)
         for _ in range(_ATTEMPTS):

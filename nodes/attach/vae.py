@@ -151,13 +151,12 @@ class _ModelProxy:
 
     def __init__(self, vae: FastVAE, method: str, progress: Progress) -> None:
         settings, self._original = vae.warmstart, vae
-        if not settings.options.uses("kernels"):
-            raise Unsupported("WARMSTART_DISABLE turns kernels off")
         if vae_families.family_name(vae.first_stage_model) is None:
             raise Unsupported("another node gave it another model")
-        self._decodes, self._measure = method.startswith("decode"), settings.measure
+        self._decodes = method.startswith("decode")
         self.speedup = settings.speedup(vae.first_stage_model, self._decodes)
         self._host = VaeHost(vae.patcher, vae.vae_dtype, progress)
+        self._job = self.speedup.begin(self._host, settings.options, measure=settings.measure)
         self._network = self.speedup.network(self._host)
         #: ComfyUI then hands `decode` the tensor that the image belongs in.
         self.comfy_has_chunked_io = self._scales = method == "decode"
@@ -201,7 +200,7 @@ class _ModelProxy:
 
     def _run(self, method: str, x: Tensor, **options: Any) -> Any:
         vae_families.require_own_functions()
-        with self.speedup.active(self._host, measure=self._measure):
+        with self.speedup.active(self._job):
             return getattr(self._original.first_stage_model, method)(x, **options)
 
     def _upload(self, pixels: Tensor) -> Tensor:

@@ -6,32 +6,11 @@ run Triton's interpreter where there is no GPU.
 
 import json
 import sys
+from operator import methodcaller
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 import support
-
-
-class Driver:
-    def __init__(self, capability):
-        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-        self.get_current_device = self.get_current_stream = lambda *_: 0
-
-
-class Compiling:
-    """Takes the launcher's place."""
-
-    def __init__(self):
-        self.compiled = []
-
-    def is_new(self, *_):
-        return False
-
-    def __call__(self, kernel, grid, *args, warps=4, stages=3, **constants):
-        made = kernel.warmup(*args, grid=grid, num_warps=warps, num_stages=stages, **constants)
-        self.compiled.append(made)
 
 
 def calls(capability, dtype):
@@ -45,6 +24,7 @@ def calls(capability, dtype):
 
     x, vector, scale = zeros(2, 64, 1280), zeros(1280), zeros(dtype=torch.float32)
     yield "group_norm", (x, 32, vector, vector, 1e-5)
+    yield "group_norm", (zeros(1, 2048, 1280), 32, vector, vector, 1e-5)
     yield "gather_moments", (x,)
     yield "add_with_moments", (x, x, vector)
     yield "residual_add", (x, x, vector)
@@ -76,12 +56,13 @@ def calls(capability, dtype):
 def main(capability):
     support.load_plugin()
     from warmstart import kernels
+    from warmstart.kernels.binaries import Target
+    from warmstart.kernels.library import Library
 
-    triton.runtime.driver.set_active(Driver(capability))
-    needed = {}
+    library, needed = Library(Target("cuda", capability, 32), None), {}
     for name, arguments in calls(capability, torch.bfloat16):
-        getattr(kernels.launched_by(launcher := Compiling()), name)(*arguments)
-        needed.setdefault(name, []).extend(made.metadata.shared for made in launcher.compiled)
+        forms = kernels.forms_for(methodcaller(name, *arguments))
+        needed.setdefault(name, []).extend(library.binary(form).shared for form in forms)
     print(json.dumps(needed))
 
 

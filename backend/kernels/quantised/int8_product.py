@@ -1,11 +1,13 @@
 """The product of two int8 matrices, with their scales and the bias applied before it is written."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..driver import Tiled
 from ..launch import Launcher, ceil_div
 from .rounding import Tiling
 
@@ -75,16 +77,16 @@ def int8_product(
 ) -> Tensor:
     (rows, depth), width = x.shape, len(weight)
     out = x.new_empty(rows, width, dtype=dtype)
-    matrices = [x, weight.contiguous(), out]
+    matrices: list[Any] = [x.contiguous(), weight.contiguous(), out]
     # A tensor copy engine needs every row to begin at a multiple of 16 bytes.
     aligned = all(m.data_ptr() % 16 == m.shape[1] * m.itemsize % 16 == 0 for m in matrices)
     if copy_engine := tiling.copy_engine and aligned:
         tiles = (
-            [tiling.rows, tiling.depth],
-            [tiling.columns, tiling.depth],
-            [tiling.rows, tiling.columns],
+            (tiling.rows, tiling.depth),
+            (tiling.columns, tiling.depth),
+            (tiling.rows, tiling.columns),
         )
-        matrices = list(map(TensorDescriptor.from_tensor, matrices, tiles))
+        matrices = list(map(Tiled, matrices, tiles))
     programs = ceil_div(rows, tiling.rows) * ceil_div(width, tiling.columns)
     launch(
         _int8_product, (programs, 1, 1), x_scales,

@@ -14,7 +14,6 @@ from .gguf_blocks import BlockType
 #: Rows in a turn, turns, warps and stages.
 _PLAIN, _PATCHED = (16, 1, 4, 1), (16, 16, 4, 2)
 _KEPT_BYTES = 128  # of each column of a LoRA
-_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
 @triton.jit
@@ -103,12 +102,14 @@ def _unpack(
     pitch: tl.tensor,
     rank: tl.tensor,
     KIND: tl.constexpr,
-    WORK: tl.constexpr,
+    WORK_NAME: tl.constexpr,
     ROWS: tl.constexpr,
     TURNS: tl.constexpr,
     RANK: tl.constexpr,  # so many rows of `down` are kept for all turns; 0 without a LoRA
     DEEPER: tl.constexpr,  # the LoRA has more
 ) -> None:
+    HALF: tl.constexpr = tl.float16 if WORK_NAME == "torch.float16" else tl.bfloat16
+    WORK: tl.constexpr = tl.float32 if WORK_NAME == "torch.float32" else HALF
     span = tl.program_id(0)
     column = span * 256 + tl.arange(0, 256)[None, :]
     if RANK:
@@ -149,6 +150,7 @@ def unpack(
     launch(
         _unpack, (ceil_div(width, 256), ceil_div(len(out), rows * turns), 1), pairs, *factors, out,
         len(out), width, pairs.shape[1], rank, warps=warps, stages=stages,
-        KIND=kind.name, WORK=_TYPES[work], ROWS=rows, TURNS=turns, RANK=kept, DEEPER=rank > kept,
+        KIND=kind.name, WORK_NAME=str(work), ROWS=rows, TURNS=turns, RANK=kept,
+        DEEPER=rank > kept,
     )  # fmt: skip
     return out

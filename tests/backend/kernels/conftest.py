@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from support import launchers
+
 
 @pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
@@ -16,9 +18,7 @@ def device(request):
 
 @pytest.fixture
 def launcher(device):
-    from warmstart.kernels.launch import Launcher
-
-    return Launcher()
+    return launchers.interpreted if device == "cpu" else launchers.on_gpu()
 
 
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=str)

@@ -3,12 +3,12 @@ import torch
 import torch.nn.functional as F
 
 from support.comfyui.workflows import error
+from support.launchers import on_gpu
 from warmstart.kernels import reference
 
 pytest.importorskip("triton")
 from warmstart.kernels import group_norm as module
 from warmstart.kernels.group_norm import add_with_moments, gather_moments, group_norm
-from warmstart.kernels.launch import Launcher
 
 ROUNDING = {torch.float32: 2e-6, torch.float16: 4e-4, torch.bfloat16: 4e-3}
 
@@ -36,7 +36,6 @@ def test_reference_is_torchs_group_norm_of_the_shifted_input():
 @pytest.fixture(params=["one launch", "three launches"])
 def either_way(request, monkeypatch):
     monkeypatch.setattr(module, "_SMALL_ROWS", 0 if request.param == "three launches" else 4096)
-    monkeypatch.setattr(Launcher, "is_new", lambda *_: False)
 
 
 @pytest.mark.usefixtures("either_way")
@@ -91,9 +90,9 @@ def test_more_than_two_to_the_31_elements():
     tile, weight, bias, shift, _ = inputs(1, 1000, 128, torch.bfloat16, "cuda")
     x = tile.repeat(1, 17000, 1)
     assert x.numel() > 2**31
-    total, moments = add_with_moments(Launcher(), x, x, shift.float())
+    total, moments = add_with_moments(on_gpu(), x, x, shift.float())
     for given in (moments, None):
-        result = group_norm(Launcher(), total, 32, weight, bias, 1e-5, moments=given)
+        result = group_norm(on_gpu(), total, 32, weight, bias, 1e-5, moments=given)
         expected = exact(total[:, :1000], 32, weight, bias)
         assert error(result[:, -1000:], expected) < ROUNDING[torch.bfloat16]
 
@@ -109,17 +108,18 @@ def test_flat_input_gives_the_bias(device, launcher):
 @pytest.mark.parametrize("shape", [(2, 128 * 128, 320), (2, 125 * 125, 960), (16, 64, 2560)])
 def test_unet_sizes_on_the_gpu(shape):
     x, weight, bias, *_ = inputs(*shape, torch.float16, "cuda")
-    result = group_norm(Launcher(), x, 32, weight, bias, 1e-5, silu=True)
+    result = group_norm(on_gpu(), x, 32, weight, bias, 1e-5, silu=True)
     assert error(result, exact(x, 32, weight, bias, silu=True)) < ROUNDING[torch.float16]
 
 
 @pytest.mark.gpu
 def test_new_size_compiles_no_kernel(tmp_path):
-    launcher = Launcher(tmp_path)
+    launcher = on_gpu(tmp_path)
     binaries = []
     for samples, rows in [(2, 4096), (1, 1), (3, 777), (1, 16)]:
         x, weight, bias, *_ = inputs(samples, rows, 224, torch.float16, "cuda")
         result = group_norm(launcher, x, 1, weight, bias, 1e-5)
         assert error(result, exact(x, 1, weight, bias)) < ROUNDING[torch.float16]
-        binaries.append(set(tmp_path.rglob("*.cubin")))
-    assert binaries[0] and all(later == binaries[0] for later in binaries)
+        binaries.append(set(tmp_path.rglob("*.bin")))
+    # The first two need the forms for a large map and for a small one.
+    assert binaries[0] and all(later == binaries[1] for later in binaries[2:])

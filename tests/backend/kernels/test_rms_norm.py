@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from support.comfyui.workflows import error
+from support.launchers import on_gpu
 from warmstart.kernels import reference
 
 pytest.importorskip("triton")
@@ -45,9 +46,8 @@ def test_zeros_stay_zeros_and_large_values_do_not_overflow(device, launcher):
 
 @pytest.mark.gpu
 def test_more_than_two_to_the_31_elements():
-    from warmstart.kernels.launch import Launcher
 
     tile, weight, shift = inputs(1000, 96, torch.bfloat16, "cuda")
-    result = rms_norm(Launcher(), tile.repeat(22400, 1), weight, shift)
+    result = rms_norm(on_gpu(), tile.repeat(22400, 1), weight, shift)
     assert result.numel() > 2**31
     assert error(result[-1000:], reference.rms_norm(tile.double(), weight, shift)) < 4e-3

@@ -8,8 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from support.comfyui.workflows import error
 from support.toys import operator_context
-from warmstart.ops import attention, tuning
-from warmstart.store.store import Store
+from warmstart.ops import attention, attention_trial, tuning
 from warmstart.torchutil import attention_kernels
 from warmstart.torchutil.devices import stall
 
@@ -120,13 +119,13 @@ def test_fastest_kernel_is_measured_once_ever(tmp_path, monkeypatch):
 
     first = attend(operator_context(tmp_path), 2048)
     monkeypatch.delattr(tuning, "_microseconds")
-    monkeypatch.setattr(attention, "_build_both_kernels", lambda *_: 1 / 0)
+    monkeypatch.delattr(attention_trial, "_build_all_kernels")
     assert len(first) == 1
     assert attend(operator_context(tmp_path), 3001) == first
 
 
 @pytest.mark.gpu
-def test_one_call_that_is_held_up_does_not_cost_a_kernel_its_place(tmp_path):
+def test_one_call_that_is_held_up_does_not_cost_a_kernel_its_place():
     q, calls = heads(8, 2048, torch.float16, "cuda", 64), itertools.count()
 
     def run(name):
@@ -134,5 +133,4 @@ def test_one_call_that_is_held_up_does_not_cost_a_kernel_its_place(tmp_path):
         return q
 
     candidates = {name: tuning.Candidate(partial(run, name)) for name in BACKENDS}
-    question = tuning.Question("attention", q.device, "any")
-    assert tuning.Tuner(Store(tmp_path)).choose(question, candidates) == "efficient"
+    assert tuning.measure(candidates).choice == "efficient"

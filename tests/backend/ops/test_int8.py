@@ -22,7 +22,8 @@ def multiply(folder, host, product=None):
     exact = int8.LINEAR(x, weight, scales, None, 256)
     step = operator_context(folder, host_int8=host(exact))
     if product is not None:
-        step.own_kernels = lambda device: kernels.load(device)._replace(int8_product=product)
+        given = step.own_kernels(x.device)
+        given.own = given.own._replace(int8_product=product)
     (result,) = int8.multiply(step, Rows(x), int8.Layers([weight], [scales], [], 256))
     return error(result, exact), step
 

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from torch.testing import assert_close
 
 from support import CHECKOUT, stores
@@ -33,16 +32,16 @@ print(ascii(step.engine.snapshot()["messages"]))
 # Builds one of our kernels for an H100, which needs no card.
 BUILD = """
 from pathlib import Path
-import triton
-from triton.backends.compiler import GPUTarget
-from warmstart.kernels.binaries import kept_in
-from warmstart.kernels.residual_add import _residual_add
-types = dict(zip(_residual_add.arg_names, [*["*fp16"] * 4, "i32", "i32", *["constexpr"] * 2]))
-source = triton.compiler.ASTSource(_residual_add, types, {"ROWS": 32, "CHANNELS": 64})
-triton.knobs.compilation.listener = lambda cache_hit, **_: print("found" if cache_hit else "built")
+import torch
+from warmstart import kernels
+from warmstart.kernels.binaries import Target
+from warmstart.kernels.library import Library
+x = torch.zeros(1, 2, 32, dtype=torch.float16)
+(form,) = kernels.forms_for(lambda given: given.residual_add(x, x, x[0, 0]))
 for folder in sys.argv[1:]:
-    with kept_in(Path(folder)):
-        assert triton.compile(source, GPUTarget("cuda", 90, 32)).kernel.startswith(b"\\x7fELF")
+    library = Library(Target("cuda", 90, 32), Path(folder))
+    print("found" if library.find(form) else "built")
+    assert library.binary(form).image.startswith(b"\\x7fELF") and library.find(form)
 """
 NOTE_PATHS = """
 import os, sys
@@ -197,12 +196,11 @@ def test_own_kernels_travel_in_a_bundle_and_survive_damage_and_a_store_that_is_s
     bundle.export(source, tmp_path / "b.zip", [stores.add(source, 0)])
     for store in (target, damaged):
         bundle.import_trusted(store, tmp_path / "b.zip", 2**30)
-    for place in (os.fsencode(CHECKOUT), os.fsencode(Path(torch.__file__).parents[1])):
-        assert any(place in data for data in stores.files(source.root).values())
-        assert not any(place in data for data in stores.files(target.root).values())
+    for store, is_told in ((source, True), (target, False)):
+        assert any(os.fsencode(CHECKOUT) in x for x in stores.files(store.root).values()) == is_told
     shutil.rmtree(source.root)
-    (binary,) = damaged.kernel_folder.glob("*.cubin")
+    (binary,) = damaged.kernel_folder.glob("*.bin")
     binary.write_bytes(binary.read_bytes()[:100])
     shut = tmp_path / "b.zip" / "kernels"
-    folders = (target.kernel_folder, *[damaged.kernel_folder] * 2, shut, shut)
-    assert build(*folders) == ["found", "built", "found", "built", "found"]
+    folders = (target.kernel_folder, *[damaged.kernel_folder] * 2, shut)
+    assert build(*folders) == ["found", "built", "found", "built"]

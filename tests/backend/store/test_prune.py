@@ -14,7 +14,7 @@ from support.toys import Session, Stack, tokens
 from warmstart.base.errors import Damaged
 from warmstart.store import manifest, prune, scratch
 from warmstart.store.prune import Condition
-from warmstart.store.store import KERNELS_BUILT, Store, find_kernel_file
+from warmstart.store.store import Store, find_kernel_file
 
 
 def ids(store):
@@ -45,19 +45,18 @@ def test_least_recently_used_go_first(tmp_path):
     assert ids(store) == [oldest, newest, spared]
 
 
-def test_kernels_count_and_go_by_last_use_with_the_note_that_they_are_built(tmp_path):
+def test_kernels_count_and_go_by_last_use(tmp_path):
     store = Store(tmp_path)
     entry = stores.add(store, 0, used=200)
     used, unused = (stores.add_kernel(store, n, 50_000, used=100 + n) for n in range(2))
-    store.save_choice({"kernels": "a"}, KERNELS_BUILT, {})
     store.save_choice({"attention": "a"}, "cudnn", {})
     total = prune.overview(store, prune.listing(store))["bytes"]
     assert total == 100_000 + prune.entries(store)[0].bytes
-    assert (prune.evict(store, total), store.choice({"kernels": "a"})) == ([], KERNELS_BUILT)
+    assert prune.evict(store, total) == []
     assert find_kernel_file(store.kernel_folder, "0.cubin").name == used
     assert [item.id for item in prune.evict(store, total - 1)] == [unused]
     assert (ids(store), [path.name for path in store.kernel_folder.iterdir()]) == ([entry], [used])
-    assert (store.choice({"kernels": "a"}), store.choice({"attention": "a"})) == (None, "cudnn")
+    assert store.choice({"attention": "a"}) == "cudnn"
 
 
 def test_inductors_files_are_held_to_a_share_of_the_limit(tmp_path, monkeypatch):

@@ -261,10 +261,10 @@ def test_the_faster_way_is_kept_and_only_a_win_is_stored(vae, engine, monkeypatc
     for side in (4, 5):
         latent = noise(1, 4, side, side)
         assert error(ours.decode(latent), vae.decode(latent)) < 1e-5
-    assert len(timed) == 6 and counters(engine)["vae_calls"] == 2 * wins
+    assert len(timed) == (4 if wins else 6) and counters(engine)["vae_calls"] == 2 * wins
     assert wins or "faster as it is (1000 ms against 2000)" in reason(engine)
     fast(vae, measure=True).decode(latent)
-    assert len(timed) == (6 if wins else 12)
+    assert len(timed) == (4 if wins else 12)
 
 
 @pytest.mark.parametrize(("rows", "in_strips"), [(100, True), (48, False)])

@@ -1,4 +1,4 @@
-"""VAE Speedup on Stability AI's trained SDXL autoennetwork, whose file SDXL_VAE names."""
+"""VAE Speedup on Stability AI's trained SDXL autoencoder, whose file SDXL_VAE names."""
 
 import os
 
@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import warmstart
+from support import launchers
 from support.comfyui.fast_vae import counters, fast
 from support.comfyui.workflows import error
 from warmstart import kernels
@@ -69,13 +70,13 @@ def test_strips_leave_no_seam(weights, photo, engine, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-def test_triton_kernels_take_the_ennetworks_huge_values(weights, photo, engine, monkeypatch):
+def test_triton_kernels_take_the_encoders_huge_values(weights, photo, engine, monkeypatch):
     pytest.importorskip("triton")
-    from warmstart.kernels.launch import Launcher
+    launched = []
 
-    launcher, launched, call = Launcher(), [], Launcher.__call__
-    monkeypatch.setattr(Launcher, "is_new", lambda *_: False)
-    monkeypatch.setattr(Launcher, "__call__", lambda *a, **k: launched.append(call(*a, **k)))
+    def launcher(*args, **constants):
+        launched.append(launchers.interpreted(*args, **constants))
+
     monkeypatch.setattr(Checks, "require_same_result", lambda *_: None)  # the interpreter is slow
     monkeypatch.setattr(kernels, "references", lambda: kernels.launched_by(launcher))
     (plain, ours), piece = pair(weights, torch.float32), photo[:, 32:64, 16:48]
@@ -88,8 +89,8 @@ def test_diffusers_encodes_fast_in_bf16(weights, photo, engine, monkeypatch):
     monkeypatch.setattr(
         Checks, "require_faster", lambda *_: None
     )  # on a CPU the plain VAE would win
-    vae = diffusers.AutoennetworkKL(
-        down_block_types=["DownEnnetworkBlock2D"] * 4, up_block_types=["UpDenetworkBlock2D"] * 4,
+    vae = diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 4, up_block_types=["UpDecoderBlock2D"] * 4,
         block_out_channels=[128, 256, 512, 512], layers_per_block=2,
     )  # fmt: skip
     vae.load_state_dict(weights)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from warmstart.compiler import inductor
+from warmstart.compiler import stored_code
 from warmstart.graphs import capture, payoff
 from warmstart.graphs.payoff import Payoff
 from warmstart.host.memory import Memory
@@ -108,7 +108,7 @@ def _capture(capturer, work, sibling):
 @contextmanager
 def simulated_graphs():
     """Meanwhile the CPU has graphs and room for them. Load compiled code inside it, not before."""
-    load = inductor.load
+    load = stored_code.load
 
     def load_recordably(code):
         artifact, scopes = load(code)
@@ -122,7 +122,7 @@ def simulated_graphs():
         patch.setattr(capture, "missing", lambda device: None)
         patch.setattr(capture.Capturer, "capture", _capture)
         patch.setattr(payoff, "judge", lambda *_: Payoff.NOW)
-        patch.setattr(inductor, "load", load_recordably)
+        patch.setattr(stored_code, "load", load_recordably)
         patch.setattr(Memory, "free", lambda memory: 2.0**36)
         yield
 

@@ -5,7 +5,7 @@ Tracing, guards, the store and the first-call check are the real ones. Only Indu
 
 import json
 
-from warmstart.compiler import inductor, serialize
+from warmstart.compiler import serialize, stored_code
 from warmstart.compiler.queue import CompileQueue
 from warmstart.runtime.engine import Engine
 
@@ -32,5 +32,5 @@ def _load(code):
 
 
 def engine(folder, monkeypatch):
-    monkeypatch.setattr(inductor, "load", _load)
+    monkeypatch.setattr(stored_code, "load", _load)
     return Engine(folder, _Queue())
