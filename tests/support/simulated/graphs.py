@@ -19,6 +19,7 @@ from warmstart.graphs.payoff import Payoff
 from warmstart.host.memory import Memory
 from warmstart.model.families import Family
 from warmstart.threads.hold import other_threads_held
+from warmstart.torchutil.writes import storage_start
 
 from .. import toys
 from ..toys import Session
@@ -37,22 +38,35 @@ def _tensors(nest):
 
 
 def _storage(tensor):
-    return tensor.untyped_storage()._cdata
+    return storage_start(tensor)
 
 
 class _Graph:
     def __init__(self):
-        self.launches = []
+        self.launches, self.memory = [], []
 
     def add(self, kernel, args, kwargs, result):
-        # Aliases keep the memory that a tensor has now, even if it is given other memory later.
         with _disable_current_modes():
-            args, kwargs, result = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
+            args, kwargs, result = tree_map_only(Tensor, self.address, (args, kwargs, result))
         given = {_storage(tensor) for tensor in _tensors((args, kwargs))}
         made = {n: t for n, t in enumerate(_tensors(result)) if _storage(t) not in given}
         context = contextvars.copy_context()  # a real kernel has been chosen by now
         context.run(_recording.set, None)
         self.launches.append((context, kernel, args, kwargs, made))
+
+    def address(self, tensor):
+        """Its memory as it is now, out of sight of torch's notes on who has written to it."""
+        self.memory.append(tensor.detach())
+        if tensor.is_meta or not tensor.numel():
+            return self.memory[-1]
+        size, make = (
+            tensor.untyped_storage().nbytes(),
+            torch._C._construct_storage_from_data_pointer,
+        )
+        storage = make(_storage(tensor), tensor.device, size)
+        return tensor.new_empty(0).set_(
+            storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
     def replay(self):
         with torch.inference_mode():
