@@ -15,6 +15,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch
 
+from ..threads import slices
+
 Decompositions = Mapping[Any, Callable[..., Any]]
 
 
@@ -43,6 +45,7 @@ class _RecordingMode(proxy_tensor.ProxyTorchDispatchMode, _ThreadsOwnMode):
         self._forms = {torch.ops.aten.sym_numel.default: sym_numel, **decompositions}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        slices.pause_point()
         if func in self._forms:
             with self:
                 result = self._forms[func](*args, **kwargs or {})

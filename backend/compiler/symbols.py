@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.source import LocalSource
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 from ..torchutil.arguments import dense_strides
@@ -83,9 +83,3 @@ def meaning(size: Any) -> int | str:
         return size
     expression = size.node.expr
     return int(expression) if expression.is_number else str(expression)
-
-
-def guards_hold(guards: str, sizes: Sequence[int]) -> bool:
-    scope = {"L": {f"t{index}": size for index, size in enumerate(sizes)}}
-    # Guards come from torch or from a store entry, which is code in any case.
-    return bool(eval(guards, dict(SYMPY_INTERP), scope))  # noqa: S307

@@ -11,9 +11,11 @@ from ..base.errors import Unsupported
 from ..base.watch import Watch
 from ..model.structure import watch_state
 from ..ops import attention, callouts
+from ..threads import slices
 from ..torchutil.arguments import Call, in_words
 from ..torchutil.values import containers_in
 from . import serialize
+from .passes import layer_calls
 from .passes.marks import marking
 from .passes.patterns import fuse
 from .symbols import Symbols, meaning
@@ -48,7 +50,8 @@ def trace(source: TraceInput) -> Trace:
         args, kwargs = call.rebuild_sealed(tensors, ints, recorder.refusals)
         state, arguments = watch_state(twin), Watch(containers_in((args, kwargs)))
         given, before = Call((args, kwargs)), [tensor._version for tensor in tensors]
-        with attention.redirected(), callouts.tracing(), host.code.tracing(), marking():
+        splitting = callouts.tracing((args, kwargs))
+        with attention.redirected(), splitting, host.code.tracing(), marking():
             result = Call(recorder.call(twin.forward, *args, **kwargs))
         mutated = [i for i, tensor in enumerate(tensors) if tensor._version != before[i]]
         if state.changed() or any(index >= first_weight for index in mutated):
@@ -75,7 +78,10 @@ def trace(source: TraceInput) -> Trace:
                 raise
             raise Unsupported("what it does depends on the values in a tensor") from None
         serialize.require_pure(graph, host.device)  # before unused nodes are removed
+        layer_calls.keep_in_order(graph)
+        slices.pause_point()
         fuse(graph, source.fusions)
+        slices.pause_point()
 
     positions: dict[str, int] = {}
     for index, size in enumerate(symbols.sizes):

@@ -1,6 +1,7 @@
 """All that a trace needs of a block's call, kept without its weights and activations."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +21,7 @@ from .prebuild import unpacked_forms
 
 
 class TraceInput:
-    """It serves one trace, which may come after the model is gone."""
+    """It serves one trace, which may come after the model is gone, or in another process."""
 
     def __init__(
         self,
@@ -34,27 +35,41 @@ class TraceInput:
         """`layouts` are those of the call's tensors, and then of the weights."""
         self.host, self.layouts = host, layouts
         self.fusions, self.unpacked = fusions, unpacked_forms(weights.given)
-        self.recorder = Recorder(host, structure.packages, Purpose.TRACE)
+        self._packages = structure.packages
+        self.refusals: list[str] = []  # its seals and its recorder write to it
         self.weight_shapes = [list(weight.shape) for weight in weights.tensors]
         self.call = call.with_tensors([torch.empty(x.shape, device="meta") for x in call.tensors])
         self.call.hidden = [hidden._replace(value=None) for hidden in call.hidden]
 
         self._weights = hollow(weights.traced)
-        numbers = {id(weight): index for index, weight in enumerate(self._weights)}
-        self._twin = structure.twin(self._weights, self.recorder.refusals)
+        self._twin = structure.twin(self._weights, self.refusals)
         widths = {c.name: getattr(m, "out_features", None) for m, c in structure.callouts.items()}
-        self._gaps: list[tuple[dict[str, Any], str, int]] = []
         for module in self._twin.modules():
-            for table in (vars(module), *modules.tables(module)):
-                self._gaps += [
-                    (table, n, numbers[id(v)]) for n, v in table.items() if id(v) in numbers
-                ]
             if isinstance(module, OpaqueLinear):  # its callout refers to the real layer
                 name = module.callout.name
                 module.callout = linear_callout(name, SimpleNamespace(out_features=widths[name]))
+
+    @cached_property
+    def recorder(self) -> Recorder:
+        """It is made by the process that traces, since it holds the state that it finds there."""
+        recorder = Recorder(self.host, self._packages, Purpose.TRACE)
+        recorder.refusals = self.refusals
+        return recorder
 
     def twin(self, tensors: Sequence[Tensor]) -> nn.Module:
         weights = rebuilt(self._weights, tensors)
         for table, name, index in self._gaps:
             table[name] = weights[index]
         return self._twin
+
+    @cached_property
+    def _gaps(self) -> list[tuple[dict[str, Any], str, int]]:
+        """Where each weight goes."""
+        numbers = {id(weight): index for index, weight in enumerate(self._weights)}
+        return [
+            (table, name, numbers[id(value)])
+            for module in self._twin.modules()
+            for table in (vars(module), *modules.tables(module))
+            for name, value in table.items()
+            if id(value) in numbers
+        ]

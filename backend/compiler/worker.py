@@ -1,18 +1,22 @@
-"""A process that compiles. It is given graphs, never weights, and ends with its parent.
+"""A process that traces and compiles. It is never given weights, and ends with its parent.
 
 `Worker` is the parent's side and `serve` the process's own. They share a pipe, and nothing
 listens for a connection. Torch is imported only once the process is tied to its parent.
 """
 
+import gc
+import importlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import connection
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import psutil
@@ -21,19 +25,20 @@ from ..base.errors import is_out_of_memory, summary
 from ..base.machine import cores
 from ..store import scratch
 
-_MOST_WORKERS = 4
+_MOST_WORKERS = 6
 _CORES_A_WORKER, _RAM_A_WORKER = 2, 3 * 2**30
+_QUIET = 0.2  # seconds; the compile of a trace is asked for sooner than that
 _CGROUP = Path("/sys/fs/cgroup")
 # It loads the very package that the parent has, which as a plugin is not on the path.
 # `multiprocessing.Process` would run the host's main script again.
 _START = """
 import sys
-_, pipe, package, entry, module, *sys.path[:] = sys.argv
+_, pipe, card, package, entry, module, *sys.path[:] = sys.argv
 import importlib.util
 spec = importlib.util.spec_from_file_location(package, entry)
 sys.modules[package] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[package])
-importlib.import_module(module).serve(int(pipe))
+importlib.import_module(module).serve(int(pipe), card)
 """
 
 
@@ -45,16 +50,19 @@ class Reply(NamedTuple):
 
 
 class Worker:
-    def __init__(self, *, low_priority: bool) -> None:
-        self.used = False
+    def __init__(self, *, low_priority: bool, card: str = "") -> None:
+        """With a `card` from `absent_gpu.describe`, it compiles for that one and can use none."""
+        self.card, self.used, self.has_vram = card, False, False
         self.reply: Reply | None = None  # to the latest task, once it has come
         self._pipe, theirs = connection.Pipe()
         package = sys.modules[__name__.partition(".")[0]]
-        arguments = theirs.fileno(), package.__name__, package.__file__, __name__, *sys.path
+        arguments = theirs.fileno(), card, package.__name__, package.__file__, __name__, *sys.path
+        # An empty value would be no variable at all on Windows.
+        hiding = {"CUDA_VISIBLE_DEVICES": "-1"} if card else {}
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-X", "utf8", "-c", _START, *map(str, arguments)],
-                env={**os.environ, **scratch.overrides()},
+                env={**os.environ, **scratch.overrides(), **hiding},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=None if os.environ.get("TORCH_LOGS") else subprocess.DEVNULL,
@@ -65,14 +73,16 @@ class Worker:
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self.process.pid, 5)
 
-    def start(self, task: dict[str, Any]) -> None:
+    def start(self, task: dict[str, Any], answered: Callable[[], None]) -> None:
         """Returns at once. A large task fills the pipe of a process that is importing, or hangs."""
         self.used, self.reply, message = True, None, json.dumps(task).encode()
+        self.has_vram |= not self.card and task.get("device") != "cpu"
 
         def call() -> None:
             with suppress(OSError, EOFError):  # the process has ended, and its status says how
                 self._pipe.send_bytes(message)
                 self.reply = self._pipe.recv()
+                answered()
 
         threading.Thread(target=call, name="warmstart-worker", daemon=True).start()
 
@@ -98,6 +108,10 @@ def most_workers() -> int:
     return max(min(_MOST_WORKERS, cores() // _CORES_A_WORKER, _free_ram() // _RAM_A_WORKER), 1)
 
 
+def has_ram_to_spare() -> bool:
+    return _free_ram() >= _RAM_A_WORKER
+
+
 def _free_ram() -> int:
     """psutil does not see a container's limit, at which the kernel kills the largest process."""
     free = int(psutil.virtual_memory().available)
@@ -108,35 +122,62 @@ def _free_ram() -> int:
     return free
 
 
-def serve(handle: int) -> None:
+def serve(handle: int, card: str) -> None:
     _end_with_parent()
-    from . import inductor
-
+    gc.disable()  # until a task is done, since collections take a fifth of its time
     pipe = getattr(connection, "PipeConnection", connection.Connection)(handle)  # Windows has both
-    winners = inductor.record_tuning()
+    tasks = _Tasks(card)
     while True:
+        tasks.get_ready(until=pipe.poll)
         task = json.loads(pipe.recv_bytes())
         try:
-            reply = _compile(task, winners)
+            reply = Reply(*tasks.run(task))
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
             reply = Reply(error=summary(cause), out_of_memory=is_out_of_memory(cause))
         pipe.send(reply)
+        if not pipe.poll(_QUIET):
+            gc.collect()
 
 
-def _compile(task: dict[str, Any], winners: dict[str, str]) -> Reply:
-    import torch
+class _Tasks:
+    """A task is a graph for Inductor, or else names under "run" the function that takes it."""
 
-    from ..torchutil import devices
-    from . import inductor, kernel_builds
+    def __init__(self, card: str) -> None:
+        from . import absent_gpu
 
-    device, kernel_folder = torch.device(task["device"]), Path(task["kernel_folder"])
-    devices.select(device)
-    kernel_builds.start_triton(device, kernel_folder)
-    if "norms" in task:
-        kernel_builds.build(device, kernel_folder, getattr(torch, task["dtype"]), task["norms"])
-        return Reply()
-    return Reply(*inductor.build(task, winners))
+        self._has_gpu = not card
+        self._winners: dict[str, str] | None = None
+        if card:
+            absent_gpu.pretend(card)
+
+    def get_ready(self, until: Callable[[], bool]) -> None:
+        for module in (".trace", ".inductor"):
+            if not until():
+                importlib.import_module(module, __package__)
+
+    def run(self, task: dict[str, Any]) -> tuple[bytes, str]:
+        import torch
+
+        from ..torchutil import devices
+        from . import kernel_builds
+
+        device = torch.device(task["device"])
+        devices.select(device)
+        if self._has_gpu and "kernel_folder" in task:
+            kernel_builds.start_triton(device, Path(task["kernel_folder"]))
+        if "norms" in task:
+            dtype = getattr(torch, task["dtype"])
+            kernel_builds.build(device, Path(task["kernel_folder"]), dtype, task["norms"])
+            return b"", ""
+        if "run" in task:
+            result: tuple[bytes, str] = resolve_name(task["run"])(task)
+            return result
+        from . import inductor
+
+        if self._winners is None:
+            self._winners = inductor.record_tuning()
+        return inductor.build(task, self._winners)
 
 
 def _end_with_parent() -> None:

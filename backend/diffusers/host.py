@@ -63,6 +63,10 @@ class DiffusersLayers(Layers):
     def __init__(self, loras: MergedLoras) -> None:
         self._loras = loras
 
+    def __getstate__(self) -> dict[str, object]:
+        """A worker is given twins, which have no adapters."""
+        return {"_loras": None}
+
     def is_bookkeeping(self, attribute: str) -> bool:
         return attribute == "processor"  # the twin's class stands for it
 

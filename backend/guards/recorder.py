@@ -209,6 +209,14 @@ class Recorder:
                 for seal in _seals_in(frame.f_locals[name], line.compared):
                     Sealed.refuse(seal)
 
+    def has_written(self) -> bool:
+        """Whether anything that the code has reached so far has been written to, by anybody."""
+        return self._reach.undo.is_needed(self._assigned)
+
+    def forget_writes(self) -> None:
+        """They were other code's, and so must not be taken back."""
+        self._reach.undo.forget()
+
 
 def _seals_in(value: Any, names: Collection[str], depth: int = 4) -> Iterator[Sealed]:
     if issubclass(type(value), Sealed):

@@ -2,34 +2,37 @@
 
 import types
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base.watch import Watch, views_of
 from ..torchutil.values import cell_value, containers_in
 from . import paths
 from .paths import MISSING
 
-#: Takes the names of the attributes that the code assigns. True if it had something to take back.
-_Restore = Callable[[Collection[str]], bool]
+
+class _Saved(NamedTuple):
+    """Both functions take the names of the attributes that the code assigns."""
+
+    path: str
+    changed: Callable[[Collection[str]], object]
+    restore: Callable[[Collection[str]], None]
 
 
 class Undo:
     """Each `save` method notes something as it is now, with the path that names it to a user."""
 
     def __init__(self) -> None:
-        self._restores: list[tuple[str, _Restore]] = []
+        self._saved: list[_Saved] = []
 
     def save_contents(self, collection: Any, path: str) -> None:
         content = list(collection.items() if isinstance(collection, dict) else collection)
         watch = Watch(views_of(collection))
 
-        def restore(_: object) -> bool:
-            if changed := watch.changed():
-                collection.clear()
-                (collection.extend if isinstance(collection, list) else collection.update)(content)
-            return changed
+        def restore(_: object) -> None:
+            collection.clear()
+            (collection.extend if isinstance(collection, list) else collection.update)(content)
 
-        self._restores.append((path, restore))
+        self._saved.append(_Saved(path, lambda _: watch.changed(), restore))
 
     def save_all(self, value: object, path: str) -> None:
         for collection in containers_in(value):
@@ -38,13 +41,14 @@ class Undo:
     def save_cells(self, function: types.FunctionType, path: str) -> None:
         saved = [(cell, cell_value(cell)) for cell in function.__closure__ or ()]
 
-        def restore(_: object) -> bool:
-            changed = [(cell, value) for cell, value in saved if cell_value(cell) is not value]
-            for cell, value in changed:
-                cell.cell_contents = value
-            return bool(changed)
+        def changed(_: object) -> list[tuple[types.CellType, object]]:
+            return [(cell, value) for cell, value in saved if cell_value(cell) is not value]
 
-        self._restores.append((path, restore))
+        def restore(assigned: object) -> None:
+            for cell, value in changed(assigned):
+                cell.cell_contents = value
+
+        self._saved.append(_Saved(path, changed, restore))
 
     def save_attributes(self, owner: object, path: str) -> None:
         """Only those that the code assigns are restored, since other threads may assign others."""
@@ -54,21 +58,32 @@ class Undo:
                 return vars(owner).get(name, MISSING)
             return getattr(owner, name, MISSING) if name in saved else MISSING
 
-        def restore(assigned: Collection[str]) -> bool:
-            changed = [name for name in assigned if own(name) is not saved.get(name, MISSING)]
+        def changed(assigned: Collection[str]) -> list[str]:
+            return [name for name in assigned if own(name) is not saved.get(name, MISSING)]
+
+        def restore(assigned: Collection[str]) -> None:
             kind: Any = type if isinstance(owner, type) else object
-            for name in changed:
+            for name in changed(assigned):
                 if saved.get(name, MISSING) is MISSING:
                     kind.__delattr__(owner, name)
                 else:
                     kind.__setattr__(owner, name, saved[name])
-            return bool(changed)
 
         saved: dict[str, object] = dict.fromkeys(paths.attribute_names(owner), MISSING)
         saved = {name: own(name) for name in saved}
-        self._restores.append((path, restore))
+        self._saved.append(_Saved(path, changed, restore))
+
+    def is_needed(self, assigned: Collection[str]) -> bool:
+        return any(item.changed(assigned) for item in self._saved)
+
+    def forget(self) -> None:
+        self._saved = []
 
     def roll_back(self, assigned: Collection[str]) -> list[str]:
         """Returns the paths of what had been written to."""
-        restores, self._restores = self._restores, []
-        return [path for path, restore in restores if restore(assigned)]
+        saved, self._saved, written = self._saved, [], []
+        for item in saved:
+            if item.changed(assigned):
+                item.restore(assigned)
+                written.append(item.path)
+        return written

@@ -23,3 +23,10 @@ class Host:
         self.device, self.compute_dtype = device, compute_dtype
         self.layers, self.code, self.weights = Layers(), Code(), WeightSource()
         self.memory, self.jobs = Memory(device), Jobs()
+
+    def worker_settings(self) -> dict[str, dict[str, object]]:
+        """What a worker sets before it imports the model's code, by "module:object" and attribute.
+
+        A setting that is missing here costs time, never a result: guards then refuse its trace.
+        """
+        return {}

@@ -14,12 +14,15 @@ class Position(NamedTuple):
 
 
 class IdleWork(Protocol):
-    """Traces and compiles that runs have put off."""
+    """Traces and compiles that runs have put off. Never call it during a job."""
 
     @property
     def pending(self) -> bool: ...
 
-    def catch_up(self, *, idle: bool) -> None: ...
+    def catch_up(self) -> bool:
+        """For a moment, while no job has been asked for. True if it could go on at once."""
+
+    def begin_job(self) -> None: ...
 
 
 class Jobs:
@@ -32,7 +35,7 @@ class Jobs:
         return Position(self._calls - 1)
 
     def run_when_idle(self, work: IdleWork) -> bool:
-        """True if the host will have it catch up between jobs. Else the run itself traces."""
+        """True if the host will have it catch up between jobs, and tell it when one begins."""
         return False
 
     def check_cancelled(self) -> None:

@@ -11,11 +11,12 @@ _GIB = 2**30
 RESERVE = 1 * _GIB  # the host's allocator starts to evict weights below about half of this
 _SLACK = 128 * 2**20  # so that what was just made is not under pressure at the next step
 _IDLE_RESERVE = 4 * _GIB  # what follows a sampler is usually a VAE decode
-_COMPILER = 1.5 * _GIB  # its CUDA context, and the tensors that it tunes kernels on
+_COMPILER = 1.5 * _GIB  # a worker that has the GPU: its context, and the tensors that it times on
+_CONTEXT = 0.75 * _GIB
 
 
 class Memory:
-    """A host answers `free`, `evictable` and `reclaim`. The other methods are our policy."""
+    """A host answers `free`, `evictable`, `evict` and `reclaim`. The rest is our policy."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -28,6 +29,9 @@ class Memory:
     def evictable(self) -> float:
         """Bytes of weights that leave VRAM by themselves when an allocation needs the room."""
         return 0.0
+
+    def evict(self, size: float) -> None:
+        """Between steps: give the driver this many of those bytes, until the next model loads."""
 
     def reclaim(self, size: float) -> None:
         """Free this many bytes of what other models left in VRAM, if there are that many."""
@@ -56,11 +60,25 @@ class Memory:
         """A worker starts only in VRAM that is free, and goes on unless a step could not fit."""
         if math.isinf(free := devices.free_bytes(self.device)):
             return 1
-        needed = 0 if idle else self.step_bytes + RESERVE
-        if not idle and self.free() + self.evictable() < needed:
+        if not idle and not self.step_fits():
             return 0
-        spare = free if idle else free - max(needed, _IDLE_RESERVE)
+        spare = free if idle else free - max(self.step_bytes + RESERVE, _IDLE_RESERVE)
         return max(running, int(spare // _COMPILER))
+
+    def step_fits(self, beside: float = 0) -> bool:
+        return self.free() + self.evictable() >= self.step_bytes + RESERVE + beside
+
+    def squeeze_in_compiler(self, tensor_bytes: float) -> bool:
+        """After a step on a full card: makes room for one worker, out of weights that can stream.
+
+        The allocator keeps what the step used, so the next one does not need that room.
+        """
+        needed = _CONTEXT + tensor_bytes
+        if self.evictable() < needed or not self.step_fits(needed):
+            return False
+        if (missing := needed + RESERVE / 2 - devices.free_bytes(self.device)) > 0:
+            self.evict(missing)
+        return devices.free_bytes(self.device) >= needed
 
     def make_room_for_compiler(self) -> None:
         """A host that fills VRAM with weights evicts for an allocation, but not for a process."""

@@ -1,5 +1,6 @@
 """Orders the compile of a block's call, and saves what comes of it."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -7,7 +8,8 @@ from typing import Any
 
 from ..base.errors import NoCode, Unsupported, is_out_of_memory, summary
 from ..base.status import Status
-from ..compiler.queue import Cancelled, CompileFailed, CompileQueue, Job
+from ..compiler import tracing
+from ..compiler.queue import Cancelled, CompileFailed, CompileQueue, Job, RemoteTrace
 from ..compiler.trace_input import TraceInput
 from ..guards.provenance import Provenance
 from ..store import prune
@@ -28,7 +30,7 @@ class Builder:
         self._compiled: Counter[Hashable] = Counter()
         self._attempts: Counter[Hashable] = Counter()  # since the last one that succeeded
         #: Kinds of call whose code or settings are different outside a run.
-        self._only_in_step: set[Hashable] = set()
+        self._only_in_run: set[Hashable] = set()
 
     def order(self, request: Request, siblings: list[Variant]) -> Variant:
         """A variant whose job is in the queue. In the background it is not even traced yet."""
@@ -43,7 +45,7 @@ class Builder:
             changed = siblings[-1].provenance.changed_state()
             request.cause = changed or "the code so far is not valid for these sizes"
             if changed and siblings[-1].stage is not Stage.READY:
-                self._only_in_step.add(kind)
+                self._only_in_run.add(kind)
         run.traces[kind] += 1
         self._attempts[kind] += 1
 
@@ -54,24 +56,42 @@ class Builder:
         except Exception as error:  # its attributes can be any Python at all
             variant.fail(f"tracing failed ({summary(error)})")
             return variant
-        manifest = {**request.description(), "environment": request.environment()}
+        manifest = request.description() | {"settings": request.structure.settings}
+        manifest["environment"] = request.environment()
         if request.host.family:
             manifest["family"] = request.host.family
 
+        def is_current() -> bool:
+            return not (job.cancelled or classes.changed() or precision.flags() != flags)
+
         def prepare() -> dict[str, Any]:
-            if classes.changed() or precision.flags() != flags:
-                self._only_in_step.add(kind)
-                raise CompileFailed("its code or settings changed after the run", retryable=True)
-            return self._trace(source, variant, manifest)
+            try:
+                return self._task(variant, manifest, *self._trace(source, variant, is_current))
+            except tracing.Outdated:
+                if job.cancelled:
+                    raise Cancelled from None
+                self._only_in_run.add(kind)
+                variant.provenance = Provenance({}, {})
+                cause = "its code or settings changed after the run"
+                raise CompileFailed(cause, retryable=True) from None
+
+        def accept(answer: bytes) -> dict[str, Any]:
+            traced, provenance = tracing.accepted(answer, manifest["environment"])
+            self._status.count({"traces": 1})
+            return self._task(variant, manifest, traced, provenance)
 
         note = partial(self._status.note_compile, request.label, request.cause, model=run.model)
         finish = partial(self._finish, variant, request.key(), kind, note)
-        job = variant.job = Job(request.host, prepare, finish)
+        job = variant.job = Job(request.host, prepare, finish, vram=0)
         job.retry_after_crash = self._attempts[kind] < _MAX_CRASHES
+        job.only_in_run = kind in self._only_in_run
+        if run.options.background and not job.only_in_run:
+            try:
+                job.remote = RemoteTrace(tracing.task_for_worker(source), accept)
+            except Exception as error:  # the block is then traced here
+                logging.debug("Warmstart: no worker can trace %s (%s).", request.label, error)
         job.result.add_done_callback(partial(self._tell, job, request.label))
         self._queue.submit(job)
-        if run.options.background and kind in self._only_in_step:
-            self._queue.prepare(job)
         return variant
 
     def _tell(self, job: Job, label: str, _: object) -> None:
@@ -80,34 +100,35 @@ class Builder:
             self._status.say_once(f"{label} has no compiled code: {job.failure}.")
 
     def _trace(
-        self, source: TraceInput, variant: Variant, manifest: dict[str, Any]
-    ) -> dict[str, Any]:
-        from ..compiler.trace import trace
-
-        self._status.count({"traces": 1})
-        recorder, reason = source.recorder, None
+        self, source: TraceInput, variant: Variant, is_current: Callable[[], bool]
+    ) -> tuple[tracing.Traced, Provenance]:
         try:
-            traced = trace(source)
+            traced = tracing.trace_here(source, is_current)
         except Exception as error:
-            reason = next(iter(recorder.refusals), summary(error))
-            if not recorder.refusals and not isinstance(error, Unsupported):
+            reason = next(iter(source.refusals), summary(error))
+            if not source.refusals and not isinstance(error, Unsupported):
                 # It may be the input's fault, as with another model's text encoder.
                 reason, variant.failed_for = f"tracing failed ({reason})", source.call.sizes()
             variant.retry = is_out_of_memory(error)
-        provenance = variant.provenance = recorder.provenance()
+        else:
+            reason = None
+        self._status.count({"traces": 1})
+        provenance = variant.provenance = source.recorder.provenance()
         if reason is not None:
             raise Unsupported(reason)
-        variant.manifest = manifest | {
-            "sources": provenance.sources,
-            "globals": provenance.reads,
-            "attributes": sorted(provenance.names),
+        return traced, provenance
+
+    def _task(
+        self, variant: Variant, manifest: dict[str, Any], traced: tracing.Traced,
+        provenance: Provenance,
+    ) -> dict[str, Any]:  # fmt: skip
+        variant.provenance = provenance
+        variant.manifest = manifest | provenance.fields() | {
             "digests": True,
-            "guards": {"trace": traced.guards, "compiler": "True"},
-            "size_arguments": traced.size_arguments,
-            "mutated": traced.mutated,
-            "output": traced.output,
-        }
-        return traced.task | {"kernel_folder": str(self._store.kernel_folder)}
+            "guards": {"trace": traced["guards"], "compiler": "True"},
+            **{name: traced[name] for name in ("size_arguments", "mutated", "output")},
+        }  # fmt: skip
+        return {**traced["task"], "kernel_folder": str(self._store.kernel_folder)}
 
     def _finish(
         self, variant: Variant, key: str, kind: Hashable, note: Callable[[float], None],

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..compiler.queue import CompileFailed, Job
+from ..compiler.size_guards import guards_hold
 from ..guards.provenance import Provenance
 from ..store.store import Entry
 from ..torchutil.arguments import fill
@@ -55,8 +56,6 @@ class Variant:
         if self.manifest is None:
             return self.failed_for in (None, sizes)
         if sizes not in self._covered:
-            from ..compiler.symbols import guards_hold
-
             guards = self.manifest["guards"]
             self._covered[sizes] = guards_hold(guards["trace"], sizes) and guards_hold(
                 guards["compiler"], [sizes[index] for index in self.manifest["size_arguments"]]

@@ -29,6 +29,7 @@ from ..threads.turn import Turn
 from ..torchutil import devices, environment
 from ..weights.copies import PristineWeights, WeightCopies
 
+_USUAL_JOBS = 4  # a UNet has three kinds of block, and its convolutions' kernels
 _PATIENCE = 0.02  # seconds; to give up costs only the speed of one call
 
 
@@ -102,6 +103,11 @@ class Engine:
                 self._states[model] = ModelState(report, GraphCache(self.status, capturer))
                 weakref.finalize(model, self._states[model].release).atexit = False
             return self._states[model]
+
+    def expect(self, family: str, device: torch.device) -> None:
+        """A model is about to be loaded. If it has no code yet, workers get ready meanwhile."""
+        if not any(name.startswith(f"{family},") for name in self.caches.names()):
+            self.queue.expect(device, _USUAL_JOBS)
 
     def release(self, model: nn.Module) -> None:
         """Give back the optional memory of one model. Its compiled code stays."""

@@ -5,6 +5,7 @@ One that destroys an old CUDA graph voids a capture, and in a trace any would lo
 
 import gc
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,21 +17,34 @@ class _Pauses:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a finaliser may run at any point, and begin a pause
         self._count, self._was_on = 0, False
+        self._by_thread: Counter[int] = Counter()
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        with self._lock:
-            self._count += 1
-            if self._count == 1:
-                self._was_on = gc.isenabled()
-            gc.disable()
+        self._add(1)
         try:
             yield
         finally:
-            with self._lock:
-                self._count -= 1
-                if self._was_on and not self._count:
-                    gc.enable()
+            self._add(-1)
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Meanwhile this thread's pauses do not count, since it sleeps."""
+        self._add(-(own := self._by_thread[threading.get_ident()]))
+        try:
+            yield
+        finally:
+            self._add(own)
+
+    def _add(self, pauses: int) -> None:
+        with self._lock:
+            before, self._count = self._count, self._count + pauses
+            self._by_thread[threading.get_ident()] += pauses
+            if self._count:
+                self._was_on = self._was_on if before else gc.isenabled()
+                gc.disable()
+            elif before and self._was_on:
+                gc.enable()
 
 
 paused = _Pauses()

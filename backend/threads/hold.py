@@ -35,11 +35,16 @@ _LOOK_EVERY, _MOMENT = 0.02, 0.0002
 
 @dataclass
 class _Hold:
+    spared: threading.Thread | None  # it works for the holder
     holder: int = field(default_factory=threading.get_ident)
     limit: float = field(default_factory=lambda: time.monotonic() + _LONGEST_HOLD)
     #: The threads that have stopped, and whether each is going on by single instructions.
     stopped: dict[int, bool] = field(default_factory=dict)
     over: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def free(self) -> tuple[int, ...]:
+        return self.holder, *filter(None, [self.spared and self.spared.ident])
 
 
 class _Holds:
@@ -52,10 +57,10 @@ class _Holds:
         self._slow_calls: set[tuple[CodeType, int]] = set()
 
     @contextmanager
-    def __call__(self) -> Iterator[None]:
+    def __call__(self, spared: threading.Thread | None = None) -> Iterator[None]:
         """Raises `ThreadBusy` if a thread stays in native code that may be using CUDA."""
         with self._turn, garbage.paused(), self._interrupts.enabled():
-            hold = self._current = _Hold()
+            hold = self._current = _Hold(spared)
             try:
                 self._await_all(hold)
                 yield
@@ -92,7 +97,7 @@ class _Holds:
         It does so while it may have a lock that the holder waits for.
         """
         thread = threading.get_ident()
-        while (hold := self._current) and thread != hold.holder and time.monotonic() < hold.limit:
+        while (hold := self._current) and thread not in hold.free and time.monotonic() < hold.limit:
             pause = _MOMENT if hold.stopped.get(thread) else _LOOK_EVERY
             hold.stopped[thread], place = False, _place_of(hold.holder)
             stuck = not hold.over.wait(pause) and place[:2] == _place_of(hold.holder)[:2]
@@ -104,7 +109,7 @@ class _Holds:
 
 def _innermost_frames(hold: _Hold) -> dict[int, FrameType]:
     frames = sys._current_frames()
-    for thread in (hold.holder, *hold.stopped):
+    for thread in (*hold.free, *hold.stopped):
         frames.pop(thread, None)
     return frames
 
@@ -125,6 +130,12 @@ def _may_block(frame: FrameType, code: CodeType, offset: int, module: dict[str, 
         outer.f_globals is module and waits.may_own_lock(outer.f_code, code, offset)
         for outer, _ in traceback.walk_stack(frame)
     )
+
+
+def other_threads_wait() -> bool:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return all(map(waits.is_waiting, frames.values()))
 
 
 other_threads_held = _Holds()

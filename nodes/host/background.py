@@ -1,8 +1,8 @@
 """Gives background compiles their turn while ComfyUI runs no job.
 
-A trace takes seconds, so it runs between jobs, on a thread that the start of a job waits for.
-A cache provider is ComfyUI's one hook on that start. Ours caches nothing, and is
-registered only while something compiles.
+The turns are short, and the start of a job waits for the one that is under way. A cache provider is
+ComfyUI's one hook on that start. Ours caches nothing, and is registered only while something
+compiles.
 """
 
 import logging
@@ -20,7 +20,7 @@ _LOOK_EVERY = 0.1  # seconds
 
 
 def run_between_jobs(work: IdleWork) -> bool:
-    """Call it on the thread that runs jobs. False if the caller must trace for itself."""
+    """Call it on the thread that runs jobs. False if there is no server."""
     if (queue := job_queue()) is None:
         return False
     if not any(isinstance(p, _IdleRunner) for p in cache_provider._get_cache_providers()):
@@ -45,25 +45,29 @@ class _IdleRunner(cache_provider.CacheProvider):
 
     def look(self) -> bool:
         """False once nothing is left."""
-        with self._turn:
-            if not self._queue.currently_running:
+        while not self._queue.queue and not self._queue.currently_running:
+            with self._turn:
+                if self._queue.currently_running:
+                    break
                 if not self._work.pending:
                     self.unregister()
                     return False
-                self._catch_up(idle=not self._queue.queue)
+                if not self._catch_up():
+                    break
         return True
 
     def on_prompt_start(self, prompt_id: str) -> None:
         with self._turn:
-            self._catch_up(idle=False)
+            self._work.begin_job()
 
-    def _catch_up(self, *, idle: bool) -> None:
+    def _catch_up(self) -> bool:
         try:
-            self._work.catch_up(idle=idle)
+            return self._work.catch_up()
         except mm.InterruptProcessingException:  # ComfyUI's layers look for it, even in a trace
             mm.interrupt_current_processing(bool(self._queue.currently_running))
         except Exception:
             logging.debug("Warmstart: background compiling was held up.", exc_info=True)
+        return False
 
     def should_cache(self, *_: object) -> bool:
         return False

@@ -1,5 +1,7 @@
 """Gives the engine ComfyUI's Cancel button, a node's status line and the pauses between jobs."""
 
+from typing import TYPE_CHECKING
+
 import comfy.model_management
 
 from warmstart.host.jobs import IdleWork, Jobs, Position
@@ -7,14 +9,16 @@ from warmstart.torchutil.arguments import Arguments
 
 from ..comfyui import compat
 from ..comfyui.compat import Capability, capabilities
-from ..comfyui.progress import Progress
 from .code import options_among
+
+if TYPE_CHECKING:
+    from ..comfyui.progress import Progress
 
 _ROUNDING = 1e-5  # of a sigma, on its way through a sampler
 
 
 class ComfyJobs(Jobs):
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: "Progress") -> None:
         self._progress = progress
 
     def position(self, arguments: Arguments) -> Position:

@@ -1,0 +1,87 @@
+"""Lets a worker trace and compile for a GPU that is hidden from it, and so take none of its VRAM.
+
+A CUDA context alone costs up to 600 MB, which a full card does not have. All that a compile needs
+of the card is its description. Torch asks for that in many places, so a worker that is started
+without devices answers those questions itself. Whatever really needs the card fails, and is then
+done by a worker that has it.
+"""
+
+import functools
+import json
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def describe(device: torch.device) -> str:
+    """Empty for any but NVIDIA's cards."""
+    if device.type != "cuda" or torch.version.cuda is None or not torch.cuda.is_available():
+        return ""
+    found = torch.cuda.get_device_properties(device)
+    facts = {name: getattr(found, name) for name in dir(found) if not name.startswith("_")}
+    properties = {name: value for name, value in facts.items() if type(value) in (int, str, bool)}
+    return json.dumps([device.index or 0, properties])
+
+
+def pretend(card: str) -> None:
+    """For the rest of the process. Call it before importing Dynamo, which keeps these functions."""
+    index, facts = json.loads(card)
+    properties = SimpleNamespace(**facts)
+    answers: dict[str, Any] = {
+        "is_available": True, "device_count": index + 1, "current_device": index,
+        "get_device_properties": properties, "is_bf16_supported": properties.major >= 8,
+        "mem_get_info": (properties.total_memory, properties.total_memory),
+        "memory_stats": _Zeros(), "is_current_stream_capturing": False,
+        "get_rng_state": torch.get_rng_state(), "set_rng_state": None,
+        "synchronize": None, "set_device": None,
+        "_lazy_init": None, "_exchange_device": index, "_maybe_exchange_device": index,
+    }  # fmt: skip
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, _always(answer))
+    _pretend_to_fake_tensors()
+    _pretend_to_triton(index, properties.major * 10 + properties.minor)
+    _launch_nothing()
+
+
+class _Zeros(dict[str, int]):
+    def __missing__(self, name: str) -> int:
+        return 0
+
+
+def _always(answer: Any) -> Callable[..., Any]:
+    return lambda *_, **__: answer
+
+
+def _pretend_to_fake_tensors() -> None:
+    from torch._subclasses import fake_tensor
+
+    from .make_fx import FakeMode
+
+    fake_tensor.init_gpu_context = _always(None)
+    # This is how torch itself traces for a GPU on a machine that has none.
+    fake_tensor.FakeTensorMode.avoid_device_init = FakeMode.avoid_device_init = True
+
+
+def _pretend_to_triton(index: int, capability: int) -> None:
+    from torch._inductor.runtime import triton_helpers
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    triton_helpers.set_driver_to_gpu = _always(None)
+    target = GPUTarget("cuda", capability, 32)
+    driver.set_active(
+        SimpleNamespace(get_current_target=_always(target), get_current_device=_always(index))
+    )
+
+
+def _launch_nothing() -> None:
+    from torch._inductor import config
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    config.triton.autotune_pointwise = config.joint_graph_constant_folding = False
+    PythonWrapperCodegen.generate_and_run_autotune_block = _always(None)
+    CachingAutotuner._make_launchers = _always(None)

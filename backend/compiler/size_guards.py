@@ -1,0 +1,23 @@
+"""Evaluates guards on sizes. It is apart from `symbols`, whose imports take seconds."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+class _Names(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        """Torch has a few functions of its own for guards, which are rarely in one."""
+        if name.startswith(("IsNonOverlapping", "cast_symbool")):
+            from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+            return SYMPY_INTERP[name]
+        raise KeyError(name)
+
+
+def guards_hold(guards: str, sizes: Sequence[int]) -> bool:
+    given = {f"t{index}": size for index, size in enumerate(sizes)}
+    # Guards come from torch or from a store entry, which is code in any case.
+    return bool(eval(guards, {}, _Names(L=given, math=math, torch=torch)))  # noqa: S307

@@ -1,0 +1,120 @@
+"""Gets a block traced: by a worker wherever that gives the same, and otherwise by this process.
+
+A worker's trace is trusted as far as a stored entry is. It says which sources and which state it
+read, and those must be the same here. So a patch that only this process has shows as a mismatch.
+"""
+
+import base64
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from ..base.errors import Unsupported
+from ..guards import paths
+from ..guards.provenance import Provenance
+from ..guards.recorder import Recorder
+from ..host import Host
+from ..threads import garbage, slices
+from ..torchutil import environment, precision
+from . import portable
+from .trace_input import TraceInput
+
+#: The fields of a `Trace`, whose module takes seconds to import.
+Traced = dict[str, Any]
+
+
+class Outdated(BaseException):
+    """What a paused trace has read is no longer so. A block's `except Exception` lets it pass."""
+
+
+def task_for_worker(source: TraceInput) -> dict[str, Any]:
+    """Raises if the block cannot leave this process."""
+    data = portable.dumps(source, source.host)
+    return {
+        "run": f"{__name__}:{serve.__name__}",
+        "device": str(source.host.device),
+        "flags": precision.flags(),
+        "source": base64.b64encode(data).decode(),
+    }
+
+
+def serve(task: dict[str, Any]) -> tuple[bytes, str]:
+    """In a worker. A block that is refused here is tried again at home, which has the last word."""
+    from .trace import trace
+
+    source: TraceInput = portable.loads(base64.b64decode(task["source"]))
+    precision.adopt(task["flags"])  # after the host's import, which may set some
+    host, unguarded = source.host, _noting_plumbing(source.host)
+    answer = {
+        "trace": asdict(trace(source)),
+        "provenance": source.recorder.provenance().fields(),
+        "plumbing": Provenance.as_of_now({}, unguarded, (), {}).fields(),
+        "environment": environment.of(host.device, host.code.version),
+    }
+    return json.dumps(answer).encode(), ""
+
+
+def _noting_plumbing(host: Host) -> set[str]:
+    """The paths of the functions that no guard follows. A trace at home would see one replaced."""
+    found: set[str] = set()
+    is_plumbing = host.code.is_plumbing
+
+    def noting(module: str, function: str) -> bool:
+        if answer := is_plumbing(module, function):
+            found.add(paths.join(f"{module}:", function))
+        return answer
+
+    vars(host.code)["is_plumbing"] = noting
+    return found
+
+
+def accepted(data: bytes, wanted: dict[str, str]) -> tuple[Traced, Provenance]:
+    """Given a worker's answer, and the environment that was asked for. Raises `Unsupported`."""
+    answer = json.loads(data)
+    provenance = Provenance.from_fields(answer["provenance"])
+    if difference := (
+        environment.first_difference(answer["environment"], wanted)
+        or provenance.changed_source()
+        or provenance.changed_state()
+        or Provenance.from_fields(answer["plumbing"]).changed_state()
+    ):
+        raise Unsupported(difference)
+    return answer["trace"], provenance
+
+
+def trace_here(source: TraceInput, is_current: Callable[[], bool]) -> Traced:
+    """On a thread that runs in slices, jobs go on during its pauses, and may change anything."""
+    with slices.pausing_between_imports():
+        from .trace import trace
+
+    if not is_current():
+        raise Outdated
+    guard = _Pauses(source.recorder, is_current)
+    with garbage.paused(), slices.guarded(guard):
+        try:
+            return asdict(trace(source))
+        finally:
+            if guard.is_outdated:  # the block may have swallowed it
+                raise Outdated
+
+
+class _Pauses:
+    """No job may see what a trace wrote, and no trace may go on from what a job has changed."""
+
+    def __init__(self, recorder: Recorder, is_current: Callable[[], bool]) -> None:
+        self._recorder, self._is_current = recorder, is_current
+        self.is_outdated = False
+
+    def __call__(self, wait: Callable[[], None]) -> None:
+        recorder = self._recorder
+        if not self.is_outdated:
+            if recorder.has_written():
+                raise Unsupported("the code changes a global")  # the recorder says which
+            read = recorder.provenance()
+            wait()
+            changed = recorder.has_written() or read.changed_state() is not None
+            self.is_outdated = changed or not self._is_current()
+        if self.is_outdated:
+            recorder.forget_writes()
+            raise Outdated
