@@ -4,7 +4,6 @@ A step is replayed from a CUDA graph if it has one. Otherwise the model's own fo
 unit of `blocks` standing in for each block, and ranges of those may have graphs.
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
@@ -41,8 +40,6 @@ from .held import HeldWeights
 from .plan import Plan
 from .step import BlockPolicy, Mode, RunContext, Step
 
-_LONG_RUN = 40.0  # seconds; by then a few more for tracing are not noticed
-
 
 class Run:
     """Borrows the model until `close`. It differs only inside `step`, for the calling thread."""
@@ -62,7 +59,7 @@ class Run:
         self._engine, self._model, self._family = engine, model, family
         self._host, self._options, self._policy = host, options, policy
         state = self._state = engine.state_of(model, name, family.name, host.device)
-        self.report, self._started = state.report, time.monotonic()
+        self.report = state.report
         state.begin_run()
         self._plan: Plan | None = None
         self._held: HeldWeights | None = None
@@ -100,13 +97,10 @@ class Run:
     def close(self) -> Plan | None:
         """Gives the weights back. The plan that it returns still refers to the model."""
         plan, self._plan, self._held = self._plan, None, None
-        self._engine.queue.rest()
         turn = self._engine.turn(self._host.device)
         turn.soon(self._state.graphs.end_run)
         turn.soon(partial(self._weights.end, plan))
-        background = self._engine.background
-        if background.pending and not self._host.jobs.run_when_idle(background):
-            background.catch_up(idle=True)
+        self._engine.background.after_run(self._host)
         return plan
 
     def _step_in_turn(self, forward: Forward, arguments: Arguments) -> Any:
@@ -120,15 +114,11 @@ class Run:
             try:
                 if state.depth > 1:  # the weights and the graphs are in use by the outer call
                     return forward(*arguments[0], **arguments[1])
-                if background.needs_vram and not self._weights.low_memory:
-                    background.share_vram(host)
+                background.before_step(host)
                 result = self._step_unless_waiting(forward, arguments)
             finally:
                 state.depth -= 1
-            if background.pending and not self._weights.low_memory:
-                is_long = time.monotonic() - self._started > _LONG_RUN
-                if not host.jobs.run_when_idle(background) or is_long:
-                    background.catch_up(idle=False)
+            background.after_step(host, low_memory=self._weights.low_memory)
             return result
 
     def _step_unless_waiting(self, forward: Forward, arguments: Arguments) -> Any:

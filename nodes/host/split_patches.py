@@ -39,6 +39,11 @@ class Splitter:
         self._kind, self._options, self._exchange = type(block), options, exchange
         self._extra: Options | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a trace in a worker, where all options but the switches are sealed."""
+        switches = {n: v for n, v in self._options.items() if v is None or type(v) is bool}
+        return {"_kind": self._kind, "_options": switches}
+
     def patch(self, name: str, patches: Sequence[Callable[..., Any]]) -> Hidden:
         """One stand-in for all patches of a list in `transformer_options["patches"]`."""
         form = _FORMS.get((self._kind, name))
