@@ -121,8 +121,9 @@ def test_first_use_shows_progress_can_be_cancelled_and_can_go_on_in_the_backgrou
         jobs = [server.queue(text_to_image("small_flux", [COMPILE])) for _ in range(2)]
         first = server.run(text_to_image("small_flux", [COMPILE]))
         assert all("execution_success" in server.history(job)[1] for job in jobs)
-        assert torch.equal(first.latent, plain) and first.counted["traces"] == 2
+        assert torch.equal(first.latent, plain)
         server.wait_until(lambda: server.status()["compiling"] == 0, "the compiles")
+        assert server.status()["counters"]["traces"] == 3  # with the one that was cancelled
         server.wait_until(lambda: not children(), "the compile process to end", 60)
         second = server.run(text_to_image("small_flux", [COMPILE]))
         assert (second.counted["compiled_calls"], second.counted["eager_calls"]) == (8, 0)

@@ -18,8 +18,8 @@ from support import toys
 from support.processes import is_gone, wait_until
 from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.base.status import IN_BACKGROUND
-from warmstart.compiler import worker
-from warmstart.compiler.queue import CompileQueue, Job
+from warmstart.compiler import background, worker
+from warmstart.compiler.queue import CompileQueue, Job, JobState
 from warmstart.model.families import Family, Rewrite
 from warmstart.ops.channels_last import ChannelsLast
 from warmstart.runtime.engine import Engine
@@ -35,8 +35,24 @@ class IdleHost(ToyHost):
         return True
 
 
-def run(engine, model, **settings):
-    return Session(engine, model, host=IdleHost(CPU), background=True, **settings)
+class LocalHost(IdleHost):
+    """No worker may import its blocks, so they are traced in this process."""
+
+    def __init__(self, device):
+        super().__init__(device)
+        self.code.packages = frozenset()
+
+
+def run(engine, model, host=IdleHost, **settings):
+    return Session(engine, model, host=host(CPU), background=True, **settings)
+
+
+@pytest.fixture
+def unserved(tmp_path):
+    """An engine whose queue has no thread, so that nothing is compiled."""
+    engine = Engine(tmp_path)
+    engine.queue._serve = lambda: None
+    return engine
 
 
 def assert_eager(step, x=None):
@@ -46,22 +62,33 @@ def assert_eager(step, x=None):
 
 
 def finish(engine):
-    engine.background.catch_up(idle=False)
-    wait_until(lambda: not engine.queue.pending)
+    wait_until(lambda: catch_up(engine) or not engine.background.pending)
+
+
+def catch_up(engine):
+    while engine.background.catch_up():
+        pass
+
+
+def has_worker(engine):
+    return sum(bool(job.started) for job in engine.queue.jobs)
 
 
 def stop(engine):
     engine.queue.cancel()
+    engine.queue._warm_until = 0
+    finish(engine)
     wait_until(lambda: not engine.queue.pending and not engine.queue.worker_pids)
 
 
-def test_first_run_traces_nothing_and_leaves_no_weight_or_activation_behind(engine):
+@pytest.mark.parametrize("host", [IdleHost, LocalHost])
+def test_first_run_leaves_no_weight_or_activation_behind(engine, host):
     model, x = Stack(), tokens()
     alive = [weakref.ref(thing) for thing in (model, model.blocks[0], x, *model.parameters())]
-    with run(engine, model) as step:
+    with run(engine, model, host) as step:
         assert_eager(step, x)
         assert_eager(step, tokens(3, 9))
-    assert (engine.snapshot()["counters"]["traces"], engine.snapshot()["compiling"]) == (0, 1)
+    assert engine.snapshot()["compiling"] == 1
     del model, x, step
     gc.collect()
     assert not any(reference() is not None for reference in alive)
@@ -97,15 +124,15 @@ def test_trace_that_the_host_interrupts_is_done_again(engine):
     class Interrupting(IdleHost):
         interrupts = 1
 
-        def is_adapter(self, module_name):  # it is asked from inside the block
+        def cannot_be_traced(self, module_name):  # it is asked from inside the block
             self.interrupts -= 1
             if self.interrupts == 0:
                 raise KeyboardInterrupt
             return False
 
-    with Session(engine, Stack(), host=Interrupting(CPU), background=True) as step:
-        step(tokens())
     with pytest.raises(KeyboardInterrupt):
+        with run(engine, Stack(), Interrupting) as step:
+            step(tokens())
         finish(engine)
     finish(engine)
     with run(engine, Stack()) as step:
@@ -139,21 +166,26 @@ def replaced(owner, name, value):
 
 
 @pytest.mark.parametrize(
-    ("change", "traced_in_vain"),
+    "change",
     [
-        (other_precision, 0),
-        (partial(replaced, toys.Mixing, "forward", toys.Casting.forward), 0),
-        (partial(replaced, toys, "GAIN", 2.0), 1),
+        other_precision,
+        partial(replaced, toys.Mixing, "forward", toys.Casting.forward),
+        partial(replaced, toys, "GAIN", 2.0),
     ],
 )
-def test_what_holds_only_during_a_run_is_traced_during_one(tmp_path, change, traced_in_vain):
-    engine, model, x = Engine(tmp_path), Stack(toys.Mixing), tokens()
-    for traces in (0, traced_in_vain + 1):
-        with change(), run(engine, model) as step:
+def test_what_holds_only_during_a_run_is_traced_during_one(unserved, monkeypatch, change):
+    engine, model, x = unserved, Stack(toys.Mixing), tokens()
+    for share in (0, 1e6):
+        monkeypatch.setattr(background, "_SHARE", share)
+        with change(), run(engine, model, LocalHost) as step:
             assert_eager(step, x)
-            assert engine.snapshot()["counters"]["traces"] == traces
-        engine.background.catch_up(idle=False)
-    stop(engine)
+            job = engine.queue.jobs[-1]
+            while share and job.state is JobState.UNTRACED:
+                assert not engine.background.catch_up()
+                engine.background.begin_job()
+                assert_eager(step, x)
+        catch_up(engine)
+    assert job.only_in_run and job.state is JobState.TRACED
 
 
 def test_convolution_kernels_are_built_by_a_worker_and_known_after_a_restart(engine):
@@ -179,10 +211,10 @@ def test_convolution_kernels_are_built_by_a_worker_and_known_after_a_restart(eng
 def test_worker_that_crashes_or_hangs_costs_only_the_speed(tmp_path, harm, cause, tries):
     engine, model = Engine(tmp_path, CompileQueue(time_limit=1)), Stack()
     for _ in range(tries):
-        with run(engine, model) as step:
+        with run(engine, model, LocalHost) as step:
             assert_eager(step)
-        engine.background.catch_up(idle=False)
-        wait_until(lambda: engine.queue.running_on(CPU))
+        catch_up(engine)
+        wait_until(lambda: has_worker(engine))
         (pid,) = engine.queue.worker_pids
         os.kill(pid, getattr(signal, harm))
         wait_until(lambda: not engine.queue.pending)
@@ -200,8 +232,7 @@ def test_workers_are_as_many_as_cores_and_ram_allow(tmp_path, monkeypatch, cores
     with run(engine, Stack()) as step:
         for scale in (0.1, 0.2, 0.3):
             step(tokens(), scale)
-    engine.background.catch_up(idle=False)
-    wait_until(lambda: engine.queue.running_on(CPU) == workers)
+    wait_until(lambda: has_worker(engine) == workers)
     pids = engine.queue.worker_pids
     stop(engine)
     assert len(pids) == workers and all(map(is_gone, pids))

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from support import toys
 from support.processes import wait_until
 from support.toys import Session, Stack, ToyHost, tokens
-from warmstart.compiler import queue, serialize
+from warmstart.compiler import background, queue, serialize
 from warmstart.compiler.queue import CompileQueue, Job
 from warmstart.compiler.symbols import Symbols
 from warmstart.runtime.engine import Engine
@@ -41,8 +41,9 @@ class Pausing(ToyHost):
 
 
 @pytest.fixture
-def untraced(tmp_path):
+def untraced(tmp_path, monkeypatch):
     """Leaves a job in a queue that no thread serves, so that nothing is compiled."""
+    monkeypatch.setattr(background, "_SHARE", 0)
 
     def order(host, block=toys.Block):
         engine = Engine(tmp_path)
@@ -74,7 +75,7 @@ def test_traces_never_overlap(untraced):
 
     def start_the_second():
         other.start()
-        wait_until(lambda: sys._current_frames()[other.ident].f_code.co_name == "prepare")
+        wait_until(lambda: sys._current_frames()[other.ident].f_code.co_name == "__enter__")
         other.join(0.2)
         return second_engine.snapshot()["counters"]["traces"]
 

@@ -16,7 +16,7 @@ from warmstart.compiler.queue import CompileQueue, Job
 GIB = 2**30
 
 
-@pytest.mark.parametrize(("limit", "workers"), [(None, 4), ("max", 4), (32 * GIB, 2), (GIB, 1)])
+@pytest.mark.parametrize(("limit", "workers"), [(None, 6), ("max", 6), (32 * GIB, 2), (GIB, 1)])
 def test_a_containers_limit_counts_but_its_file_cache_does_not(
     tmp_path, monkeypatch, limit, workers
 ):
@@ -34,7 +34,7 @@ def test_large_task_for_a_worker_that_never_reads_holds_up_no_cancel(monkeypatch
     monkeypatch.setattr(worker, "_START", "import time; time.sleep(600)")
     queue = CompileQueue()
     queue.submit(job := Job(ToyHost(torch.device("cpu")), None, print, task={"nodes": "x" * 2**24}))
-    wait_until(lambda: queue.running_on(job.host.device), seconds=60)
+    wait_until(lambda: job.started, seconds=60)
     (pid,) = queue.worker_pids
     queue.cancel()
     assert "cancelled" in str(job.result.exception(timeout=60)) and is_gone(pid)
