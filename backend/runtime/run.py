@@ -67,8 +67,9 @@ class Run:
         fusions = patterns.chosen(options, host.device)
         scope = RunScope(options, fusions, state.progress, engine.queue.cancels, self.report.id)
         operators = OperatorContext(
-            engine.kernels, engine.tuner, options, host.weights.int8_linear(), attention
-        )
+            engine.kernels, engine.tuner, options, host.weights.int8_linear(), attention,
+            engine.kernel_builds.for_run(host, options, state.progress.note_job),
+        )  # fmt: skip
         self._context = RunContext(
             host, scope, engine.regions, operators, state.graphs, Pacer(host.device),
             Convolutions(engine, model, host, scope).get, engine.verdicts,

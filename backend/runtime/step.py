@@ -86,8 +86,8 @@ class Step:
     @cached_property
     def settings(self) -> Hashable:
         """What decides which kernels are launched, apart from the arguments and the weights."""
-        inference = torch.is_inference_mode_enabled()
-        return self.flags, self.options, self.run.operators.attention, inference
+        operators, inference = self.run.operators, torch.is_inference_mode_enabled()
+        return self.flags, self.options, operators.attention, operators.edition, inference
 
     def finds_changed(self, guards: Provenance) -> bool:
         """Where no other code runs, they are looked at once in a step."""
