@@ -6,8 +6,11 @@ A file there is named KIND-LABEL.json, and holds what a benchmark wrote to its `
 go between `<!-- KIND -->` and `<!-- end -->` on a page. No table mixes two files or two machines.
 """
 
+import itertools
 import json
+import operator
 import re
+import statistics
 from typing import NamedTuple
 
 from matplotlib import rc_context
@@ -34,6 +37,21 @@ PEERS = {
     "stock": "TorchCompileModel", "blocks": "by block", "cuda-graphs": "whole model",
     "max-autotune": "max-autotune",
 }  # fmt: skip
+WAITS = {
+    "empty": "an empty store", "restart": "after a restart", "bundle": "an imported bundle",
+    "size_20_steps": "a new size", "size_4_steps": "a new size, 4 steps",
+    "other_size_4_steps": "another, 4 steps", "batch_of_two": "a batch of two, 4 steps",
+    "other_cfg": "CFG on or off, 4 steps", "vae": "VAE Speedup's first use",
+    "vae_batch_of_two": "its first batch of two", "full_card": "an empty store, a full card",
+}  # fmt: skip
+LAUNCHES = {
+    "sdxl": "SDXL", "sdxl_no_graphs": "without CUDA graphs",
+    "sdxl_attention_patch": "with a patch on every block", "sdxl_ip_adapter": "with IPAdapter",
+    "sd15_freeu": "SD1.5 with FreeU", "z_image": "Z-Image, 512²", "wan21": "Wan 1.3B, 5 frames",
+}  # fmt: skip
+SIDES = {"stock": "ComfyUI", "warmstart": "Warmstart"}
+#: The counters that explain a slow job.
+WORK = ("eager_calls", "traces", "cache_loads", "captures", "switches")
 CONTENDERS = {"eager": "ComfyUI", **PEERS, "warmstart": "Warmstart"}
 
 
@@ -153,6 +171,61 @@ def first_image(run):
         yield {"seconds": MODELS[model], **seconds}
 
 
+def changing_jobs(run):
+    summary, ready = run.results["summary"], [it["ready_at"] for it in run.results["compiles"]]
+    yield {
+        "seconds": f"{summary['jobs']} jobs",
+        **{title: number(summary[side]) for side, title in SIDES.items()},
+        "gain": gain(summary["stock"], summary["warmstart"]),
+        "jobs over 15% slower": str(len(summary["slower"])),
+        "compiles ready after": ", ".join(number(seconds, ".0f") for seconds in ready),
+        "largest difference": number(summary["largest_difference"], ".1%"),
+    }
+
+
+def slower_jobs(run):
+    for name in run.results["summary"]["slower"]:
+        job = run.results["jobs"][name]
+        counted = job["warmstart"].get("counted", {})
+        yield {
+            "slower job": name,
+            "what changed": ", ".join(job["changed"]) or "nothing",
+            **{title: number(job[side]["running"], ".2f") for side, title in SIDES.items()},
+            "counters": ", ".join(f"`{key}` {counted[key]}" for key in WORK if key in counted),
+        }
+
+
+def waits(run):
+    model = run.results["model"]
+    for name, title in WAITS.items():
+        row = run.results["rows"].get(name, {})
+        if all(side in row for side in SIDES):
+            stock, ours = ([job["running"] for job in row[side]] for side in SIDES)
+            # Where ours ran more jobs, stock's would have stayed at their usual time.
+            usual = itertools.chain(stock, itertools.repeat(statistics.median(stock[1:])))
+            yield {
+                f"seconds a job, {MODELS.get(model, model)}": title,
+                "ComfyUI": ", ".join(number(seconds, ".2f") for seconds in stock[:3]),
+                "Warmstart": ", ".join(number(seconds, ".2f") for seconds in ours[:3]),
+                "most added to a job": number(max(map(operator.sub, ours, usual)), "+.2f"),
+                "at full speed after": number(row.get("fast_after"), ".0f"),
+                "from then on": number(ours[-1] if "fast_after" in row else None, ".2f"),
+            }
+
+
+def launches(run):
+    for name, title in LAUNCHES.items():
+        row = run.results["rows"].get(name, {})
+        if all(side in row for side in SIDES):
+            yield {
+                "ms a step (GPU time)": title,
+                **{heading: step_time(row[side]) for side, heading in SIDES.items()},
+                "gain": gain(wall_ms(row["stock"]), wall_ms(row["warmstart"])),
+                "gain over GPU time": gain(row["stock"].get("gpu_ms"), wall_ms(row["warmstart"])),
+                "difference": number(row.get("difference"), ".1%"),
+            }
+
+
 def switching(run):
     for name, rows in run.results["loras"].items():
         model, room = name.split(", ")
@@ -186,9 +259,9 @@ def pipeline(run):
             }
 
 
-KINDS = {
-    rows.__name__: rows for rows in (steps, parts, formats, first_image, switching, vae, pipeline)
-}
+_PLAIN = (steps, parts, formats, first_image, waits, launches, switching, vae, pipeline)
+#: What makes the rows of each kind's tables.
+KINDS = {rows.__name__: [rows] for rows in _PLAIN} | {"changing_jobs": [changing_jobs, slower_jobs]}
 
 
 def headline():
@@ -251,7 +324,8 @@ def section(kind):
         return headline()
     blocks = []
     for run in runs(f"{kind}-*"):
-        blocks += [run.caption(), table(list(KINDS[kind](run)))]
+        tables = (list(rows(run)) for rows in KINDS[kind])
+        blocks += [run.caption(), *map(table, filter(None, tables))]
         if kind == "steps" and compared(run):
             blocks.append(f"![The same as bars](benchmarks/{run.name}.svg)")
     return "\n\n".join(blocks)
