@@ -88,8 +88,7 @@ def has_hooks(patcher: Any) -> bool:
 
 def owns(patcher: Any, device: torch.device, slotted: Sequence[Any]) -> bool:
     """Another pack can add layers that a patcher of its own has loaded."""
-    vbar = vbar_of(patcher, device)
-    return all(op._v[0] is vbar for op in slotted)
+    return all(op._v[0] is vbar_of(patcher, device) for op in slotted)
 
 
 def vbar_of(patcher: Any, device: torch.device) -> Any:

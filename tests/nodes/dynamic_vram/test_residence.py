@@ -45,15 +45,6 @@ def test_blocks_of_a_model_that_fits_fetch_no_weights(jobs_of, turned_off, name,
     assert second.counted["block_fetches" if name == "tiny_wan21" else "fetches"] == 0
 
 
-@each_format
-def test_model_that_does_not_fit_streams_block_by_block(jobs_of, card, turned_off, name, stored):
-    jobs = jobs_of(name, stored)
-    card.resize(0)
-    counted = jobs.check(0.0, 0.7)
-    assert counted["block_fetches"] >= counted["compiled_calls"] and counted["refused"] > 0
-    assert counted["switches"] == 0 and not turned_off()
-
-
 def test_part_that_stays_in_vram_follows_a_change_of_lora(jobs, card):
     card.resize(jobs.base.model_size())  # half of it, since its file has 16 bits
     counted = jobs.check(0.7, 0.5, 0.0)

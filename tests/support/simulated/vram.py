@@ -188,6 +188,8 @@ class _PinnedRam:
         return _address(self._memory)
 
     def extend(self, size, register):
+        if self.size + size > len(self._memory):
+            raise RuntimeError("HostBuffer.extend failed")
         self.size += size
 
     def truncate(self, size, do_unregister):
