@@ -2,6 +2,7 @@
 
 import pytest
 
+from plugin.nodes.comfyui.compat import Capability
 from support import card
 from support.comfyui.scenarios import patch
 from support.comfyui.server import Server
@@ -93,6 +94,20 @@ def test_streamed_quantised_model_stays_compiled_with_a_lora(compare, streaming,
     base, patched = compare(**settings), compare(before=[switch("small_flux_lora")], **settings)
     assert error(patched.latent, base.latent) > 6e-2 and base.counted["replays"] == 0
     assert patched.counted["traces"] == 0 or mode == "legacy"
+
+
+@pytest.mark.parametrize("stored", [None, "scaled", "convrot"])
+def test_streamed_model_gives_the_picture_of_one_that_fits(server, streaming, mode, stored):
+    job = {"width": 256, "height": 256, "steps": 5, "stored": stored}
+    on = streaming.get("on", server)
+    limit = [("KeepInVram", {"mib": 0})] * (mode == "default")
+    for strength in (0.0, 1.0, 1.0, 0.5):
+        nodes = [switch("small_flux_lora", strength), COMPILE]
+        whole = server.run(text_to_image("small_flux", nodes, **job))
+        streamed = on.run(text_to_image("small_flux", nodes + limit, **job))
+        assert error(streamed.latent, whole.latent) < 1e-6
+        assert streamed.counted["eager_calls"] == streamed.counted["replays"] == 0
+    assert not [it for it in on.status()["messages"] if it.startswith(Capability.STREAMING.value)]
 
 
 def test_refused_pages_are_asked_for_again(compare, dynamic):
