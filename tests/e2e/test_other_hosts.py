@@ -38,10 +38,10 @@ NEEDS = {
     "lora/files": "LORA_FILES",
     "lora/match": "LORA_FILES",
     "lora/refill": "SWITCHING",
+    "weights/casts": "BORROWING PINNING",
     "weights/formats": "FORMATS",
     "weights/pinning": "PINNING MAKING_ROOM",
     "weights/reload": "SKIPPING SWITCHING",
-    "weights/source": "BORROWING PINNING",
     "weights/uploads": "BLOCK_UPLOADS SWITCHING",
 }
 _PATCHER = "comfy.model_patcher.ModelPatcher"
@@ -58,12 +58,14 @@ METHODS = {
     "comfy.model_base.BaseModel.get_dtype_inference": {"attach/sampler"},
     "comfy.model_base.BaseModel.memory_required": {"attach/sampler"},
     "comfy.model_prefetch.cleanup_prefetched_modules": {"weights/uploads"},
-    "comfy.ops.cast_bias_weight": {"lora/refill", "weights/uploads", "weights/source"},
+    "comfy.ops.cast_bias_weight": {"lora/refill", "weights/uploads", "weights/casts"},
     "comfy.ops.linear_input_act": {"weights/formats"},
     "comfy.sd.VAE.vae_output_dtype": {"attach/vae"},
 }
 #: Without these, no block of the job can be compiled.
 FOR_BLOCKS = ("uncast_bias_weight", "BasicTransformerBlock")
+#: These jobs fit, so tests/nodes/dynamic_vram/test_division.py changes what only streaming uses.
+FOR_STREAMING = {"weights/offloaded", "weights/slotted"}
 _numbers = itertools.count()
 
 
@@ -77,6 +79,8 @@ def cases():
         module, _, name = path.rpartition(".")
         if any(other.startswith(f"{path}.") for other in names) or name == "ops":
             continue  # a module
+        if files <= FOR_STREAMING:
+            continue
         of_a_model = ".ldm." in path and files == {"attach/vae_families"}
         if not (of_a_model and module in seen) and files != {"weights/layers"}:
             yield pytest.param(path, "removed", files, id=f"{path} removed")

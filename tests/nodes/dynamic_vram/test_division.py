@@ -1,0 +1,190 @@
+"""Units that stream get their own weights, in any order and whatever changes meanwhile."""
+
+import os
+import pkgutil
+import random
+import sys
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from comfy.model_patcher import ModelPatcher, ModelPatcherDynamic
+from comfy.weight_adapter.lora import LoRAAdapter
+from torch import nn
+
+from plugin.nodes.comfyui.progress import Progress
+from plugin.nodes.host import ComfyHost
+from support.comfyui.workflows import error
+from support.seeded.quantised import gguf_bytes
+from support.simulated.layers import WIDTH, Loaded
+from support.simulated.vram import CARD, RAM, in_ram
+from warmstart.model.classes import Classes
+from warmstart.model.structure import Structure
+from warmstart.runtime.blocks import Unit
+from warmstart.runtime.streaming import Streamer
+from warmstart.weights.ring import BUFFERS
+
+COUNT = 2 * BUFFERS + 1
+each_patcher = pytest.mark.parametrize("kind", [ModelPatcherDynamic, ModelPatcher])
+
+
+class Streamed:
+    """Each layer is a unit."""
+
+    def __init__(self, layers, host):
+        self.x, self.layers, classes = torch.randn(3, WIDTH), layers, Classes(host)
+        self.units = [Unit(Structure(nn.Sequential(it), host, classes), classes) for it in layers]
+        self._plan, self.streamer = SimpleNamespace(token=0, units=self.units), Streamer(host)
+
+    @contextmanager
+    def step(self):
+        with ExitStack() as stack:
+            self.streamer.begin_step(self._plan, stack, fits=False)
+            yield
+
+    def call(self, number):
+        with self.streamer.lend(self.units[number]) as bound:
+            return None if bound is None else bound.twin(self.x)
+
+    def check(self, order=range(COUNT), expected=None):
+        with self.step():
+            for number in order:
+                wanted = expected[number] if expected else self.layers[number](self.x)
+                assert error(self.call(number), wanted) < 1e-5
+
+
+def streamed(card, stored=None, kind=ModelPatcherDynamic):
+    card.resize(0)
+    model = Loaded(stored, kind=kind, count=COUNT)
+    units = Streamed(model.layers, model.host)
+    units.model = model
+    return units
+
+
+@each_patcher
+@pytest.mark.parametrize("stored", [None, "scaled", "convrot", "mxfp8"])
+def test_streamed_layers_compute_as_resident_ones_in_any_order(card, turned_off, kind, stored):
+    resident = Loaded(stored, kind=kind, count=COUNT)
+    resident.patcher.partially_load(CARD, extra_memory=2**30)
+    x = torch.randn(3, WIDTH)
+    expected = [[layer(x), layer(x)][1] for layer in resident.layers]  # once a LoRA is rounded
+    units, shuffled = streamed(card, stored, kind), random.Random(0)
+    units.x = x
+    for _ in range(2):
+        units.check(expected=expected)
+    merges = card.counted["merges"]
+    for _ in range(4):
+        units.check(shuffled.choices(range(COUNT), k=COUNT), expected)
+    assert card.counted["merges"] == merges and not turned_off()
+
+
+def test_next_units_are_uploaded_ahead_also_across_the_end_of_a_step(card, monkeypatch):
+    units, uploads = streamed(card), []
+    for _ in range(2):
+        units.check(range(COUNT - 1))
+    own = Streamer._upload
+    monkeypatch.setattr(Streamer, "_upload", lambda *a: (uploads.append(a[2].unit), own(*a)))
+    with units.step():
+        for number in range(COUNT - 1):
+            units.call(number)
+            assert uploads.pop() is units.units[(number + 2) % (COUNT - 1)] and not uploads
+
+
+def test_unit_inside_another_does_not_overwrite_its_buffer(card):
+    units = streamed(card)
+    for _ in range(2):
+        units.check()
+    with units.step(), units.streamer.lend(units.units[0]) as outer:
+        inner = [units.call(number) for number in range(1, COUNT)]
+        assert error(outer.twin(units.x), units.layers[0](units.x)) < 1e-5
+    assert [result is None for result in inner] == [n % BUFFERS == 0 for n in range(1, COUNT)]
+
+
+def test_write_to_an_offloaded_weight_reaches_its_merged_copy(card):
+    units = streamed(card, kind=ModelPatcher)
+    for layer in units.layers:  # so that torch owns it, as it does what ComfyUI has offloaded
+        layer.bias = nn.Parameter(layer.bias.to(CARD, copy=True), requires_grad=False)
+    for _ in range(3):
+        units.check()
+        for layer in units.layers:
+            layer.bias.mul_(2)
+
+
+def test_offloaded_layer_with_a_lora_is_left_to_comfyui_if_ram_is_short(card, monkeypatch):
+    units, ram = streamed(card, kind=ModelPatcher), psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: ram._replace(available=ram.total // 8))
+    with units.step():
+        assert [units.call(number) is None for number in (0, 1)] == [True, False]
+
+
+@each_patcher
+def test_function_of_another_node_keeps_a_layer_with_comfyui(card, kind):
+    units = streamed(card, kind=kind)
+    units.layers[0].weight_function = [*units.layers[0].weight_function, torch.neg]
+    with units.step():
+        assert units.call(0) is None
+
+
+@contextmanager
+def without(path):
+    """For our code alone. ComfyUI itself still has it."""
+
+    def refuse(*args, **kwargs):
+        if sys._getframe(1).f_globals["__name__"].startswith("plugin."):
+            raise TypeError(f"{path} takes other arguments")
+        return own(*args, **kwargs)
+
+    own = pkgutil.resolve_name(path)
+    with mock.patch(path, refuse):
+        yield
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "comfy.memory_management.interpret_gathered_like",
+        "comfy.memory_management.tensors_to_geometries",
+        "comfy.model_management.cast_to_gathered",
+        "comfy.pinned_memory.get_pin",
+        "comfy.pinned_memory.pin_memory",
+    ],
+)
+def test_only_streaming_goes_off_without_a_name_that_it_needs(card, turned_off, name):
+    units = streamed(card, "scaled")
+    with without(name), units.step():
+        assert units.call(0) is None
+    assert turned_off() == {"STREAMING"}
+    units.model.check_streaming()
+
+
+@pytest.mark.skipif(
+    not Path(os.environ.get("COMFYUI_PACKS", ""), "ComfyUI-GGUF").exists(), reason="needs the pack"
+)
+def test_gguf_layers_stream_with_their_lora_beside_them(card, turned_off, monkeypatch):
+    import gguf
+
+    pack = ModuleType("gguf_pack")
+    pack.__path__ = [str(Path(os.environ["COMFYUI_PACKS"], "ComfyUI-GGUF"))]
+    monkeypatch.setitem(sys.modules, pack.__name__, pack)
+    ops, layers = import_module("gguf_pack.ops"), nn.ModuleList()
+    for number, name in zip(range(COUNT), ["Q8_0", "Q4_K", "Q5_1"] * COUNT, strict=False):
+        shape, kind = torch.Size((WIDTH, WIDTH)), gguf.GGMLQuantizationType[name]
+        data = in_ram(gguf_bytes(name, shape, torch.Generator().manual_seed(number)))
+        lora = LoRAAdapter(set(), (torch.randn(WIDTH, 4), torch.randn(4, WIDTH) / 99, *[None] * 4))
+        layers.append(layer := ops.GGMLOps.Linear(WIDTH, WIDTH))
+        layer.weight = nn.Parameter(
+            ops.GGMLTensor(data, tensor_type=kind, tensor_shape=shape), requires_grad=False
+        )
+        layer.weight.patches = [([(0.7, lora, 1.0, None, None)], "weight")] * (number % 2)
+    patcher = ModelPatcher(layers, CARD, RAM)
+    units = Streamed(layers, host := ComfyHost(patcher, torch.float32, Progress(None)))
+    for _ in range(2):
+        with units.step():
+            for number, layer in enumerate(layers):
+                assert error(units.call(number), layer(units.x)) < 2e-3
+    assert host.weights.in_place(units.units[0].structure.slots) is None and not turned_off()

@@ -1,0 +1,128 @@
+"""A model that does not fit gives the picture of one that does, and each LoRA is merged once."""
+
+from collections import Counter
+
+import comfy.model_management as mm
+import comfy.model_prefetch
+import pytest
+import torch
+
+from support.comfyui.jobs import STEPS
+from support.comfyui.workflows import error
+from support.simulated import vram
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_pinned_or_goes_off(card, turned_off):
+    yield
+    assert card.pinned_pages == 0 and not turned_off()
+
+
+def halve(card, jobs):
+    card.resize(jobs.base.model_size())  # its file has 16 bits, and a CPU computes in 32
+
+
+def streamed_by_block(jobs):
+    model, top = jobs.base.model.diffusion_model, jobs.weight_range.loaded_size()
+    return [
+        sum(
+            layer._v[2]
+            for layer in block.modules()
+            if hasattr(layer, "_v") and sum(layer._v[1:]) - jobs.weight_range.base_addr > top
+        )
+        for block in (*model.double_blocks, *model.single_blocks)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        ("small_flux", None),
+        ("small_flux", torch.float8_e4m3fn),
+        ("small_flux", "scaled"),
+        ("tiny_wan21", "convrot"),
+    ],
+    ids=["plain", "fp8", "scaled", "convrot"],
+)
+def test_lora_on_streamed_layers_is_merged_once_for_all_steps_and_jobs(jobs_of, card, name, stored):
+    jobs = jobs_of(name, stored)
+    expected = {strength: jobs.eager(strength) for strength in (0.0, 0.7)}
+    card.resize(0)
+    for strength in (0.0, 0.7, 0.0):
+        model, merges = jobs.model(strength), []
+        for _ in range(1 + bool(strength)):
+            result = jobs.run(model, lambda _, seen=merges: seen.append(card.counted["merges"]))
+            jobs.require(result, expected[strength])
+        assert len(set(merges)) == 1 and result.counted["block_fetches"] == 0
+    assert merges[0] > 0 == result.counted["switches"]
+
+
+def test_every_block_streams_about_as_much(jobs, card):
+    card.resize(jobs.base.model_size() * 7 // 4)
+    jobs.run(jobs.base)
+    before = streamed_by_block(jobs)
+    jobs.check(0.0)
+    after = streamed_by_block(jobs)
+    assert max(after) - min(after) < (max(before) - min(before)) / 2
+
+
+def test_merged_weights_take_no_more_ram_than_stock_and_leave_it_its_own(jobs_of, card):
+    jobs = jobs_of(stored="scaled")
+    expected, plain = jobs.eager(0.7), jobs.eager()
+    card.resize(0)
+    jobs.run(jobs.base)
+    card.pinnable = before = card.pinned_bytes
+    jobs.require(jobs.run(model := jobs.model(0.7)), expected)
+    assert jobs.run(model).counted["merges"] == 0 and card.pinned_bytes <= before
+    assert error(jobs.run(jobs.base).latent, plain) < jobs.tolerance
+
+
+@pytest.mark.parametrize("pinnable", [0, 2**20])
+def test_without_ram_for_it_a_lora_is_merged_in_every_step(jobs_of, card, pinnable):
+    jobs = jobs_of(stored="scaled")
+    expected = jobs.eager(0.7), jobs.eager()
+    mm.unload_all_models()
+    card.resize(0)
+    card.pinnable, merges = pinnable, []
+    result = jobs.run(jobs.model(0.7), lambda _: merges.append(card.counted["merges"]))
+    jobs.require(result, expected[0])
+    jobs.require(jobs.run(jobs.model()), expected[1])
+    assert len(set(merges)) == STEPS and card.pinned_bytes <= pinnable
+
+
+def test_comfyui_takes_its_ram_back_in_the_middle_of_a_run(jobs, card):
+    def take_back(_):
+        jobs.base.partially_unload_ram(2**40)
+
+    expected = jobs.eager(0.7)
+    halve(card, jobs)
+    jobs.require(jobs.run(jobs.model(0.7), take_back), expected)
+
+
+def test_activations_can_evict_what_stayed_between_any_two_blocks(jobs, card):
+    def evict(*_):
+        sizes.append(jobs.weight_range.loaded_size())
+        card.resize(max(card.capacity - 2 * vram.PAGE, 0))
+
+    expected, sizes = jobs.eager(0.7), []
+    halve(card, jobs)
+    for block in jobs.base.model.diffusion_model.single_blocks:
+        block.register_forward_pre_hook(evict)
+    jobs.require(jobs.run(jobs.model(0.7)), expected)
+    assert len(set(sizes)) == len(sizes) == 2 * STEPS
+
+
+def test_model_that_prefetches_does_not_move_its_blocks_twice(jobs, card, monkeypatch):
+    def as_minimax_does(block, *_):
+        options = {"prefetch_dynamic_vbars": True}
+        queue = comfy.model_prefetch.make_prefetch_queue([block], vram.CARD, options)
+        queues.update([queue is not None])
+
+    expected, queues = jobs.eager(), Counter()
+    halve(card, jobs)
+    monkeypatch.setattr(mm, "device_supports_non_blocking", lambda _: True)
+    monkeypatch.setattr(comfy.model_prefetch, "PREFETCH_QUEUES", [])
+    jobs.base.model.diffusion_model.single_blocks[0].register_forward_pre_hook(as_minimax_does)
+    jobs.require(jobs.run(jobs.model()), expected)
+    jobs.run(jobs.base)
+    assert queues == {False: STEPS, True: STEPS}
