@@ -32,12 +32,13 @@ class _Part:
         self.division: Division | None = None
         self.failures = 0  # in a row
         self.places: list[tuple[StreamedLayer, Tensor]] = []
-        #: Those for which the latest upload had no bytes.
+        #: Those for which the latest upload had no bytes, and then those that are yet to be kept.
         self.missing: list[tuple[StreamedLayer, Tensor]] = []
+        self.made: list[tuple[StreamedLayer, Tensor]] = []
         self.bound: BoundWeights | None = None
 
     def forget_places(self) -> None:
-        self.places, self.missing, self.bound = [], [], None
+        self.places, self.missing, self.made, self.bound = [], [], [], None
         if self.buffer.content is self:
             self.buffer.content = None
 
@@ -96,13 +97,12 @@ class Streamer:
                     self._upload(ring, part)
                 ring.acquire(part.buffer)
                 stack.callback(ring.release, part.buffer)
-            made = self._make_missing(part)
+            if part.missing:
+                self._make_missing(part)
             yield part.bound or self._bind(part, division)
         if ring is self._ring:
-            if made:  # not sooner: a block that has no code yet needs the host's bytes in that RAM
-                with ring.downloading(part.buffer):
-                    for layer, place in made:
-                        layer.keep(place)
+            if part.made:  # not sooner: a block that has no code yet needs that RAM as it is
+                self._keep(ring, part)
             self._prefetch(ring, part)
 
     def _arrive_at(self, unit: Unit) -> tuple[Ring, _Part]:
@@ -145,19 +145,23 @@ class Streamer:
             (layer, buffer.bytes[start : start + layer.size])
             for layer, start in zip(layers, _offsets(layers), strict=False)
         ]
-        buffer.content = None
+        buffer.content, part.made = None, []
         with ring.uploading(buffer):
             part.missing = [(it, place) for it, place in part.places if not it.upload(place)]
         buffer.content = part
 
-    def _make_missing(self, part: _Part) -> list[tuple[StreamedLayer, Tensor]]:
-        if missing := part.missing:
-            part.buffer.uploaded.synchronize()  # the host writes there on streams of its own
-            part.buffer.content = None
-            for layer, place in missing:
-                layer.make(place)
-            part.buffer.content, part.missing = part, []
-        return missing
+    def _make_missing(self, part: _Part) -> None:
+        part.buffer.uploaded.synchronize()  # the host writes there on streams of its own
+        part.buffer.content = None
+        for layer, place in part.missing:
+            layer.make(place)
+        part.buffer.content, part.missing, part.made = part, [], part.missing
+
+    def _keep(self, ring: Ring, part: _Part) -> None:
+        made, part.made = part.made, []
+        with ring.downloading(part.buffer):
+            for layer, place in made:
+                layer.keep(place)
 
     def _bind(self, part: _Part, division: Division) -> BoundWeights | None:
         if (weights := division.weights([place for _, place in part.places])) is None:

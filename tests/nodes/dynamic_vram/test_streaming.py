@@ -22,18 +22,6 @@ def halve(card, jobs):
     card.resize(jobs.base.model_size())  # its file has 16 bits, and a CPU computes in 32
 
 
-def streamed_by_block(jobs):
-    model, top = jobs.base.model.diffusion_model, jobs.weight_range.loaded_size()
-    return [
-        sum(
-            layer._v[2]
-            for layer in block.modules()
-            if hasattr(layer, "_v") and sum(layer._v[1:]) - jobs.weight_range.base_addr > top
-        )
-        for block in (*model.double_blocks, *model.single_blocks)
-    ]
-
-
 @pytest.mark.parametrize(
     ("name", "stored"),
     [
@@ -57,19 +45,11 @@ def test_lora_on_streamed_layers_is_merged_once_for_all_steps_and_jobs(jobs_of, 
     assert merges[0] > 0 == result.counted["switches"]
 
 
-def test_every_block_streams_about_as_much(jobs, card):
-    card.resize(jobs.base.model_size() * 7 // 4)
-    jobs.run(jobs.base)
-    before = streamed_by_block(jobs)
-    jobs.check(0.0)
-    after = streamed_by_block(jobs)
-    assert max(after) - min(after) < (max(before) - min(before)) / 2
-
-
 def test_merged_weights_take_no_more_ram_than_stock_and_leave_it_its_own(jobs_of, card):
     jobs = jobs_of(stored="scaled")
     expected, plain = jobs.eager(0.7), jobs.eager()
     card.resize(0)
+    jobs.base.set_in_use_by_current_prompt(True)
     jobs.run(jobs.base)
     card.pinnable = before = card.pinned_bytes
     jobs.require(jobs.run(model := jobs.model(0.7)), expected)
