@@ -72,6 +72,7 @@ class ModelReport:
     graph_bytes: int = 0
     copy_bytes: int = 0
     pristine_bytes: int = 0
+    streamed_bytes: int = 0  # of weights that are uploaded in each step
     fp8_layers: int = 0
     kind: str = "model"
     detail: str = ""  # one line more for the panel

@@ -19,6 +19,9 @@ class Line:
     #: A module's name as written, with its leading dots, and what is taken from it.
     imports: list[tuple[str, Chain]] = field(default_factory=list)
     attributes: set[str] = field(default_factory=set)  # of any object, read or written
+    #: The same, apart: those of the function's first argument, and those of anything else.
+    of_self: set[str] = field(default_factory=set)
+    of_others: set[str] = field(default_factory=set)
     stored: set[str] = field(default_factory=set)
     name_holders: set[str] = field(default_factory=set)  # locals that name an attribute
     reflects: bool = False  # it may read attributes that it does not name
@@ -30,6 +33,7 @@ class _Op(NamedTuple):
     letter: str
     value: Any
     line: int | None
+    is_target: bool = False  # of a jump, so another instruction may have run before it
 
 
 # Each instruction becomes a letter, so that idioms are regular expressions in every Python version.
@@ -52,10 +56,14 @@ _LOOK_UP = re.compile("G([GL](?:A|CS)*)([CL])(?:2|(?:[CB]|[GL]A*)3)")
 def lines_of(code: types.CodeType) -> dict[int | None, Line]:
     ops, lines = list(_ops(code)), defaultdict[int | None, Line](Line)
     text, done = "".join(op.letter for op in ops), -1
-    for at, (letter, value, number) in enumerate(ops):
+    first = code.co_varnames[0] if code.co_argcount else None
+    is_steady = not any(op[:2] == ("l", first) for op in ops)
+    for at, (letter, value, number, is_target) in enumerate(ops):
         line = lines[number]
         if letter in "AUa":
             line.attributes.add(value)
+            of_self = is_steady and letter != "U" and ops[at - 1][:2] == ("L", first)
+            (line.of_self if of_self and not is_target else line.of_others).add(value)
             line.stored.update([value] * (letter == "a"))
         elif letter == "g":
             line.assigned.append((value,))
@@ -80,8 +88,10 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
 
 def _ops(code: types.CodeType) -> Iterator[_Op]:
     lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end)}
+    is_target = False
     for op in dis.get_instructions(code):
         name, line = op.opname, lines.get(op.offset)
+        is_target = is_target or op.is_jump_target
         if "_FAST" in name and isinstance(op.argval, tuple):  # two instructions in one
             for kind, value in zip(re.findall("LOAD|STORE", name), op.argval, strict=True):
                 yield _Op(_LETTERS[f"{kind}_FAST"], value, line)
@@ -93,7 +103,8 @@ def _ops(code: types.CodeType) -> Iterator[_Op]:
             yield _Op("S", None, line)
         elif name not in _NOISE:
             letter = next((v for key, v in _LETTERS.items() if name.startswith(key)), "?")
-            yield _Op(letter, op.argval, line)
+            yield _Op(letter, op.argval, line, is_target)
+        is_target = is_target and name in _NOISE
 
 
 def _span(pattern: re.Pattern[str], text: str, start: int) -> tuple[int, int]:
@@ -107,13 +118,14 @@ def _is_chain(look_up: re.Match[str]) -> bool:
 
 def _note_look_up(line: Line, ops: list[_Op], found: re.Match[str]) -> bool:
     """False if the attribute's name cannot be known before the line runs."""
-    letter, name, number = ops[found.start(2)]
+    letter, name, number, _ = ops[found.start(2)]
     if letter == "L":
-        if number != ops[found.start()].line or _Op("l", name, number) in ops:
+        if number != ops[found.start()].line or ("l", name, number) in (op[:3] for op in ops):
             return False
         line.name_holders.add(name)
     else:
         line.attributes.add(str(name))
+        line.of_others.add(str(name))
     if _is_chain(found):
         line.globals.append((*(op.value for op in ops[slice(*found.span(1))]), str(name)))
     return True

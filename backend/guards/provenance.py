@@ -110,17 +110,6 @@ class Provenance:
             yield path, digest(paths.outline(value, path, seen))[:_DIGITS]
 
 
-class CombinedProvenance(Provenance):
-    """Stands for several, and watches only once what they have in common."""
-
-    def __init__(self, members: Collection[Provenance]) -> None:
-        super().__init__({}, {})
-        self._members = members
-
-    def _compare(self, watch: "_PathWatch") -> str | None:
-        return next(filter(None, (member._compare(watch) for member in self._members)), None)
-
-
 class Verdict(NamedTuple):
     """Whether a rewrite may stand for the host's code, for as long as that code is the same."""
 

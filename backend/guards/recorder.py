@@ -23,6 +23,7 @@ from ..torchutil.modules import COMPILED_CALL
 from ..torchutil.values import Sealed
 from . import allowed, paths
 from .allowed import Use
+from .asked import Asked
 from .bytecode import Line, lines_of
 from .provenance import Provenance
 from .reach import Purpose, ReachableState
@@ -54,6 +55,7 @@ class Recorder:
         self._named: set[str] = set()  # packages that the code asks for by name
         self._unfollowed: set[str] = set()  # the modules of libraries that have run
         self._assigned: set[str] = set()
+        self._asked = Asked()
         self._followed: set[tuple[int, types.CodeType, int | None]] = set()
         self._base: types.FrameType | None = None
 
@@ -81,7 +83,8 @@ class Recorder:
         reach, sources = self._reach, dict(sorted(self._sources.items()))
         starts = {path.rpartition(":")[0] for path in reach.reads}
         roots = {name: root for name, root in reach.roots.items() if name in starts}
-        return Provenance.as_of_now(sources, reach.reads, reach.names, roots)
+        asked = self._asked.names | (reach.names & {paths.EVERY})
+        return Provenance.as_of_now(sources, reach.reads, reach.names, roots, asked)
 
     @contextmanager
     def _noting_refusals(self) -> Iterator[None]:
@@ -106,10 +109,14 @@ class Recorder:
             if module != COMPILED_CALL[0]:
                 self._unfollowed.add(module)
             return None
-        if self._host.code.is_adapter(module) or self._is_aside(frame):
+        if self._is_aside(frame):
             return None
         with self._noting_refusals():
-            if not is_layer and not self._admit(frame, module):
+            is_adapter = self._host.code.is_adapter(module)
+            is_followed = not (is_adapter or is_layer) and self._admit(frame, module)
+            if self._fake and not is_followed:
+                self._asked.by_function(frame)
+            if is_adapter or not (is_followed or is_layer):
                 return None
             has_self = code.co_argcount and not self._code_only
             owner: Any = frame.f_locals.get(code.co_varnames[0]) if has_self else None
@@ -158,6 +165,8 @@ class Recorder:
             if event == "line" and (line := lines_of(frame.f_code).get(frame.f_lineno)):
                 self._follow(frame, frame.f_lineno, trusted=False)
                 self._look_at_locals(frame, line)
+                if self._fake:
+                    self._asked.by_line(frame, line)
             elif event == "return" and issubclass(type(arg), Sealed) and (caller := frame.f_back):
                 line = lines_of(caller.f_code).get(caller.f_lineno)
                 if caller.f_trace is not None and line is not None and line.compared is not None:

@@ -1,11 +1,13 @@
 """Reads the code of a model's classes, and notices when any of it is replaced."""
 
+import inspect
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
 from ..base.checksum import digest
+from ..base.override import is_replaced
 from ..base.packages import LIBRARIES, package_of
 from ..base.watch import Watch
 from ..guards.paths import path_of
@@ -21,6 +23,8 @@ class Classes(Watch):
         super().__init__()
         self._trusted = LIBRARIES | host.code.packages if host else LIBRARIES
         self._known: dict[type, tuple[str, str | None]] = {}
+        self._words: dict[type, frozenset[str]] = {}
+        self._methods: dict[type, frozenset[str]] = {}
         self._bases: set[type] = set()
         self._parts: list[object] = []
 
@@ -38,6 +42,27 @@ class Classes(Watch):
                         problem = f"other code replaced {base.__name__}.{name}"
             self._known[cls] = (f"{describe(cls)}#{digest(repr(texts))[:12]}", problem)
         return self._known[cls]
+
+    def methods(self, cls: type) -> frozenset[str]:
+        if cls not in self._methods:
+            names = {name for base in cls.__mro__ for name in vars(base) if name[:2] != "__"}
+            self._methods[cls] = frozenset(n for n in names if callable(getattr(cls, n, None)))
+        return self._methods[cls]
+
+    def is_overridden(self, module: nn.Module) -> bool:
+        """Whether other code has replaced a method on this one module."""
+        names = vars(module).keys() & self.methods(type(module))
+        return any(is_replaced(module, name) for name in names)
+
+    def words(self, cls: type) -> frozenset[str]:
+        """The names and strings in its code. Any other attribute was put there from outside."""
+        if cls not in self._words:
+            bases = (base for base in cls.__mro__ if base not in (nn.Module, object))
+            members = (_function_of(member) for base in bases for member in vars(base).values())
+            functions = (inspect.unwrap(it) for it in members if type(it) is types.FunctionType)
+            codes = (function.__code__ for function in functions if hasattr(function, "__code__"))
+            self._words[cls] = frozenset(word for code in codes for word in _words_in(code))
+        return self._words[cls]
 
     def _begin_watching(self, cls: type, members: Iterable[object]) -> None:
         self._bases.add(cls)
@@ -61,9 +86,23 @@ class Classes(Watch):
 
 
 def _members(cls: type) -> dict[str, object]:
-    """With the function in place of a class method, a static method or a property."""
     return {
-        name: getattr(member, "__func__", getattr(member, "fget", member))
+        name: _function_of(member)
         for name, member in vars(cls).items()
         if not name.startswith("__") or name in ("__call__", "__getattr__")
     }
+
+
+def _function_of(member: object) -> object:
+    """Of a class method, a static method or a property. Any other member stands for itself."""
+    return getattr(member, "__func__", getattr(member, "fget", member))
+
+
+def _words_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _words_in(constant)
+        else:
+            parts = constant if isinstance(constant, tuple | frozenset) else (constant,)
+            yield from (part for part in parts if isinstance(part, str))

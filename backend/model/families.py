@@ -1,16 +1,18 @@
 """Says which parts of a model are compiled or rewritten, and finds them in an unknown one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..base.packages import package_of
 from ..torchutil import modules
 from .structure import Numbering
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_MOST = 0.8  # of a block's weights
 #: `Layers.plain_layer`. An adapter must not change which blocks are alike.
 Plain = Callable[[nn.Module], nn.Module]
 
@@ -22,7 +24,6 @@ class Rewrite:
     applies: Callable[[nn.Module], bool]
     forward: Callable[..., Any]
     inner_list: str | None = None  # a child list of blocks that it calls but does not own
-    worth_a_graph: bool = False  # it makes many launches, and runs nobody else's code
     #: Makes another form of its convolution weight, for `forward` to get as `derived`.
     derive: Callable[[Tensor], Tensor] | None = None
 
@@ -34,7 +35,7 @@ class Family:
     name: str = "general"
     regions: tuple[type[nn.Module], ...] = ()
     rewrites: tuple[Rewrite, ...] = ()
-    #: Its step is known to be a pure function of its arguments, so a CUDA graph may stand in.
+    #: Its step is known to be a pure function of its arguments, so it may be replayed whole.
     replayable: bool = False
 
 
@@ -60,6 +61,59 @@ def repeated_blocks(model: nn.Module, plain: Plain = lambda layer: layer) -> lis
                 yield from search(child)
 
     return list(dict.fromkeys(search(model)))
+
+
+def added_blocks(
+    model: nn.Module, is_known: Callable[[nn.Module], bool], packages: Collection[str], plain: Plain
+) -> list[nn.Module]:
+    """The outermost blocks that hold no known one, and repeat or are from none of the packages."""
+    listed: list[nn.Module] = []
+    foreign: list[nn.Module] = []
+
+    def search(module: nn.Module) -> bool:
+        """Whether it holds a known block."""
+        holds_any = False
+        for child in module.children():
+            lengths = len(listed), len(foreign)
+            if is_known(child) or search(child):
+                holds_any = True
+            elif package_of(type(plain(child)).__module__) not in packages:
+                del listed[lengths[0] :], foreign[lengths[1] :]
+                foreign.extend([child] * (len(_weighted(child, plain)) > 1))
+            elif isinstance(module, _LISTS) and is_worth_compiling(child, plain):
+                del listed[lengths[0] :]
+                listed.append(child)
+        return holds_any
+
+    search(model)
+    counts = Counter(_kind(block, plain) for block in listed)
+    return [*foreign, *(block for block in listed if counts[_kind(block, plain)] > 1)]
+
+
+def parts(block: nn.Module, plain: Plain) -> Iterator[nn.Module]:
+    """The largest that can be compiled without it, such as its attention and its feed-forward."""
+    for child in block.children():
+        if is_worth_compiling(child, plain):
+            yield child
+        else:
+            yield from parts(child, plain)
+
+
+def cores(block: nn.Module, plain: Plain) -> list[nn.Module]:
+    """What to compile of an added block: itself, or the listed blocks that it only wraps.
+
+    A wrapper tends to hold what changes from job to job, such as a count of frames or a mask.
+    """
+    listed = [inner for blocks in _lists(block, plain) for inner in blocks]
+    below = {module for inner in listed for module in inner.modules() if module is not inner}
+    inner = [module for module in listed if module not in below]
+    only_wraps = not isinstance(block, nn.Sequential) and is_most_of(inner, block)
+    return [block] if is_worth_compiling(block, plain) and not only_wraps else inner
+
+
+def is_most_of(inner: Sequence[nn.Module], block: nn.Module) -> bool:
+    sizes = [sum(weight.numel() for weight in it.parameters()) for it in (block, *inner)]
+    return sum(sizes[1:]) >= _MOST * sizes[0]
 
 
 def numbering(blocks: Sequence[nn.Module], plain: Plain) -> Numbering:
@@ -94,18 +148,22 @@ def _layers(root: nn.Module, plain: Plain) -> dict[nn.Module, str]:
 
 def _lists(model: nn.Module, plain: Plain) -> list[list[nn.Module]]:
     holders = (holder for holder in _layers(model, plain) if isinstance(holder, _LISTS))
-    return [[b for b in holder.children() if _is_worth_compiling(b, plain)] for holder in holders]
+    return [[b for b in holder.children() if is_worth_compiling(b, plain)] for holder in holders]
 
 
-def _is_worth_compiling(block: nn.Module, plain: Plain) -> bool:
+def is_worth_compiling(block: nn.Module, plain: Plain) -> bool:
     """Single layers have nothing to fuse, and convolutions take minutes with symbolic sizes."""
     if isinstance(block, nn.ModuleList | nn.ModuleDict):
         return False
-    layers = [layer for layer in _layers(block, plain) if modules.weights(layer)]
+    layers = _weighted(block, plain)
     spatial = any(
         isinstance(layer, nn.Conv2d | nn.Conv3d) and max(layer.kernel_size) > 1 for layer in layers
     )
     return len(layers) > 1 and not spatial
+
+
+def _weighted(block: nn.Module, plain: Plain) -> list[nn.Module]:
+    return [layer for layer in _layers(block, plain) if modules.weights(layer)]
 
 
 def _kind(block: nn.Module, plain: Plain) -> object:

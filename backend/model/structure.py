@@ -4,20 +4,25 @@ A twin is a private copy of a block's modules, without the block's weights.
 """
 
 import copy
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..base.checksum import digest
+from ..base.errors import Unsupported
 from ..base.override import Substitute, is_replaced
 from ..base.packages import package_of
 from ..base.watch import AttributeWatch, Watch
 from ..host import Host
 from ..host.weights import Slot
+from ..ops import layer_callouts
 from ..ops.callouts import Callout, OpaqueLinear, linear_callout
+from ..ops.layer_callouts import Diversion, LayerCallout, ShapeOnly
 from ..torchutil import modules
 from ..torchutil.values import (
     SCALARS,
@@ -30,7 +35,10 @@ from ..torchutil.values import (
 )
 from ..weights.formats import Packed, PackedLinear, Weight
 from .classes import Classes
+from .settings import Drift
 
+CHANGED = "other code changed it in the middle of a step"
+_ABSENT = object()
 #: By owner and name, attributes that count blocks off, and whether all of that kind are above 0.
 Numbering = Mapping[tuple[nn.Module, str], bool]
 
@@ -49,9 +57,14 @@ class _Layer:
 
     module: nn.Module  # without the adapter around it, if there is one
     is_packed: bool
+    words: frozenset[str]  # in the code of its class, and of those above it
+    #: If it is patched or below a patched layer: the callout's name, and its path from that layer.
+    callout: tuple[str, str] | None
     attributes: dict[str, object] = field(default_factory=dict)
     has_weight: dict[str, bool] = field(default_factory=dict)
     children: dict[str, nn.Module | None] = field(default_factory=dict)
+    entries: Sequence[str] = ()  # the methods that lead to the callout
+    hollow: dict[str, Tensor] = field(default_factory=dict)  # for weights that stay with the host
 
 
 class Structure:
@@ -59,8 +72,8 @@ class Structure:
 
     Modules in `outside` are left to other owners. Hooks on the root are no problem here,
     because they run around whatever stands in for its `forward`. Attributes in `sealed` stay out
-    of the key, so traced code may not use them. With `split`, layers that only the host can run
-    become callouts.
+    of the key, so traced code may not use them. With `split`, patched layers and those that only
+    the host can run become callouts. With a `drift`, attributes that no code reads may change.
     """
 
     def __init__(
@@ -71,64 +84,134 @@ class Structure:
         outside: Collection[nn.Module] = (),
         sealed: Numbering | None = None,
         split: bool = False,
+        drift: Drift | None = None,
     ) -> None:
-        self.root = root
+        self.root, self.drift = root, drift or Drift()
         self.slots: list[Slot] = []  # its weights, in the order that a twin takes them
-        self.lines: list[str] = []  # the key in readable form
-        self.settings: dict[str, str] = {}
+        self.lines: list[str] = []  # its classes, layers and weights
+        self.settings: dict[str, str] = {}  # all other attributes, as `settings` names them
         self.unguarded: list[object] = []  # attribute values that the key does not cover
         self.packages: set[str] = set()
         self.problem: str | None = None  # why it must run as it is
         self.callouts: dict[nn.Module, Callout] = {}
-        #: What a `Watch` and an `AttributeWatch` need to notice that it has changed.
+        #: Nothing of ours stands for its code, so that only its layers and methods matter.
+        self.runs_as_it_is = False
+        #: What a `Watch` and an `AttributeWatch` need to notice that it may have changed.
         self.containers: list[Any] = []
         self.watched: dict[nn.Module, list[str]] = {}
         self._host, self._classes, self._outside = host, classes, outside
         self._sealed, self._split = sealed or {}, split
         self._layers: dict[nn.Module, _Layer] = {}
-        self._read(root, "")
-        self.key = digest("\n".join(self.lines))
+        self._seen: dict[nn.Module, dict[str, object]] = {}
+        self._has_twin = self._has_drifted = False
+        self._read(root, "", frozenset(), None)
+        #: Blocks of one outline share their code, unless it reads a setting in which they differ.
+        self.outline = digest("\n".join(self.lines))
+        #: Equal for two blocks that compute the same.
+        self.key = digest(f"{self.outline} {self.settings}")
         self._container_watch = Watch(self.containers)
         self._attribute_watch = AttributeWatch(self.watched, host.layers.is_bookkeeping)
 
     def changed(self) -> bool:
-        return self._container_watch.changed() or self._attribute_watch.changed()
+        if self._container_watch.changed() or self.drift.matters():
+            return True
+        return self._attribute_watch.changed() and not self._go_on_without_changes()
 
-    def _read(self, outer: nn.Module, path: str) -> None:
+    def _go_on_without_changes(self) -> bool:
+        """False if an attribute that matters has another value, has come or has gone."""
+        layers, changes = self._host.layers, []
+        for module, seen in self._seen.items():
+            now = vars(module).copy()
+            names = (
+                n for n in now.keys() | seen if now.get(n, _ABSENT) is not seen.get(n, _ABSENT)
+            )
+            for name in names:
+                if name in self.watched[module] or not layers.is_bookkeeping(name):
+                    if not self._is_setting(module, name):
+                        return False
+                    changes.append((module, name, now.get(name, _ABSENT)))
+        if not (self.problem or self.runs_as_it_is):
+            attributes = {f"{layers.twin_class(m).__name__}.{name}" for m, name, _ in changes}
+            if self._has_twin or not self.drift.ignore(self.outline, attributes):
+                return False
+        for module, name, value in changes:
+            self._seen[module][name] = value
+            if name not in self.watched[module]:
+                self.watched[module].append(name)
+        self._attribute_watch = AttributeWatch(self.watched, layers.is_bookkeeping)
+        self._has_drifted = self._has_drifted or bool(changes)
+        return True
+
+    def _is_setting(self, module: nn.Module, name: str) -> bool:
+        if name in self._classes.methods(type(module)):  # one more patch leaves it a problem
+            return self.problem is not None and is_replaced(module, name)
+        is_about_weights = self._host.layers.is_bookkeeping(name) or name in modules.INTERNAL
+        return not is_about_weights and Slot(module, name) not in self.slots
+
+    def _read(
+        self, outer: nn.Module, path: str, words: frozenset[str], callout: tuple[str, str] | None
+    ) -> None:
         host = self._host.layers
         module, first_slot = host.plain_layer(outer), len(self.slots)
-        layer = self._layers[outer] = _Layer(module, host.is_packed(module))
-        self.problem = self.problem or self._problem_of(module)
+        is_packed = host.is_packed(module) or (callout is not None and host.is_opaque(module))
+        words = words | self._classes.words(type(module)) if self._split else words
+        layer = self._layers[outer] = _Layer(module, is_packed, words, callout)
+        self.problem = self.problem or self._problem_of(layer)
         self._note_what_to_watch(outer, module)
-        class_name, _ = self._classes.read(host.twin_class(module))
+        kind = host.twin_class(module)
+        class_name, _ = self._classes.read(kind)
+        if callout is not None:
+            layer.entries = layer_callouts.entries(outer)
 
-        texts = []
+        texts, owner = [], f"{path.replace(':', '.')}:{kind.__name__}"
         for name, value in modules.attributes(module):
             if not host.is_bookkeeping(name):
                 self.watched[module].append(name)
-                if text := self._read_attribute(layer, name, value, path):
-                    texts.append(f"{name}={text}")
+                if isinstance(value, Tensor) and (name in words or not self._split):
+                    layer.attributes[name] = value
+                    texts.append(self._read_weight(layer, Slot(module, name)))
+                elif (text := self._read_setting(layer, name, value, path)) and not is_packed:
+                    self.settings[f"{owner}.{name}"] = text
         for name, weight in modules.weights(module):
             layer.has_weight[name] = weight is not None
-            if weight is not None:
-                self.slots.append(Slot(outer, name))
-            texts.append(f"{name}={None if weight is None else 'tensor'}")
-        if layer.is_packed:  # its format stands for its code and its attributes
+            is_none = weight is None
+            texts.append(f"{name}=None" if is_none else self._read_weight(layer, Slot(outer, name)))
+        if not is_packed:
+            self.packages.add(package_of(type(module).__module__))
+        elif callout is not None:
+            texts, class_name = [], f"shaped {getattr(module, 'out_features', None)}"
+        else:  # its format stands for its code and its attributes
             texts = ["weight"] if module.bias is None else ["bias", "weight"]
             self.slots[first_slot:] = [Slot(module, name) for name in texts]
             class_name = f"packed {module.in_features} to {module.out_features}"
-        else:
-            self.packages.add(package_of(type(module).__module__))
-        self.lines.append(f"{path or '.'}: {class_name} {' '.join(sorted(texts))}")
+        self.lines.append(
+            f"{path or '.'}: {class_name} {' '.join(sorted([*texts, *layer.entries]))}"
+        )
 
-        layer.children = dict(modules.child_table(module))
+        layer.children = {} if is_packed and callout else dict(modules.child_table(module))
         for name, child in layer.children.items():
-            self._read_child(child, f"{path}.{name}")
+            self._read_child(layer, name, child, f"{path}.{name}")
 
-    def _problem_of(self, module: nn.Module) -> str | None:
+    def _read_weight(self, layer: _Layer, slot: Slot) -> str:
+        """Returns what the outline says of it."""
+        if layer.callout is None:
+            self.slots.append(slot)
+            return f"{slot.name}=tensor"
+        if layer.is_packed:
+            return ""
+        weight = slot.stored()
+        if weight.is_meta:  # a hook fetches it, so the layer cannot be checked without that
+            self.problem = self.problem or "other code keeps the weights of a layer inside"
+        layer.hollow[slot.name] = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        return f"{slot.name}={weight.dtype}{list(weight.shape)}"
+
+    def _problem_of(self, layer: _Layer) -> str | None:
+        module = layer.module
         if modules.is_compiled(module):
             return "torch.compile was applied to it"
-        if module is not self.root and modules.has_hooks(module):
+        if layer.callout is not None and layer.is_packed:  # none of its code is traced
+            return None
+        if layer.callout is None and module is not self.root and modules.has_hooks(module):
             return "a layer inside has a forward hook"
         return self._classes.read(type(module))[1] or self._host.layers.unsupported(module)
 
@@ -136,14 +219,15 @@ class Structure:
         self._classes.read(type(module))  # which watches the class
         about_weights = self._host.layers.weight_attributes(module)
         self.watched[module] = [*modules.TABLES, *about_weights]
+        self._seen[module] = vars(module).copy()
         self.containers += modules.tables(module)
         for name in about_weights:
             self.containers += containers_in(getattr(module, name, None))
         if outer is not module:
             self.containers.append(modules.child_table(outer))
 
-    def _read_attribute(self, layer: _Layer, name: str, value: object, path: str) -> str | None:
-        """Returns what the key says of it."""
+    def _read_setting(self, layer: _Layer, name: str, value: object, path: str) -> str | None:
+        """Returns what its guard says of it."""
         module, is_positive = layer.module, self._sealed.get((layer.module, name))
         is_sealed = is_positive is not None
         if type(value) in SCALARS and not is_sealed:  # as most are
@@ -151,12 +235,8 @@ class Structure:
             return describe(value)
         if isinstance(value, Substitute) and value.foreign is None:
             return None
-        if isinstance(value, Tensor):
-            layer.attributes[name] = value
-            self.slots.append(Slot(module, name))
-            return "tensor"
-        if callable(getattr(type(module), name, None)):
-            if is_replaced(module, name) and not self.problem:
+        if name in self._classes.methods(type(module)):
+            if layer.callout is None and is_replaced(module, name) and not self.problem:
                 self.problem = f"other code replaced {name} of a {type(module).__name__}"
             return None
         if is_plain(value) and not is_sealed:
@@ -171,15 +251,29 @@ class Structure:
             self.unguarded.append(value)
         return "positive" if is_positive else "unguarded"
 
-    def _read_child(self, child: nn.Module | None, path: str) -> None:
+    def _read_child(self, parent: _Layer, name: str, child: nn.Module | None, path: str) -> None:
+        label = f"layer {path.removeprefix('.')}"
         if child is None or child in self._outside:
             self.lines.append(f"{path}: {type(child).__name__}")
+        elif parent.callout is not None:
+            callout_name, above = parent.callout
+            self._read(child, path, parent.words, (callout_name, f"{above}.{name}".lstrip(".")))
+        elif self._split and self._is_patched(child):
+            # A cycle would keep the model's weights in VRAM.
+            owner = weakref.proxy(self)
+            made = LayerCallout.of(
+                f"the patched {label}", child, lambda: owner.changed(), parent.words
+            )
+            self._read(child, path, parent.words, (self.callouts.setdefault(child, made).name, ""))
         elif self._split and self._host.layers.is_opaque(child):
-            label = f"the layer {path.removeprefix('.')}"
-            callout = self.callouts.setdefault(child, linear_callout(label, child))
+            callout = self.callouts.setdefault(child, linear_callout(f"the {label}", child))
             self.lines.append(f"{path}: {callout.name}, {getattr(child, 'out_features', None)}")
         else:
-            self._read(child, path)
+            self._read(child, path, parent.words, None)
+
+    def _is_patched(self, outer: nn.Module) -> bool:
+        module = self._host.layers.plain_layer(outer)
+        return modules.has_hooks(module) or self._classes.is_overridden(module)
 
     def _is_helper(self, value: object) -> bool:
         """An object of the model's own that it calls, such as an attention processor."""
@@ -195,7 +289,7 @@ class Structure:
         settings = {}
         for name, part in sorted(vars(helper).items()):
             if isinstance(part, nn.Module):
-                self._read(part, f"{path}.{name}")
+                self._read(part, f"{path}.{name}", frozenset(), None)
             else:
                 settings[name] = part
         return f"{class_name} {describe(settings)}"
@@ -208,6 +302,11 @@ class Structure:
         With `uses`, unguarded attributes are sealed and their use is noted there.
         With `hollow`, outside modules become empty lists instead of being shared.
         """
+        if uses is None:  # it runs without guards, on all attributes as they were read
+            self._has_twin = True
+            if self._has_drifted:
+                self.drift.is_in_the_way = True
+                raise Unsupported(CHANGED)
         return self._twin(self.root, iter(weights), uses, hollow)
 
     def _twin(
@@ -215,18 +314,12 @@ class Structure:
     ) -> nn.Module:
         layer = self._layers[outer]
         module = layer.module
+        if layer.callout is not None:
+            return outer if uses is None else self._diverted_twin(layer, *layer.callout, uses)
         if layer.is_packed:
             bias = None if module.bias is None else next(weights)
             return self._packed_twin(module, next(weights), bias)
-        attributes = self._host.layers.twin_attributes(module)
-        for name, value in layer.attributes.items():
-            if isinstance(value, Tensor):
-                value = next(weights)
-            elif type(value) is _Attribute:
-                value = self._twin_attribute(module, name, value, uses)
-            elif isinstance(value, list | dict | set):
-                value = copy.deepcopy(value)
-            attributes[name] = value
+        attributes = self._twin_attributes(layer, weights, uses)
         own = {name: next(weights) if has else None for name, has in layer.has_weight.items()}
         if isinstance(own.get("weight"), Packed):
             return self._packed_twin(module, own["weight"], own.get("bias"))
@@ -234,15 +327,54 @@ class Structure:
         for name, child in layer.children.items():
             if child in self._outside:
                 child = nn.ModuleList() if hollow else child
-            elif child in self.callouts:
-                child = self.opaque_twin(child)
-            elif child is not None:
+            elif child in self._layers:
                 child = self._twin(child, weights, uses, hollow)
+            elif child is not None:
+                child = self.opaque_twin(child)
             children[name] = child
         return modules.assemble(self._host.layers.twin_class(module), attributes, own, children)
 
+    def _twin_attributes(
+        self, layer: _Layer, weights: Iterator[Weight], uses: list[str] | None
+    ) -> dict[str, object]:
+        attributes = self._host.layers.twin_attributes(layer.module)
+        for name, value in layer.attributes.items():
+            if isinstance(value, Tensor):
+                value = layer.hollow[name] if layer.callout else next(weights)
+            elif type(value) is _Attribute:
+                value = self._twin_attribute(layer.module, name, value, uses)
+            elif isinstance(value, list | dict | set):
+                value = copy.deepcopy(value)
+            attributes[name] = value
+        return attributes
+
+    def _diverted_twin(self, layer: _Layer, callout: str, path: str, uses: list[str]) -> nn.Module:
+        """Traced code may look at it, but each call of it or of a layer below is the callout's."""
+        host, module = self._host.layers, layer.module
+        if layer.is_packed:
+            attributes = host.stand_in_attributes()
+            attributes["out_features"] = getattr(module, "out_features", None)
+            # A host may go around a layer for some classes of weight, and so around its patch.
+            is_usual = type(getattr(module, "weight", None)) in (Tensor, nn.Parameter)
+            own = {"weight": None} if is_usual or not self._is_patched(module) else {}
+            twin = modules.assemble(ShapeOnly, attributes, own, {})
+        else:
+            twin = modules.assemble(
+                host.twin_class(module),
+                self._twin_attributes(layer, iter(()), uses),
+                {name: layer.hollow.get(name) for name in layer.has_weight},
+                {
+                    name: None if child is None else self._twin(child, iter(()), uses, hollow=False)
+                    for name, child in layer.children.items()
+                },
+            )
+        vars(twin).update({entry: Diversion(callout, twin, entry, path) for entry in layer.entries})
+        return twin
+
     def opaque_twin(self, layer: nn.Module) -> nn.Module:
-        """What stands for one of the layers in `callouts`."""
+        """What stands for one of the layers in `callouts`, outside a trace."""
+        if isinstance(self.callouts[layer], LayerCallout):  # an exchange intercepts its calls
+            return layer
         twin = OpaqueLinear(self.callouts[layer], layer)
         vars(twin).update(self._host.layers.stand_in_attributes())
         return twin

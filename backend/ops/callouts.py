@@ -8,7 +8,7 @@ import functools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import Unsupported, is_out_of_memory
+from ..base.override import Override, together
 from ..torchutil.arguments import Arguments, Call, fill
 from .library import Holding, define
 
 Results = tuple[Any, ...]
+Forms = list[tuple[torch.dtype, Any] | None]
 OPERATOR = "warmstart.call_out"
 _ALIGNMENT = 16  # bytes; compiled kernels count on it
 
@@ -43,9 +45,20 @@ class Callout:
         exchange = _current.get()
         return self.function(*args) if exchange is None else exchange.call(self, args)
 
+    def overrides(self, exchange: "Exchange") -> Iterable[Override]:
+        """What leads the block's own Python to the exchange, if no stand-in does."""
+        return ()
+
 
 class Exchange:
     """The callouts of one call of a block. No patch runs twice, whoever finishes the call."""
+
+    is_rehearsal = False
+    is_in_callout = _has_stand_ins = False
+    #: The block's arguments: from the model, for compiled code, and rebuilt from those by `finish`.
+    given: Any = None
+    prepared: Any = None
+    taken: Any = None
 
     def __init__(self, callouts: Iterable[Callout] = ()) -> None:
         self.callouts = {callout.name: callout for callout in callouts}
@@ -54,6 +67,8 @@ class Exchange:
         self._count = 0
 
     def add(self, callout: Callout) -> Callout:
+        """One that the block reaches through a stand-in among its prepared arguments."""
+        self._has_stand_ins = True
         self.callouts[callout.name] = callout
         return callout
 
@@ -61,28 +76,41 @@ class Exchange:
         """Callouts tend to refer back to it, and that cycle would keep their results in VRAM."""
         self.callouts.clear()
         self.answers.clear()
+        self.given = self.prepared = self.taken = None
 
     def active(self) -> AbstractContextManager[None]:
         return Holding(_current, self)
 
     def serving(self, given: Arguments, prepared: Arguments) -> AbstractContextManager[None]:
-        """For compiled code, with the block's arguments as the model gave them and as it takes."""
+        """For as long as compiled code runs."""
+        self.given, self.prepared = given, prepared
         return self.active()
 
     def finish(self, forward: Callable[..., Any], given: Arguments, prepared: Arguments) -> Any:
         """Runs the block's own Python, which takes over what compiled code was already told."""
         if not self.answers:
             return forward(*given[0], **given[1])
-        args, kwargs = Call(prepared).rebuild()
-        with self.active():
+        args, kwargs = given
+        if self._has_stand_ins:
+            args, kwargs = self.taken = Call(prepared).rebuild()
+        with self.serving(given, prepared), self.intercepting():
             return forward(*args, **kwargs)
 
+    def intercepting(self) -> AbstractContextManager[None]:
+        return together([o for callout in self.callouts.values() for o in callout.overrides(self)])
+
     def call(self, callout: Callout, args: Sequence[Any]) -> Results:
-        """From the block's own Python, which takes over what compiled code was already told."""
+        """From the block's own Python."""
         answer = self.answers.pop(self._number(callout), None)
         if isinstance(answer, Exception):
             raise answer
-        return callout.function(*args) if answer is None else answer
+        if answer is not None:
+            return answer
+        outer, self.is_in_callout = self.is_in_callout, True
+        try:
+            return callout.function(*args)
+        finally:
+            self.is_in_callout = outer
 
     def answer(self, callout: Callout, number: int, args: Sequence[Any]) -> Results:
         """From compiled code."""
@@ -99,15 +127,18 @@ class Exchange:
             self.answers[number] = results
         return results
 
-    def _number(self, callout: Callout) -> int:
+    def next_number(self) -> int:
         """Counts calls in the order of the source. Compiled code may make them in another."""
-        if callout.repeatable:
-            return -1
         self._count += 1
         return self._count
 
+    def _number(self, callout: Callout) -> int:
+        return -1 if callout.repeatable else self.next_number()
+
 
 class _Rehearsal(Exchange):
+    is_rehearsal = True
+
     def call(self, callout: Callout, args: Sequence[Any]) -> Results:
         return callout.like(*args)
 
@@ -129,22 +160,31 @@ class _Trace(Exchange):
             "results": [None if r is None else [r.dtype, r.ndim] for r in expected],
         }
         numbers = [*sizes, *(hidden.value for hidden in call.hidden)]
-        text = json.dumps(site, default=_encode)
-        results = iter(torch.ops.warmstart.call_out(text, call.tensors, numbers))
+        results = iter(torch.ops.warmstart.call_out(encode(site), call.tensors, numbers))
         return tuple(None if result is None else next(results) for result in expected)
 
 
 _current: ContextVar[Exchange | None] = ContextVar("warmstart_exchange", default=None)
 
 
+def current() -> Exchange:
+    if (exchange := _current.get()) is None:
+        raise RuntimeError("split code was called from outside its block")
+    return exchange
+
+
 def tracing(arguments: Arguments = ((), {})) -> AbstractContextManager[None]:
-    return _Trace().active()
+    """`arguments` are the very objects that the twin is called with."""
+    return _Trace().serving(arguments, arguments)
 
 
-def rehearsing() -> AbstractContextManager[None]:
+@contextmanager
+def rehearsing() -> Iterator[None]:
     """Nobody else's code runs, so a block may be called for a check."""
-    exchange = _current.get()
-    return _Rehearsal(exchange.callouts.values() if exchange else ()).active()
+    real = _current.get() or Exchange()
+    rehearsal, stand_ins = _Rehearsal(real.callouts.values()), Call(real.prepared).rebuild()
+    with rehearsal.serving(stand_ins, real.prepared), rehearsal.intercepting():
+        yield
 
 
 class OpaqueLinear(nn.Module):
@@ -171,6 +211,10 @@ def linear_callout(name: str, layer: Any) -> Callout:
     return Callout(name, lambda x: (layer(x),), like, repeatable=True)
 
 
+def encode(site: dict[str, Any]) -> str:
+    return json.dumps(site, default=_encode)
+
+
 def _encode(value: object) -> dict[str, str]:
     if not isinstance(value, torch.dtype):
         raise Unsupported(f"it gives a patch a {type(value).__name__}")
@@ -178,42 +222,65 @@ def _encode(value: object) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _decode(site: str) -> Any:
+def decode(site: str) -> Any:
     return json.loads(site, object_hook=lambda d: getattr(torch, d["dtype"]) if "dtype" in d else d)
 
 
-def _forms(site: Any, numbers: Iterator[Any]) -> list[tuple[torch.dtype, Any] | None]:
+def forms_of(site: Any, numbers: Iterator[Any]) -> Forms:
     return [r and (r[0], tuple(next(numbers) for _ in range(r[1]))) for r in site["results"]]
 
 
-def call_out(text: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
-    site, exchange, remaining = _decode(text), _current.get(), iter(numbers)
-    if exchange is None:
-        raise RuntimeError("split code was called from outside its block")
-    forms, callout = _forms(site, remaining), exchange.callouts[site["name"]]
-    args = fill(site["arguments"], tensors, hidden=remaining)
-    results = exchange.answer(callout, site["number"], args)
-    device = tensors[0].device
-    found = [
+def have_forms(results: Iterable[Any], forms: Forms, device: torch.device) -> bool:
+    return forms == [
         (r.dtype, r.shape) if type(r) is Tensor and r.device == device else r is not None or None
         for r in results
     ]
-    if found != forms:
-        raise Diverged(f"{callout.name} changes the shape or type of a tensor")
-    # An operator's results may share memory neither with its arguments nor with each other.
-    taken, owned = {tensor.untyped_storage().data_ptr() for tensor in tensors}, []
+
+
+def owned(results: Iterable[Tensor | None], arguments: Iterable[Tensor]) -> list[Tensor]:
+    """An operator's results may share memory neither with its arguments nor with each other."""
+    taken, own = {tensor.untyped_storage().data_ptr() for tensor in arguments}, []
     for tensor in (result.contiguous() for result in results if result is not None):
         storage = tensor.untyped_storage().data_ptr()
-        owned.append(
-            tensor.clone() if storage in taken or tensor.data_ptr() % _ALIGNMENT else tensor
-        )
+        own.append(tensor.clone() if storage in taken or tensor.data_ptr() % _ALIGNMENT else tensor)
         taken.add(storage)
-    return owned
+    return own
+
+
+def call_out(text: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    site, exchange, remaining = decode(text), current(), iter(numbers)
+    forms, callout = forms_of(site, remaining), exchange.callouts[site["name"]]
+    args = fill(site["arguments"], tensors, hidden=remaining)
+    results = exchange.answer(callout, site["number"], args)
+    if not have_forms(results, forms, tensors[0].device):
+        raise Diverged(f"{callout.name} changes the shape or type of a tensor")
+    return owned(results, tensors)
 
 
 def results_like(text: str, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
-    forms = filter(None, _forms(_decode(text), iter(numbers)))
+    forms = filter(None, forms_of(decode(text), iter(numbers)))
     return [tensors[0].new_empty(shape, dtype=dtype) for dtype, shape in forms]
 
 
 define("call_out(str site, Tensor[] tensors, SymInt[] numbers) -> Tensor[]", call_out, results_like)
+
+
+def _call_out_layer(
+    text: str, tensors: list[Tensor], numbers: list[int], shared: list[int], after: Tensor | None
+) -> list[Tensor]:
+    """The last result is the next call's `after`, which keeps the two in order."""
+    site, exchange = decode(text), current()
+    callout: Any = exchange.callouts[site["name"]]  # a `LayerCallout`
+    return [*callout.respond(exchange, site, tensors, numbers, shared), tensors[0].new_empty(1)]
+
+
+def _layer_like(text: str, tensors: list[Tensor], numbers: list[Any], *_: object) -> list[Tensor]:
+    return [*results_like(text, tensors, numbers), tensors[0].new_empty(1)]
+
+
+CALL_OUT_LAYER = define(
+    "call_out_layer(str site, Tensor[] tensors, SymInt[] numbers, int[] shared, Tensor? after)"
+    " -> Tensor[]",
+    _call_out_layer,
+    _layer_like,
+)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Hashable
 from concurrent.futures import wait
 from contextlib import AbstractContextManager
@@ -12,9 +13,11 @@ from ..base.status import IN_BACKGROUND, Status
 from ..compiler.queue import Cancelled, CompileFailed, CompileQueue, Job
 from ..guards.provenance import Provenance
 from ..model import first_call
+from ..model.structure import CHANGED, Structure
 from ..ops import callouts, context
 from ..store.store import Store
 from ..torchutil import compare
+from . import builder
 from .builder import Builder
 from .loader import Loader
 from .request import FIRST_USE, Replayer, Request
@@ -31,7 +34,10 @@ class Regions:
     def __init__(self, store: Store, queue: CompileQueue, status: Status) -> None:
         self._queue = queue
         self.loader, self._builder = Loader(store, status), Builder(store, queue, status)
+        #: By the store's key and the flags. Blocks that differ only in settings share a list.
         self._variants: dict[Hashable, list[Variant]] = {}
+        self._by_signature: dict[Hashable, list[Variant]] = {}  # the same lists, found quickly
+        self._asked: defaultdict[str, set[str]] = defaultdict(set)  # by outline, of all variants
         self._lock = threading.RLock()  # threads that need the same code get it once
 
     def run(self, request: Request, replay: Replayer | None = None) -> tuple[Any, Provenance]:
@@ -40,7 +46,7 @@ class Regions:
             raise callouts.Diverged(reason)
         with self._lock:
             variant = self._ready(request)
-        for tensor in (*request.original.tensors, *request.weights.tensors):
+        for tensor in (*request.tensors, *request.weights.tensors):
             if vars(tensor) and (names := variant.provenance.names & vars(tensor).keys()):
                 raise Unsupported(f"the code may read {min(names)} of a tensor, which has no guard")
         request.run.progress.note_use(variant.from_store)
@@ -64,29 +70,51 @@ class Regions:
         variant = self._known(request) or self._new(request)
         if variant.job is not None:
             self._collect(variant, variant.job, request)
-            if variant.stage is not Stage.FAILED and not variant.covers(request.sizes):
-                return self._ready(request)  # it was traced for other sizes
+            is_for_others = variant.stage is not Stage.FAILED and not variant.covers(request.sizes)
+            if is_for_others or variant.misfit(request.structure):
+                return self._ready(request)  # it was traced for other sizes or settings
         if variant.stage is not Stage.FAILED and variant in request.run.skipped:
             raise NoCode(IN_BACKGROUND, for_now=True)  # another run has collected it
+        if variant.code is not None:
+            self._note_reads(variant, request.structure)
         if variant.stage is Stage.UNCHECKED:
             _check(variant, request)
         if variant.stage is Stage.READY:
             return variant
         request.run.skipped.add(variant)
+        request.structure.drift.suspect(request.structure.outline, variant.provenance.asked)
         if variant.manifest is None and not variant.retry:
             raise Unsupported(variant.problem)
         raise NoCode(variant.problem, for_now=variant.retry)
 
+    def _note_reads(self, variant: Variant, structure: Structure) -> None:
+        """A plan goes on without changes that no code reads, and this code may be the first to."""
+        if not variant.is_noted:
+            self._asked[structure.outline] |= variant.provenance.asked
+            variant.is_noted = True
+        structure.drift.follow(structure.outline, self._asked[structure.outline])
+        if structure.drift.matters():
+            raise Unsupported(CHANGED)
+
+    def _siblings(self, request: Request) -> list[Variant]:
+        if (variants := self._by_signature.get(request.signature)) is None:
+            variants = self._variants.setdefault((request.key(), request.flags), [])
+            self._by_signature[request.signature] = variants
+        return variants
+
     def _known(self, request: Request) -> Variant | None:
-        variants = self._variants.get(request.signature, [])
-        variants[:] = [v for v in variants if not v.is_worth_retrying or v in request.run.skipped]
-        for variant in variants:
-            if variant.covers(request.sizes) and variant.provenance.changed_state() is None:
-                return variant
+        variants, skipped = self._siblings(request), request.run.skipped
+        for variant in variants.copy():
+            if variant.is_worth_retrying and variant not in skipped:
+                variants.remove(variant)
+            elif variant.covers(request.sizes) and not variant.misfit(request.structure):
+                provenance = variant.provenance
+                if provenance in request.unchanged or provenance.changed_state() is None:
+                    return variant
         return None
 
     def _new(self, request: Request) -> Variant:
-        variants, run = self._variants.get(request.signature, []), request.run
+        run = request.run
         if reason := run.misses.get((request.signature, request.sizes)):
             raise _miss(request, reason)
         variant = self.loader.find(request)
@@ -96,8 +124,25 @@ class Regions:
             reason = f"the store has no code for {request.label} ({cause})"
             run.misses[request.signature, request.sizes] = reason
             raise _miss(request, reason)
-        variant = variant or self._builder.order(request, variants)
-        self._variants[request.signature] = [*variants, variant]
+        variant = variant or self._order(request)
+        self._siblings(request).append(variant)
+        return variant
+
+    def _order(self, request: Request) -> Variant:
+        structure = request.structure
+        misfits = {variant: variant.misfit(structure) for variant in self._siblings(request)}
+        if others := [variant for variant, reason in misfits.items() if reason]:
+            request.cause = str(misfits[others[-1]])
+            # The blocks of one plan may all differ. A slider makes a new plan for each value.
+            plans = {variant.ordered_by for variant in others} - {None, structure.drift.token}
+            if len(plans) > builder.MAX_VARIANTS:
+                reason = (
+                    f"it needed over {builder.MAX_VARIANTS} variants, since a value keeps changing"
+                )
+                request.run.misses[request.signature, request.sizes] = reason
+                raise _miss(request, reason)
+        variant = self._builder.order(request, [v for v, reason in misfits.items() if not reason])
+        variant.settings, variant.ordered_by = structure.settings, structure.drift.token
         return variant
 
     def _collect(self, variant: Variant, job: Job, request: Request) -> None:

@@ -10,6 +10,7 @@ from ..base.errors import Damaged, Unsupported, is_out_of_memory, summary
 from ..base.status import Status
 from ..compiler import stored_code
 from ..guards.provenance import Provenance
+from ..model.settings import misfit
 from ..store import prune
 from ..store.store import Entry, Store
 from ..torchutil import environment
@@ -39,6 +40,10 @@ class Loader:
             if difference := environment.first_difference(built, now):
                 reasons.insert(0, difference)  # an entry that comes closer says more
                 continue
+            asked = Provenance.from_fields(entry.manifest).asked
+            if difference := misfit(_settings(entry), request.structure.settings, asked):
+                reasons.append(difference)
+                continue
             try:
                 return self.load(entry, request.host.device, request.sizes)
             except Unsupported as error:
@@ -53,6 +58,7 @@ class Loader:
         manifest = entry.manifest
         provenance = Provenance.from_fields(manifest)
         variant = Variant(provenance, manifest, entry=entry, from_store=True)
+        variant.settings = _settings(entry)
         if change := provenance.changed_source():
             raise Unsupported(change)
         if sizes is not None and (change := provenance.changed_state()):
@@ -95,6 +101,11 @@ class Loader:
                     found.append(_differences(self._store.entry(item.id).manifest, wanted))
         nearest = min(filter(None, found), key=len, default=None)
         return nearest[0] if nearest else f"it has no {wanted['block']} at all"
+
+
+def _settings(entry: Entry) -> dict[str, str]:
+    settings = entry.manifest.get("settings")
+    return {k: str(v) for k, v in settings.items()} if isinstance(settings, dict) else {}
 
 
 def _differences(built: dict[str, Any], wanted: dict[str, Any]) -> list[str]:

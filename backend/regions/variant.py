@@ -1,6 +1,6 @@
 """One compiled form of a region, with the guards that say where it is valid."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -10,6 +10,8 @@ from torch import Tensor
 from ..compiler.queue import CompileFailed, Job
 from ..compiler.size_guards import guards_hold
 from ..guards.provenance import Provenance
+from ..model.settings import misfit
+from ..model.structure import Structure
 from ..store.store import Entry
 from ..torchutil.arguments import fill
 
@@ -34,6 +36,10 @@ class Variant:
     retry: bool = False  # the problem may pass, so it holds for one run only
     entry: Entry | None = None
     from_store: bool = False
+    settings: Mapping[str, str] = field(default_factory=dict)  # of the block that was traced
+    ordered_by: object = None  # stands for the plan of that block
+    is_noted: bool = False  # plans know which settings it reads
+    _misfits: dict[str, str | None] = field(default_factory=dict)
     _covered: dict[tuple[int, ...], bool] = field(default_factory=dict)
 
     @property
@@ -51,6 +57,15 @@ class Variant:
 
     def install(self, code: Callable[..., Sequence[Tensor]], scopes: list[dict[str, Any]]) -> None:
         self.stage, self.code, self.scopes = Stage.UNCHECKED, code, scopes
+
+    def misfit(self, structure: Structure) -> str | None:
+        """Why it does not serve a block of its outline. Until it is traced, it stands for all."""
+        if self.manifest is None and self.stage is Stage.COMPILING:
+            return None
+        if structure.key not in self._misfits:
+            asked = self.provenance.asked
+            self._misfits[structure.key] = misfit(self.settings, structure.settings, asked)
+        return self._misfits[structure.key]
 
     def covers(self, sizes: tuple[int, ...]) -> bool:
         if self.manifest is None:

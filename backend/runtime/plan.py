@@ -6,11 +6,20 @@ from typing import Any
 
 from torch import nn
 
-from ..base.packages import LIBRARIES
+from ..base.packages import LIBRARIES, package_of
 from ..base.watch import AttributeWatch, Watch
 from ..host import Host
 from ..model.classes import Classes
-from ..model.families import Family, numbering, repeated_blocks
+from ..model.families import (
+    Family,
+    added_blocks,
+    cores,
+    is_most_of,
+    numbering,
+    parts,
+    repeated_blocks,
+)
+from ..model.settings import Drift
 from ..model.structure import Structure
 from ..torchutil import modules
 from ..torchutil.writes import TensorWatch
@@ -22,19 +31,24 @@ from .rewritten import RewrittenBlock
 class Plan:
     def __init__(self, model: nn.Module, family: Family, host: Host) -> None:
         self.model, self.classes = model, Classes(host)
-        self._family, self._host = family, host
-        before = Watch(_all_tables(model))
-        found = [] if family.regions else repeated_blocks(model, host.layers.plain_layer)
-        self._regions, self._numbering = set(found), numbering(found, host.layers.plain_layer)
+        self._family, self._host, self._drift = family, host, Drift()
+        before, plain = Watch(_all_tables(model)), host.layers.plain_layer
+        found = [] if family.regions else repeated_blocks(model, plain)
+        self._regions, self._numbering = set(found), numbering(found, plain)
+        #: Blocks that other code has added, and of which most cannot be compiled.
+        self._left: set[nn.Module] = set()
+        own = host.code.packages | LIBRARIES
+        packages = own | {package_of(type(model).__module__)}
+        for block in (added := added_blocks(model, self._is_known, packages, plain)):
+            self._regions.update(inner := cores(block, plain))
+            self._left.update([] if is_most_of(inner, block) else [block])
         self.units = list({unit.module: unit for unit in self._divide(model)}.values())
         self.numbers = {unit: number for number, unit in enumerate(self.units)}
         regions = (unit for unit in self.units if isinstance(unit, Region))
         self.region_numbers: dict[Unit, int] = {unit: n for n, unit in enumerate(regions)}
         self._rest = Structure(model, host, self.classes, {unit.module for unit in self.units})
-        structures = [self._rest, *(unit.structure for unit in self.units)]
-        # One watch over everything takes half as long as asking each structure.
-        watched = {module: names for s in structures for module, names in s.watched.items()}
-        self._attributes = AttributeWatch(watched, host.layers.is_bookkeeping)
+        structures = self._structures = [self._rest, *(unit.structure for unit in self.units)]
+        self._attributes = self._watch_attributes()
         self._containers = Watch(chain.from_iterable(s.containers for s in structures))
         #: Why other code may run inside a step, if the model itself shows it.
         self.patched = next((s.problem for s in structures if s.problem), None)
@@ -42,8 +56,9 @@ class Plan:
             self.patched = "some of its layers run outside compiled code"
         if any(modules.has_hooks(structure.root) for structure in structures):
             self.patched = "a block has a forward hook"
-        if self._rest.packages - host.code.packages - LIBRARIES:
+        if added or self._rest.packages - own:
             self.patched = "other code added layers to the model"
+        self._rest.runs_as_it_is = self.patched is not None  # no graph stands for the whole step
         #: Stands for this plan where a reference to it would keep the model alive.
         self.token = object()
         stored = [slot.stored() for s in structures if not s.problem for slot in s.slots]
@@ -54,14 +69,21 @@ class Plan:
         # Our watches begin after the reading, so they miss what another thread did meanwhile.
         self._is_torn = before.changed()
 
+    def _is_region(self, module: nn.Module) -> bool:
+        return module in self._regions or type(module) in self._family.regions
+
+    def _is_known(self, module: nn.Module) -> bool:
+        """An added block may have single layers that a rewrite would take."""
+        rewrites = self._family.rewrites if modules.child_table(module) else ()
+        return self._is_region(module) or any(rewrite.applies(module) for rewrite in rewrites)
+
     def _divide(self, module: nn.Module) -> Iterator[Unit]:
         for child in module.children():
             rewrite = next((r for r in self._family.rewrites if r.applies(child)), None)
-            if child in self._regions or type(child) in self._family.regions:
-                structure = Structure(
-                    child, self._host, self.classes, sealed=self._numbering, split=True
-                )
-                yield Region(structure, self.classes)
+            if self._is_region(child):
+                yield from self._region(child)
+            elif child in self._left:
+                yield from self._around(child, list(self._divide(child)))
             elif rewrite is not None:
                 inner = [getattr(child, rewrite.inner_list)] if rewrite.inner_list else []
                 structure = Structure(child, self._host, self.classes, inner)
@@ -73,14 +95,45 @@ class Plan:
             else:
                 yield from self._divide(child)
 
-    def changed(self) -> bool:
-        return (
-            self._is_torn
-            or self._attributes.changed()
-            or self._containers.changed()
-            or self.classes.changed()
-            or self._moves.changed()
+    def _region(self, block: nn.Module) -> Iterator[Unit]:
+        if self.classes.is_overridden(block):
+            inner = parts(block, self._host.layers.plain_layer)
+            yield from self._around(block, list(chain.from_iterable(map(self._region, inner))))
+        else:
+            structure = Structure(
+                block, self._host, self.classes, sealed=self._numbering, split=True,
+                drift=self._drift,
+            )  # fmt: skip
+            yield Region(structure, self.classes)
+
+    def _around(self, block: nn.Module, inner: list[Unit]) -> list[Unit]:
+        """A block that runs as it is, and shows in the status for that, and the units inside it."""
+        structure = Structure(block, self._host, self.classes, {unit.module for unit in inner})
+        kind = type(block).__name__
+        structure.problem = (
+            structure.problem or f"other code added a {kind}, which has convolutions"
         )
+        return [Region(structure, self.classes), *inner]
+
+    def _watch_attributes(self) -> AttributeWatch:
+        """One watch over everything takes half as long as asking each structure."""
+        watched = {module: names for s in self._structures for module, names in s.watched.items()}
+        return AttributeWatch(watched, self._host.layers.is_bookkeeping)
+
+    def changed(self) -> bool:
+        if self._is_torn or self._containers.changed() or self.classes.changed():
+            return True
+        if self._moves.changed() or self._drift.matters():
+            return True
+        if self._attributes.changed():  # perhaps only those that no code reads
+            if any(structure.changed() for structure in self._structures):
+                return True
+            self._attributes = self._watch_attributes()
+        return False
+
+    def outline_changed(self) -> bool:
+        """Of all but the units."""
+        return self._is_torn or self._rest.changed()
 
     def identity(self) -> tuple[object, ...] | None:
         """Equal for two plans if one's graphs serve the other. None if a weight is not held."""

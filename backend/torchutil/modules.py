@@ -11,9 +11,11 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 #: The method that `to`, `cpu`, `half` and their like all go through.
 MOVE = "_apply"
+#: The method that runs a module's hooks around its `forward`.
+CALL = "_call_impl"
 #: The module and the function that a call of what `torch.compile` returned begins in.
 COMPILED_CALL = "torch._dynamo.eval_frame", "compile_wrapper"
-_INTERNAL = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
+INTERNAL = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -36,7 +38,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 def attributes(module: nn.Module) -> list[tuple[str, Any]]:
     own = vars(module)
-    return [(name, own[name]) for name in sorted(own.keys() - _INTERNAL)]
+    return [(name, own[name]) for name in sorted(own.keys() - INTERNAL)]
 
 
 def weights(module: nn.Module) -> list[tuple[str, Tensor | None]]:
@@ -80,6 +82,24 @@ def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
             target.copy_(source)
     elif pairs:
         torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
+def counted_copy(tensor: Tensor) -> Tensor:
+    """A copy that counts writes, as one that is made for inference does not. It stays expanded."""
+    if 0 in tensor.stride():
+        parts = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        return _counted_clone(tensor[parts]).expand(tensor.shape)
+    return _counted_clone(tensor)
+
+
+def _counted_clone(tensor: Tensor) -> Tensor:
+    with torch.inference_mode(False), torch.no_grad():
+        return tensor.clone()
+
+
+def count_of_writes(copy: Tensor) -> int:
+    """Of what `counted_copy` gave."""
+    return copy._version
 
 
 def contents_stamp(tensors: Sequence[Tensor]) -> list[float]:

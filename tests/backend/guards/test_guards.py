@@ -257,11 +257,11 @@ def test_precision_flag_is_in_the_key(warm_engine):
     assert "fp16 accumulation False" in warm_engine.snapshot()["compiles"][0]["cause"]
 
 
-def test_hook_added_later_runs_and_costs_only_its_block(warm_engine):
-    with Session(warm_engine, Stack()) as step:
-        assert_compiled(step, tokens())
+def test_hook_added_later_runs_and_costs_only_its_layer(quick_engine):
+    with Session(quick_engine, Stack()) as step:
+        assert_compiled(step, tokens(), compiles=1)
         with step.model.blocks[0].up.register_forward_hook(lambda module, args, out: -out):
-            assert_eager(step, "forward hook", tokens(), blocks=1)
+            assert_compiled(step, tokens(), compiles=1)
         assert_compiled(step, tokens())
 
 
@@ -294,13 +294,16 @@ def test_hook_on_all_modules_runs(warm_engine):
 
 
 @pytest.mark.parametrize("target", ["blocks.0", "blocks.0.up"])
-def test_replaced_forward_runs(warm_engine, target):
-    with Session(warm_engine, Stack()) as step:
-        assert_compiled(step, tokens())
+def test_replaced_forward_runs(quick_engine, target):
+    with Session(quick_engine, Stack()) as step:
+        assert_compiled(step, tokens(), compiles=1)
         module = step.model.get_submodule(target)
         original = module.forward
         module.forward = lambda x: -original(x)
-        assert_eager(step, "replaced forward", tokens(), blocks=1)
+        if target == "blocks.0":
+            assert_eager(step, "replaced forward", tokens(), blocks=1)
+        else:
+            assert_compiled(step, tokens(), compiles=1)
         module.forward = original  # how patches are usually undone
         assert_compiled(step, tokens())
 

@@ -154,6 +154,6 @@ def test_blocks_are_replayed_in_pieces_around_a_patch(engine, device_with_graphs
             result, expected = step(x, make_patch(ours)), model(x, make_patch(theirs))
             torch.testing.assert_close((result, ours), (expected, theirs), atol=1e-3, rtol=1e-3)
             assert step.counted["block_replays"] == [0, 0, 3, 3, 1][seed], engine.snapshot()
-    assert step.report.graphs == 3
+    assert step.report.graphs == 1
     engine.release(model)
     assert step.report.graphs == 0
