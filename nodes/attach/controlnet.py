@@ -1,7 +1,7 @@
 """Hooks the engine into a copy of a CONTROL_NET.
 
-Nodes that apply a ControlNet copy it into a plain one, and keep only its model and its patcher. So
-the model becomes a proxy, and the patcher's callbacks end the proxy's runs.
+Nodes that apply a ControlNet copy it into another, and keep only its model and perhaps its patcher.
+So the model becomes a proxy, and the callbacks of whichever patcher loads it end the proxy's runs.
 """
 
 import copy
@@ -33,8 +33,7 @@ def attach(net: Any, options: Options, node_id: str | None) -> Any:
     model, patcher = (
         getattr(net, name, None) for name in ("control_model", "control_model_wrapped")
     )
-    if isinstance(model, CompiledControlModel):  # a second node takes the place of the first
-        model = model.warmstart_run.model
+    model = _unwrapped(model)  # a second node takes the place of the first
     if not isinstance(model, nn.Module) or patcher is None:
         # A T2I-Adapter runs once a job, and a Control-LoRA builds its model anew for each.
         message = f"a {type(net).__name__} runs uncompiled: it has no ControlNet model of its own."
@@ -43,15 +42,13 @@ def attach(net: Any, options: Options, node_id: str | None) -> Any:
         return net
     clone = patcher.clone()
     run = ControlRun(model, clone, options, node_id)
-    for event, callback in (
-        (CallbacksMP.ON_CLEANUP, run.close),
-        (CallbacksMP.ON_DETACH, run.on_detach),  # a failed or cancelled job has no clean-up
-    ):
-        clone.remove_callbacks_with_key(event, KEY)
-        clone.add_callback_with_key(event, KEY, callback)
     result = copy.copy(net)
     result.control_model, result.control_model_wrapped = CompiledControlModel(run), clone
     return result
+
+
+def _unwrapped(model: Any) -> Any:
+    return model.warmstart_run.model if isinstance(model, CompiledControlModel) else model
 
 
 class ControlRun:
@@ -61,8 +58,23 @@ class ControlRun:
         self, model: nn.Module, patcher: Any, options: Options, node_id: str | None
     ) -> None:
         self.model, self._patcher = model, weakref.ref(patcher)
-        self._options, self._node_id = options, node_id
+        self._options, self._node_id, self._device = options, node_id, patcher.load_device
+        for event in (CallbacksMP.ON_CLEANUP, CallbacksMP.ON_DETACH):
+            patcher.remove_callbacks_with_key(event, KEY)
+        self._listen_to(patcher)
         self._open: tuple[Run, ComfyHost, Progress] | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ControlRun":
+        """The model's copy gets a run of its own, which will find its patcher."""
+        other = copy.copy(self)
+        other.model, other._open = copy.deepcopy(self.model, memo), None
+        return other
+
+    def _listen_to(self, patcher: Any) -> None:
+        if self.close not in patcher.get_callbacks(CallbacksMP.ON_CLEANUP, KEY):
+            patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, KEY, self.close)
+            # A failed or cancelled job has no clean-up.
+            patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, self.on_detach)
 
     def call(self, args: Any, kwargs: Any) -> Any:
         self._open = self._open or unless_changed(Capability.CONTROLNET, self._begin, None)
@@ -85,17 +97,31 @@ class ControlRun:
         return result
 
     def _begin(self) -> tuple[Run, ComfyHost, Progress] | None:
-        patcher = self._patcher()
-        if not any(other is patcher for other in comfy.model_management.loaded_models()):
-            reason = "another node loads its model in a way of its own"
-            services.engine.status.say_once(f"a ControlNet runs uncompiled: {reason}.")
+        if (patcher := self._loaded_patcher()) is None:
+            self._note_uncompiled("another node loads it in a way of its own")
             return None
+        self._patcher = weakref.ref(patcher)
+        self._listen_to(patcher)
         progress = Progress(self._node_id)
         host = ComfyHost(patcher, None, progress)
         name = type(self.model).__name__
         run = Run(services.engine, self.model, family_of(self.model), host, self._options, name)
         progress.follow(run.report, patcher, "ControlNet")
         return run, host, progress
+
+    def _loaded_patcher(self) -> Any:
+        """Ours, or one that a pack made: a clone of it, or a new one around the proxy."""
+        loaded = [it for it in comfy.model_management.loaded_models() if it is not None]
+        found = [it for it in loaded if _unwrapped(it.model) is self.model]
+        return next((it for it in found if it is self._patcher()), found[0] if found else None)
+
+    def _note_uncompiled(self, reason: str) -> None:
+        name, family = type(self.model).__name__, family_of(self.model).name
+        report = services.engine.state_of(self.model, name, family, self._device).report
+        services.engine.status.note_skipped(report, reason)
+        progress = Progress(self._node_id)
+        progress.follow(report, None, "ControlNet")
+        progress.settle(report)
 
     def close(self, *_: object) -> None:
         opened, self._open = self._open, None
@@ -129,6 +155,9 @@ class CompiledControlModel:
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self.warmstart_run.model, name, value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        """A copy for another GPU gets a patcher of its own, and so runs uncompiled."""
-        return copy.deepcopy(self.warmstart_run.model, memo)
+    def __copy__(self) -> "CompiledControlModel":
+        return CompiledControlModel(self.warmstart_run)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledControlModel":
+        """As for another GPU. Whoever copies it makes a patcher for it."""
+        return CompiledControlModel(copy.deepcopy(self.warmstart_run, memo))

@@ -21,11 +21,13 @@ from warmstart.runtime.plan import Plan
 from warmstart.runtime.run import Run
 from warmstart.weights import narrowing
 
-from ..comfyui.compat import Capability, unless_changed
+from ..comfyui.compat import Capability, capabilities, unless_changed
+from ..comfyui.jobs import current_job
+from ..comfyui.listener import Job
 from ..comfyui.progress import Progress
 from ..comfyui.services import services
 from ..comfyui.stopwatch import size_text
-from ..host import ComfyHost
+from ..host import ComfyHost, family_name
 from ..host.families import family_of
 from ..lora import refill
 from ..weights.layers import is_packed
@@ -33,7 +35,7 @@ from ..weights.reload import LastLoad, LastLoads, Loading
 from .kept_memory import kept_memory
 from .prompts import with_prompts_on_device
 
-KEY = "warmstart"
+KEY, _SPARE = "warmstart", "warmstart_spare"
 _MEASURED_CALLS = 6
 
 
@@ -42,12 +44,47 @@ def attach(patcher: Any, options: Options, node_id: str | None) -> Any:
     if options.precision == "fp8" and (lack := _lack_for_fp8(patcher)):
         services.engine.status.say_once(f"the precision is the default, not fp8: {lack}.")
         options = replace(options, precision="default")
-    return _wrapped(patcher.clone(), partial(_sample_compiled, options, node_id))
+    if options.on_miss == "compile":
+        services.engine.expect(family_name(patcher), patcher.load_device)
+    sample = partial(_sample_compiled, options, node_id)
+    clone = _wrapped(patcher.clone(), sample)
+    _spares(clone)[_SPARE] = [partial(_sample_if_dropped, sample)]
+    if node_id is not None:
+        services.listener.note_return(_job(), node_id, clone)
+    return clone
+
+
+def _spares(patcher: Any) -> dict[str, Any]:
+    """A pack with a patcher class of its own copies the fields that it knows. All know this one."""
+    wrappers = patcher.model_options["transformer_options"].setdefault("wrappers", {})
+    around_sampling: dict[str, Any] = wrappers.setdefault(WrappersMP.OUTER_SAMPLE, {})
+    return around_sampling
+
+
+def _job() -> Job:
+    return capabilities.attempt(Capability.PROGRESS, current_job, Job())
+
+
+def _sample_if_dropped(sample: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not unless_changed(Capability.SAMPLING, partial(_take_over, executor), False):
+        return executor(*args, **kwargs)
+    return sample(executor, *args, **kwargs)
+
+
+def _take_over(executor: Any) -> bool:
+    """False if the patcher still has our wrapper."""
+    patcher = executor.class_obj.model_patcher
+    if patcher.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY):
+        return False
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
+    patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
+    return True
 
 
 def _sample_compiled(
     options: Options, node_id: str | None, executor: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    services.listener.note_sampling(_job())
     begin = partial(Sampling, options, node_id, executor, args, kwargs)
     if (sampling := unless_changed(Capability.SAMPLING, begin, None)) is None:
         return executor(*args, **kwargs)
@@ -135,7 +172,7 @@ class Sampling:
 def attach_switching(patcher: Any, options: Options) -> Any:
     """For Switch LoRA, whose switches are also quick without Compile Model."""
     clone = patcher.clone()
-    if not clone.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY):
+    if not (_SPARE in _spares(clone) or clone.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)):
         _wrapped(clone, partial(_sample_uncompiled, options))
     kept_memory.register(clone.load_device)
     return clone

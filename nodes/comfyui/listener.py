@@ -1,6 +1,6 @@
 """How a running job tells the panel what our nodes do."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmstart.base.status import ModelReport, Word
 
@@ -38,6 +38,15 @@ class Listener:
         self, job: Job, report: ModelReport, what: str, way: object, milliseconds: float
     ) -> None:
         """One call of a model. Times are compared if `what` is equal, and pooled if `way` is."""
+
+    def note_return(self, job: Job, node: str, patcher: Any) -> None:
+        """Compile Model has returned this MODEL."""
+
+    def note_sampling(self, job: Job) -> None:
+        """A sampler has come to our code."""
+
+    def look_back(self) -> None:
+        """Adds to the status what only the record of the last job shows."""
 
     def serves(self, client: object) -> bool:
         """Whether this websocket client runs our script, and so draws the lines itself."""

@@ -8,7 +8,7 @@ from warmstart.base.status import IN_BACKGROUND, State
 
 from ..comfyui.listener import Job, LineState
 
-_MOST_LINES = 256
+_MOST_LINES, _MOST_NAMED = 256, 2
 
 
 class Summary(NamedTuple):
@@ -42,15 +42,25 @@ def summarise(model: Mapping[str, Any]) -> Summary:
         return Summary(LineState.COMPILED, "Compiled. The next run uses it")
     if model["state"] == State.COMPILED:
         if model["from_store"]:
-            return Summary(LineState.CACHED, "Loaded from cache")
-        return Summary(LineState.READY, "Ready")
+            return Summary(LineState.CACHED, "Loaded from cache", _callouts(model))
+        return Summary(LineState.READY, "Ready", _callouts(model))
     reasons = tuple(
         f"{count} of {model['blocks']} blocks: {reason}" if model["blocks"] else reason
         for reason, count in model["uncompiled"].items()
     )
     if model["compiled_blocks"]:
-        return Summary(LineState.PARTIAL, "Partly uncompiled", reasons)
+        return Summary(LineState.PARTIAL, "Partly uncompiled", reasons + _callouts(model))
     return Summary(LineState.UNCOMPILED, "Uncompiled", reasons)
+
+
+def _callouts(model: Mapping[str, Any]) -> tuple[str, ...]:
+    """A LoRA that patches every layer would otherwise fill the node."""
+    if not (callouts := model["callouts"]):
+        return ()
+    names = [*callouts][:_MOST_NAMED]
+    if (more := len(callouts) - len(names)) > 0:
+        names.append(f"{more} more")
+    return (f"compiled around {' and '.join(names)}",)
 
 
 class _Line(NamedTuple):

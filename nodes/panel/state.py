@@ -17,6 +17,7 @@ from ..comfyui.jobs import rows_being_measured
 from ..comfyui.listener import Job, LineState, Listener
 from ..comfyui.services import services, store_folder
 from .lines import Lines, Summary, summarise
+from .lost import LostModels
 from .push import Feed, Parts
 from .times import Times
 from .vram import Gauges
@@ -27,6 +28,7 @@ _NO_STATUS: dict[str, Any] = {"models": [], "compiles": [], "messages": [], "com
 def status() -> dict[str, Any]:
     from ..lora.cache import LoraCache
 
+    services.listener.look_back()
     return services.engine.snapshot() | {"loras": services.ram_cache(LoraCache).snapshot()}
 
 
@@ -43,7 +45,7 @@ class Panel(Listener):
 
     def __init__(self) -> None:
         self.feed, self.gauges, self._lines = Feed(self._read), Gauges(), Lines()
-        self._lock = threading.Lock()
+        self._lock, self._lost = threading.Lock(), LostModels()
         self._times: weakref.WeakKeyDictionary[ModelReport, Times] = weakref.WeakKeyDictionary()
         self._listing: tuple[object, dict[str, Any]] | None = None
 
@@ -65,6 +67,15 @@ class Panel(Listener):
         else:
             times.add(what, way, job, milliseconds)
         report.times = times.rows()
+
+    def note_return(self, job: Job, node: str, patcher: Any) -> None:
+        self._lost.note_return(job, node, patcher)
+
+    def note_sampling(self, job: Job) -> None:
+        self._lost.note_sampling(job)
+
+    def look_back(self) -> None:
+        compat.unless_changed(compat.Capability.PROGRESS, self._lost.look_at_last_job, None)
 
     def serves(self, client: object) -> bool:
         return self.feed.serves(client)
@@ -130,6 +141,9 @@ class Panel(Listener):
 
 def _card(model: dict[str, Any]) -> dict[str, Any]:
     facts = {name: model[name] for name in ("id", "title", "file", "device", "detail")}
+    if size := model["streamed_bytes"]:
+        streamed = f"{size / 2**30:.1f} GiB of its weights are uploaded in each step"
+        facts["detail"] = "; ".join(filter(None, (facts["detail"], streamed)))
     background = IN_BACKGROUND in model["uncompiled"]
     return facts | summarise(model)._asdict() | {"background": background}
 

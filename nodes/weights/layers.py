@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from warmstart.host.layers import Layers
-from warmstart.torchutil import modules
 
 from ..comfyui import compat
 from . import gguf
@@ -57,11 +56,8 @@ class ComfyLayers(Layers):
         return f"quantised and custom layers are not compiled ({kind.__qualname__.split('>.')[-1]})"
 
     def is_opaque(self, module: nn.Module) -> bool:
-        """Another pack's linear layer keeps its own arithmetic, as does a patched quantised one."""
+        """Another pack's linear layer keeps its own arithmetic."""
         kind = type(module)
-        if is_packed(module):
-            replaced = vars(module).get("forward") not in (None, kind.forward.__get__(module))
-            return replaced or modules.has_hooks(module)
         is_expert_router = f"{kind.__module__}.{kind.__name__}" in _EXPERTS
         return is_expert_router or (_is_linear(module) and self.unsupported(module) is not None)
 

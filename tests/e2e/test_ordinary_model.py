@@ -54,6 +54,7 @@ def meddle(kind):
         meddle("block_hook"),
         meddle("viewing_hook"),
         meddle("replaced_outer_function"),
+        meddle("replaced_model_forward"),
         meddle("seamless"),
     ],
     ids=lambda node: node[1].get("kind", node[0]),
@@ -67,8 +68,6 @@ def test_patch_between_blocks_takes_effect_and_keeps_them_compiled(compare, base
 @pytest.mark.parametrize(
     ("node", "eager_calls", "reason"),
     [
-        (meddle("inner_hook"), 1, "forward hook"),
-        (meddle("replaced_forward"), 1, "replaced forward of a CrossAttention"),
         (meddle("replaced_method"), 7, "replaced GEGLU.forward"),
         (meddle("replaced_global"), 7, "other code was patched in"),
     ],
@@ -82,6 +81,31 @@ def test_patch_inside_a_block_takes_effect_and_says_why(
     assert (result.counted["eager_calls"], result.counted["compiles"]) == (eager_calls, 0)
     assert any(reason in message for message in cpu_server.status()["messages"])
     assert torch.equal(compare().latent, base)
+
+
+def test_patched_layer_is_called_from_compiled_code_and_leaves_no_trace(cpu_server, compare, base):
+    hooked = compare(before=[meddle("inner_hook")])
+    replaced = compare(after=[meddle("replaced_forward")])
+    for result in (hooked, replaced):
+        assert error(result.latent, base) > 1e-3 and result.counted["callouts"] == 1
+    assert {"the patched layer attn2": 1} in [m["callouts"] for m in cpu_server.status()["models"]]
+    plain = compare()
+    assert torch.equal(plain.latent, base)
+    assert replaced.counted["traces"] == plain.counted["traces"] == 0
+
+
+@pytest.mark.parametrize("way", ["copy", "subclass", "wrapper"])
+def test_model_keeps_its_speed_when_another_pack_copies_it(cpu_server, base, way):
+    result = cpu_server.run(text_to_image(nodes=[COMPILE, ("CopyModel", {"way": way})]))
+    assert torch.equal(result.latent, base) and result.counted["compiled_calls"] == 14
+
+
+def test_model_that_another_pack_has_made_anew_shows_as_uncompiled(cpu_server, base):
+    result = cpu_server.run(text_to_image(nodes=[COMPILE, ("CopyModel", {"way": "anew"})]))
+    assert (result.counted["compiled_calls"], result.counted["eager_calls"]) == (0, 1)
+    status = cpu_server.status()
+    assert any("made a new MODEL" in str(model["uncompiled"]) for model in status["models"])
+    assert "made a new MODEL" in status["messages"][-1]
 
 
 def test_patch_of_an_unknown_kind_leaves_blocks_uncompiled(cpu_server, compare):

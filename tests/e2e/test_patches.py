@@ -48,6 +48,19 @@ def test_compiled_and_plain_copies_of_one_controlnet_can_be_mixed(cpu_server):
     assert once.counted["compiled_calls"] == doubly.counted["compiled_calls"] == 6
 
 
+@pytest.mark.parametrize("way", ["clone", "anew", "deep"])
+def test_controlnet_keeps_its_speed_when_another_pack_converts_it(cpu_server, way):
+    def edit(graph, inputs):
+        with_controlnet(graph, inputs)
+        applying = graph[inputs["positive"][0]]["inputs"]
+        net = graph.add("WarmstartCompileControlNet", control_net=applying["control_net"])
+        applying["control_net"] = graph.add("CopyControlNet", control_net=net, way=way)
+
+    plain, ours = (cpu_server.run(text_to_image(edit=it)) for it in (with_controlnet, edit))
+    assert error(ours.latent, plain.latent) < 1e-4
+    assert (ours.counted["compiled_calls"], ours.counted["eager_calls"]) == (6, 0)
+
+
 def test_base_and_refiner_are_both_compiled(cpu_server):
     def refined(nodes):
         def edit(graph, inputs):

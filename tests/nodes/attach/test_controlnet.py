@@ -20,7 +20,8 @@ def test_compiled_controlnet_is_an_ordinary_one(net):
     assert type(compiled) is type(net)
     assert compiled.control_model.dtype == net.control_model.dtype
     assert compiled.control_model_wrapped.is_clone(net.control_model_wrapped)
-    assert type(copy.deepcopy(compiled.control_model)) is type(net.control_model)
+    twin = copy.deepcopy(compiled.control_model).warmstart_run.model
+    assert type(twin) is type(net.control_model) and twin is not net.control_model
     assert not net.control_model_wrapped.callbacks
 
 

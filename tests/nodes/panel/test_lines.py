@@ -5,7 +5,7 @@ from warmstart.base.status import IN_BACKGROUND
 
 READY = {
     "state": "compiled", "blocks": 70, "compiled_blocks": 70, "uncompiled": {}, "from_store": False,
-    "compiles_finished": 0, "compiles_failed": 0, "compiles_total": 0,
+    "compiles_finished": 0, "compiles_failed": 0, "compiles_total": 0, "callouts": {},
 }  # fmt: skip
 WAITED = {"state": "uncompiled", "compiled_blocks": 0, "uncompiled": {IN_BACKGROUND: 70}}
 OVER = {"compiles_finished": 9, "compiles_total": 9}
@@ -17,6 +17,11 @@ OVER = {"compiles_finished": 9, "compiles_total": 9}
         ({}, ("ready", "Ready", ())),
         ({"from_store": True}, ("cached", "Loaded from cache", ())),
         (WAITED | OVER | {"compiles_finished": 2}, ("compiling", "Compiling 3 of 9", ())),
+        ({"callouts": {"a patch": 7}}, ("ready", "Ready", ("compiled around a patch",))),
+        (
+            {"callouts": dict.fromkeys("ABCD", 7)},
+            ("ready", "Ready", ("compiled around A and B and 2 more",)),
+        ),
         (WAITED, ("starting", "Starting", ())),
         (WAITED | OVER, ("compiled", "Compiled. The next run uses it", ())),
         (

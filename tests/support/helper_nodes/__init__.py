@@ -148,7 +148,7 @@ def _set(owner, name, value):
 
 
 def _inner_hook(model, amount):
-    yield _named(model, "FeedForward")[0].register_forward_hook(lambda m, i, out: out * amount)
+    yield _named(model, "CrossAttention")[1].register_forward_hook(lambda m, i, out: out * amount)
 
 
 def _block_hook(model, amount):
@@ -164,9 +164,21 @@ def _viewing_hook(model, amount):
 
 
 def _replaced_forward(model, amount):
-    layer = _named(model, "CrossAttention")[0]
+    """As NAG does, it leaves its settings on the layer."""
+
+    def forward(*args, transformer_options, **kwargs):
+        layer.amount, layer.sigmas = amount, transformer_options["sigmas"]
+        result = original(*args, transformer_options=transformer_options, **kwargs)
+        return result * layer.amount * layer.sigmas[0]
+
+    layer = _named(model, "CrossAttention")[1]
     original = layer.forward
-    yield _set(layer, "forward", lambda *args, **kwargs: original(*args, **kwargs) * amount)
+    yield _set(layer, "forward", forward)
+
+
+def _replaced_model_forward(model, amount):
+    original = model.forward
+    yield _set(model, "forward", lambda *args, **kwargs: original(*args, **kwargs) * amount)
 
 
 def _replaced_method(model, amount):
@@ -216,7 +228,7 @@ _MEDDLING = {
     for function in (
         *(_inner_hook, _block_hook, _viewing_hook, _replaced_forward, _replaced_method),
         *(_replaced_global, _replaced_outer_function, _seamless, _slow_blocks),
-        _failed_allocation,
+        *(_failed_allocation, _replaced_model_forward),
     )
 }
 
@@ -365,4 +377,4 @@ def FillVram(model, leave_mib, from_step):
     return _before_each_step(model, fill)
 
 
-from . import contenders, families, other_hosts, walk  # noqa: E402, F401  (they add their nodes)
+from . import contenders, copying, families, other_hosts, walk  # noqa: E402, F401  (they add their nodes)
