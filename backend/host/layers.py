@@ -29,6 +29,10 @@ class Layers:
         """What a weight-free twin of `module` needs in place of the bookkeeping."""
         return {}
 
+    def traced_attribute(self, value: object) -> object:
+        """What a trace gets for a function that a module holds: an equal one that it can follow."""
+        return value
+
     def unsupported(self, module: nn.Module) -> str | None:
         """Why the weights of this one module cannot be lent, if so."""
         return None

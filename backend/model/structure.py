@@ -345,6 +345,8 @@ class Structure:
                 value = self._twin_attribute(layer.module, name, value, uses)
             elif isinstance(value, list | dict | set):
                 value = copy.deepcopy(value)
+            elif callable(value) and uses is not None:
+                value = self._host.layers.traced_attribute(value)
             attributes[name] = value
         return attributes
 

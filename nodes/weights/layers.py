@@ -1,5 +1,6 @@
 """Tells ComfyUI's kinds of layer apart: which can be traced, and which only it can run."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ _EXPERTS = (
     "comfy.ldm.hidream.model.MOEFeedForwardSwiGLU",
     "comfy.ldm.hunyuan3dv2_1.hunyuandit.MoEBlock",
 )
+#: All compute the same function. Some pick their chunks from free memory, which no trace can keep.
+EXACT_ATTENTION = ("basic", "sub_quad", "split", "xformers", "flash")
 _STOCK = ("disable_weight_init", "manual_cast")
 _WITH_OWN_ARITHMETIC = ("MixedPrecisionOps.Linear", "fp8_ops.Linear")
 
@@ -43,6 +46,12 @@ class ComfyLayers(Layers):
     def twin_attributes(self, module: nn.Module) -> dict[str, object]:
         # The casting path suits any weight, so one trace serves every way of loading a model.
         return {"comfy_cast_weights": True} if is_comfy_op(module) else {}
+
+    def traced_attribute(self, value: object) -> object:
+        """AnimateDiff's layers hold their attention function, which no swap of a global reaches."""
+        names = vars(importlib.import_module("comfy.ldm.modules.attention"))
+        is_exact = any(names.get(f"attention_{name}") is value for name in EXACT_ATTENTION)
+        return names.get("attention_pytorch", value) if is_exact else value
 
     def unsupported(self, module: nn.Module) -> str | None:
         if not is_comfy_op(module) or is_packed(module):

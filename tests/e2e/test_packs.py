@@ -222,7 +222,7 @@ def test_all_keep_their_speed_through_rgthrees_context_and_lora_loader(server, m
         applying = graph[inputs["positive"][0]]["inputs"]
         context = graph.add(
             "Context Big (rgthree)", model=inputs["model"], control_net=applying["control_net"],
-            vae=graph.add("WarmstartVaeSpeedup", vae=vae) if is_ours else vae,
+            vae=graph.add("WarmstartVaeSpeedup", vae=vae, measure=False) if is_ours else vae,
         )  # fmt: skip
         node, _ = graph.add("Context Switch Big (rgthree)", ctx_01=context)
         inputs["model"] = graph.add(
