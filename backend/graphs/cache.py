@@ -1,7 +1,8 @@
 """One model's CUDA graphs, by the shape of the step: one for the whole step, or one for each range.
 
 A shape runs as it is until it has come often enough. Then one step is timed, and graphs are made
-only if launches take its time. Their first replay is compared with a real call.
+only if launches take its time, as they then do for any smaller shape. The first replay is compared
+with a real call.
 
 Under cudaMallocAsync an allocation belongs to the capture that made it. So whatever outlives a
 graph, such as its inputs and its result, is in tensors that were made before.
@@ -21,8 +22,9 @@ from .capture import Capturer, Piece, Recording
 from .payoff import Payoff
 from .statics import Statics
 
-_MOST_SHAPES = 6  # whose graphs are kept; CFG, PAG and areas can need several in one run
-_MOST_COUNTED = 64  # shapes whose steps are counted
+# Graphs are kept for this many shapes, since CFG, PAG and areas can need several in one run. People
+# come back to sizes and prompt lengths, so more are kept while they take little memory.
+_FEW_SHAPES, _MOST_SHAPES, _LITTLE_MEMORY = 6, 64, 2 * 2**30
 _SHORT_RUN = 4  # steps; too few to pay for a capture, unless the shape comes back
 _LONG_WAIT = 32  # steps, for a graph that pays later
 
@@ -40,13 +42,19 @@ class Outcome(NamedTuple):
 class _Refusal(NamedTuple):
     reason: str
     run: int | None  # it holds for this run only
-    guards: Provenance | None = None  # it holds until this state changes
+    guards: Sequence[Provenance] = ()  # it holds until this state changes
+
+
+class Size(NamedTuple):
+    is_whole: bool  # its step would be one graph
+    elements: int  # of its inputs
 
 
 @dataclass(eq=False)
 class Shape:
     """What is known of the steps that have one form of arguments."""
 
+    size: Size
     graphs: dict[Hashable, Any] = field(default_factory=dict)
     steps: int = 0
     wait: int = 1  # in a shape's first step the libraries make their plans, which no capture allows
@@ -69,6 +77,7 @@ class GraphCache:
         self.device, self.statics = capturer.device, Statics()
         self._shapes: OrderedDict[Hashable, Shape] = OrderedDict()  # least recently used first
         self._run = 0
+        self._largest_paid = Counter[bool]()  # elements, by `Size.is_whole`
         self._refusal: _Refusal | None = None  # of all captures
         self.count = self.bytes = 0
 
@@ -88,27 +97,28 @@ class GraphCache:
             self._shapes.move_to_end(key)
         return shape
 
-    def count_step(self, key: Hashable) -> Shape:
-        shape = self.find(key) or self._shapes.setdefault(key, Shape())
+    def count_step(self, key: Hashable, size: Size) -> Shape:
+        shape = self.find(key) or self._shapes.setdefault(key, Shape(size))
         shape.steps += 1
-        if len(self._shapes) > _MOST_COUNTED:
+        if 0 < size.elements <= self._largest_paid[size.is_whole]:
+            shape.pays, shape.wait = True, 0
+        if len(self._shapes) > _MOST_SHAPES:
             self._forget([next(iter(self._shapes))])
         return shape
 
     def hindrance(self, shape: Shape, host: Host) -> Outcome | None:
         """Why this step is neither timed nor captured, if so."""
         for refusal in filter(None, (self._refusal, shape.refusal)):
-            stale = refusal.guards is not None and refusal.guards.changed_state()
-            if refusal.run in (None, self._run) and not stale:
+            if refusal.run in (None, self._run) and not any_changed(refusal.guards):
                 return Outcome(Replay.OFF, refusal.reason)
         planned = host.jobs.planned_steps
-        wait = max(shape.wait, _SHORT_RUN if planned and planned <= _SHORT_RUN else 1)
+        wait = max(shape.wait, _SHORT_RUN if planned and planned <= _SHORT_RUN else 0)
         if shape.steps <= wait:
             return Outcome(Replay.WAITING, f"this shape has had {shape.steps} of {wait + 1} steps")
         return None
 
-    def weigh(self, shape: Shape, payoff: Payoff, blocker: str | None) -> Outcome | None:
-        """After a timed step: why it gets no graph now, if so."""
+    def weigh(self, shape: Shape, payoff: Payoff | None, blocker: str | None) -> Outcome | None:
+        """After a real step, timed or not: why it gets no graph now, if so."""
         if reason := blocker or (payoff.value if payoff is Payoff.NEVER else None):
             shape.refusal = _Refusal(reason, self._run)
             return Outcome(Replay.OFF, reason)
@@ -118,6 +128,8 @@ class GraphCache:
         if payoff is Payoff.UNKNOWN:
             return Outcome(Replay.WAITING, payoff.value)
         shape.pays = True
+        if payoff is Payoff.NOW:
+            self._largest_paid |= Counter({shape.size.is_whole: shape.size.elements})
         return None
 
     def add(
@@ -128,11 +140,11 @@ class GraphCache:
         host: Host,
         *,
         what: str,
-        guards: Callable[[], Provenance | None] = lambda: None,
+        guards: Callable[[], Sequence[Provenance]] = tuple,
     ) -> Outcome:
         """`guards` are what `make` has read, even if it failed. They end its refusal."""
         if not shape.graphs:
-            self._forget([key for key, s in self._shapes.items() if s.graphs][: 1 - _MOST_SHAPES])
+            self._make_way()
             # Dynamic VRAM waits for the device when it evicts, which would void the capture.
             if not host.memory.find_room(host.memory.step_bytes):
                 self._refusal = _Refusal("VRAM is short", self._run)
@@ -149,7 +161,7 @@ class GraphCache:
                 self._refusal = _Refusal(reason, self._run)
             else:
                 shape.refusal = _Refusal(reason, None, guards())
-        self._measure()
+        self.measure()
         return outcome
 
     def capture(self, recording: Recording) -> list[Piece]:
@@ -160,7 +172,12 @@ class GraphCache:
     def drop(self, shape: Shape, name: Hashable) -> None:
         with self._capturer.dropping_graphs(name in shape.graphs):
             shape.graphs.pop(name, None)
-        self._measure()
+        self.measure()
+
+    def _make_way(self) -> None:
+        for key in [key for key, shape in self._shapes.items() if shape.graphs][: 1 - _FEW_SHAPES]:
+            if self.bytes > _LITTLE_MEMORY:
+                self._forget([key])
 
     def _forget(self, keys: Sequence[Hashable]) -> None:
         with self._capturer.dropping_graphs(any(self._shapes[key].graphs for key in keys)):
@@ -168,9 +185,9 @@ class GraphCache:
                 shape = self._shapes.pop(key)  # the step under way may still refer to it
                 for table in (shape.graphs, shape.drafts, shape.buffers):
                     table.clear()
-        self._measure()
+        self.measure()
 
-    def _measure(self) -> None:
+    def measure(self) -> None:
         shapes = self._shapes.values()
         for shape in shapes:
             if not shape.graphs:
@@ -178,3 +195,7 @@ class GraphCache:
         self.count = sum(len(shape.graphs) for shape in shapes)
         own = (s.bytes + sum(buffers.bytes for buffers in s.buffers.values()) for s in shapes)
         self.bytes = self.statics.bytes + sum(own) if self.count else 0
+
+
+def any_changed(guards: Sequence[Provenance]) -> bool:
+    return any(provenance.changed_state() for provenance in guards)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..host import Host
 from ..torchutil import compare
 from ..torchutil.arguments import Call, Form
 from .buffers import Buffers, Stop
@@ -42,9 +41,7 @@ class RangeGraph(Graph):
         return self.values[wire.value].as_strided(*wire.form[:2], wire.offset)
 
 
-def capture(
-    cache: GraphCache, shape: Shape, draft: Draft, given: dict[int, Tensor], host: Host
-) -> RangeGraph:
+def capture(cache: GraphCache, shape: Shape, draft: Draft, given: dict[int, Tensor]) -> RangeGraph:
     """A kind of block that is new to the shape is checked, on `given`."""
     graph = RangeGraph([], draft.members, draft.given, draft.forms, [], {}, [], [])
     positions = {value: position for position, value in enumerate(draft.given)}
@@ -60,9 +57,7 @@ def capture(
     expected = _rehearse(graph, launch) if new else None
     graph.pieces = cache.capture(partial(_record, graph, launch))
     if expected is not None:
-        free = host.memory.free()
         compare.compare(_replay_without_patches(graph), expected)
-        shape.bytes += int(max(free - host.memory.free(), 0))
         shape.checked |= new
     return graph
 

@@ -51,6 +51,7 @@ class Ranges:
         self._name: Hashable = None  # of its graph
         self._seen: dict[Site, list[weakref.ref[Tensor]]] = {}  # inputs, in the order of the calls
         self._is_inside = False
+        self._free: float | None = None  # VRAM, before this step's first capture
 
     def run(self, launch: Launch, inputs: Sequence[Tensor]) -> Any:
         """`launch.function(*inputs)`."""
@@ -79,6 +80,11 @@ class Ranges:
         self._cache.statics.kept |= self._learner.kept()
         if self._replay is not None:
             self._break()
+        if self._free is not None:  # the driver takes its share at a graph's first replay
+            self._shape.bytes += int(
+                max(self._free - self._host.memory.free() - self._cache.bytes, 0)
+            )
+            self._cache.measure()
 
     def _break(self) -> None:
         assert self._replay is not None and self._replay.expected is not None
@@ -115,7 +121,8 @@ class Ranges:
         watches = ((self._weights.fresh(it.site[0]), it.weights) for it in draft.members)
         given = self._given(draft.given, draft.forms)
         if given is not None and all(now and now.identity == then for now, then in watches):
-            make = partial(range_graph.capture, self._cache, self._shape, draft, given, self._host)
+            self._free = self._free or self._host.memory.free() + self._cache.bytes
+            make = partial(range_graph.capture, self._cache, self._shape, draft, given)
             outcome = self._cache.add(self._shape, name, make, self._host, what="blocks")
             self.hindrance = outcome if outcome.replay is Replay.OFF else None
 
@@ -154,7 +161,7 @@ class Ranges:
                     return site, index
         return None
 
-    def outcome(self) -> Outcome:
+    def outcome(self, verdict: Outcome | None) -> Outcome:
         if self.replayed:
             return Outcome(Replay.BY_BLOCK)
-        return self.hindrance or Outcome(Replay.WAITING, "its ranges are not known yet")
+        return verdict or self.hindrance or Outcome(Replay.WAITING, "its ranges are not known yet")

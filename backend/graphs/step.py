@@ -1,7 +1,8 @@
 """A whole step as one graph, for a step that runs nobody else's code."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..guards.provenance import CombinedProvenance, Provenance
+from ..guards.provenance import Provenance
 from ..guards.recorder import Recorder
 from ..host import Host
 from ..torchutil import compare, devices
 from ..torchutil.arguments import Arguments, Call, form_of_tensor
-from .cache import Graph, GraphCache, Outcome, Shape
+from .cache import Graph, GraphCache, Outcome, Shape, any_changed
 
 _WHOLE = "the whole step"
 
@@ -23,7 +24,7 @@ _WHOLE = "the whole step"
 class StepGraph(Graph):
     inputs: list[Tensor]
     output: Call
-    guards: Provenance  # the state that its Python read
+    guards: list[Provenance]  # the state that its Python read
     notes: Any
 
     def replay(self, inputs: Sequence[Tensor]) -> Any:
@@ -37,7 +38,7 @@ class StepGraph(Graph):
 def find(cache: GraphCache, key: Hashable) -> StepGraph | None:
     if (shape := cache.find(key)) is None or _WHOLE not in shape.graphs:
         return None
-    if shape.graphs[_WHOLE].guards.changed_state():
+    if any_changed(shape.graphs[_WHOLE].guards):
         shape.steps = 0
         cache.drop(shape, _WHOLE)
     return shape.graphs.get(_WHOLE)
@@ -51,6 +52,17 @@ class Repeat(NamedTuple):
     notes: object  # for the graph to keep
     #: The blocks need it, so no thread that is held for the capture may have it.
     lock: AbstractContextManager[object]
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For code that brings its own guards to a capture, which takes half as long this way."""
+    recording = sys.gettrace()
+    sys.settrace(lambda *_: None)  # with None, Python would instrument all code anew each time
+    try:
+        yield
+    finally:
+        sys.settrace(recording)
 
 
 class StepCapture:
@@ -86,5 +98,5 @@ class StepCapture:
         for static, tensor in zip(output.tensors, result.tensors, strict=True):
             static.copy_(tensor)
 
-    def _guards(self) -> Provenance:
-        return CombinedProvenance([self._recorder.provenance(), *self._repeat.provenances])
+    def _guards(self) -> list[Provenance]:
+        return [self._recorder.provenance(), *self._repeat.provenances]

@@ -88,7 +88,8 @@ class RunScope:
     #: It began without these, and goes on without them, so that its picture has one set of bits.
     skipped: set[Variant] = field(default_factory=set)
     misses: dict[Hashable, str] = field(default_factory=dict)  # by signature and sizes
-    eager_calls: dict[Hashable, str] = field(default_factory=dict)  # by block and arguments
+    #: By block and arguments: why there is no code, and whether that is only for now.
+    eager_calls: dict[Hashable, tuple[str, bool]] = field(default_factory=dict)
     traces: Counter[Hashable] = field(default_factory=Counter)
     diverged: dict[Hashable, str] = field(default_factory=dict)  # by signature
     signatures: dict[Hashable, _Signature] = field(default_factory=dict)  # by the call's form

@@ -188,8 +188,8 @@ class Region(Unit):
             if step.mode is Mode.CAPTURE:
                 raise Unsupported(step.capture_blocker)
         # Before borrowing, which would fetch streamed weights that eager then fetches again.
-        if (known := step.run.scope.eager_calls) and (reason := known.get(self._key(call))):
-            raise NoCode(reason, for_now=True)
+        if (known := step.run.scope.eager_calls) and (lack := known.get(self._key(call))):
+            raise NoCode(lack[0], for_now=lack[1])
         with suppress(Unchecked):
             return self._on_weights(step, call, split=bool(split), checking=False)
         return self._on_weights(step, call, split=bool(split), checking=True)
@@ -199,11 +199,12 @@ class Region(Unit):
         with self._borrowed(step, private=split or checking) as bound:
             try:
                 own = self._own_block(step, bound, call.eager) if checking else None
-                return self._compiled(step, call, bound, own)
+                with step.with_own_guards(not bound.packed):  # those may run the host's code
+                    return self._compiled(step, call, bound, own)
             except (NoCode, Diverged) as error:
                 passing = isinstance(error, NoCode) and error.for_now
-                if passing:
-                    known[self._key(call)] = str(error)
+                if isinstance(error, NoCode) and (passing or self.held is None):
+                    known[self._key(call)] = str(error), passing
                 if self.held is None or self.structure.unguarded or passing or bound.packed:
                     raise
                 self._note_slow(step, error)

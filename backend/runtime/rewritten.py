@@ -110,7 +110,8 @@ class RewrittenBlock(Layer):
 
         usual_layout = step.usual_layout
         if step.ranges is None or bound is not self.held:
-            return run(args, kwargs)
+            with step.with_own_guards(not bound.packed):
+                return run(args, kwargs)
         call = Call((args, kwargs))
         if call.hidden:
             return run(args, kwargs)

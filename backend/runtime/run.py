@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..base.errors import NoCode, Unsupported, is_out_of_memory, summary
@@ -19,7 +20,7 @@ from ..base.status import Replay
 from ..compiler.passes import patterns
 from ..graphs import capture
 from ..graphs import step as whole_steps
-from ..graphs.cache import Outcome
+from ..graphs.cache import Outcome, Size
 from ..graphs.pacing import Pacer
 from ..graphs.payoff import Payoff, timed
 from ..graphs.ranges import Ranges
@@ -232,12 +233,14 @@ class Run:
         call: Call,
         key: Hashable,
     ) -> tuple[Any, Outcome]:
-        run, shape = self._context, self._context.graphs.count_step(key)
+        run, size = self._context, Size(True, sum(map(Tensor.numel, call.tensors)))
+        shape = run.graphs.count_step(key, size)
         if any(tensor.device != run.graphs.device for tensor in call.tensors):
             return launch(step, arguments), Outcome(Replay.OFF, "an input is not on the GPU")
         if outcome := run.graphs.hindrance(shape, self._host):
             return launch(step, arguments), outcome
-        result, payoff = timed(partial(launch, step, arguments), run.pacer)
+        real = partial(launch, step, arguments)
+        result, payoff = (real(), None) if shape.pays else timed(real, run.pacer)
         blocker = step.capture_blocker or run.operators.uncapturable
         if outcome := run.graphs.weigh(shape, payoff, blocker):
             return result, outcome
@@ -252,19 +255,21 @@ class Run:
         self, step: Step, launch: Callable[..., Any], arguments: Arguments, held: HeldWeights
     ) -> tuple[Any, Outcome]:
         run, given = self._context, (*arguments[0], *arguments[1].values())
-        sizes = (value.shape for value in given if isinstance(value, Tensor))
-        shape = run.graphs.count_step((step.settings, *sizes))
+        sizes = [value.shape for value in given if isinstance(value, Tensor)]
+        size = Size(False, sum(map(torch.Size.numel, sizes)))
+        shape = run.graphs.count_step((step.settings, *sizes), size)
         ranges = step.ranges = Ranges(run.graphs, shape, held, self._host, run.pacer)
-        step.numbers, outcome = held.plan.numbers, None
-        if ranges.hindrance or shape.pays:
-            result = launch(step, arguments)
-        else:
-            result, payoff = timed(partial(launch, step, arguments), run.pacer)
+        step.numbers, real = held.plan.numbers, partial(launch, step, arguments)
+        is_timed = not (ranges.hindrance or shape.pays)
+        result, payoff = timed(real, run.pacer) if is_timed else (real(), None)
+        ranges.close()
+        # Blocks that wait for their code would leave short ranges behind for good.
+        blocker, outcome = run.operators.uncapturable or next(iter(step.awaited), None), None
+        if blocker or is_timed:
             # Ranges close no gap between steps, which is all that would pay later.
             payoff = Payoff.NEVER if payoff is Payoff.LATER else payoff
-            outcome = run.graphs.weigh(shape, payoff, run.operators.uncapturable)
-        ranges.close()
-        return result, outcome or ranges.outcome()
+            outcome = run.graphs.weigh(shape, payoff, blocker)
+        return result, ranges.outcome(outcome)
 
     def _launch(
         self,

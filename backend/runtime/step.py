@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -13,6 +13,7 @@ import torch
 from ..graphs.cache import GraphCache
 from ..graphs.pacing import Pacer
 from ..graphs.ranges import Ranges
+from ..graphs.step import unrecorded
 from ..guards.provenance import Provenance, Verdict
 from ..host import Host
 from ..host.jobs import Position
@@ -88,6 +89,10 @@ class Step:
         """What decides which kernels are launched, apart from the arguments and the weights."""
         operators, inference = self.run.operators, torch.is_inference_mode_enabled()
         return self.flags, self.options, operators.attention, operators.edition, inference
+
+    def with_own_guards(self, applies: bool) -> AbstractContextManager[None]:
+        """Around a fast form whose guards go into `provenances`."""
+        return unrecorded() if applies and self.mode is Mode.CAPTURE else nullcontext()
 
     def finds_changed(self, guards: Provenance) -> bool:
         """Where no other code runs, they are looked at once in a step."""

@@ -104,7 +104,8 @@ def replays(step, x):
 
 
 def test_the_least_recently_used_shape_loses_its_graph(engine, device, monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_SHAPES", 2)
+    monkeypatch.setattr(cache, "_FEW_SHAPES", 2)
+    monkeypatch.setattr(cache, "_LITTLE_MEMORY", 0)
     first, second, third = (tokens(2, length, device=device) for length in (5, 6, 7))
     with session(engine, Stack().to(device)) as step:
         warm_up(step, first)
@@ -127,6 +128,15 @@ def test_capture_waits_until_it_pays(
     host.jobs.planned_steps = planned_steps
     with session(engine, Stack().to(device), host) as step:
         assert next((n for n in range(1, 36) if replays(step, x)), None) == first_replay
+
+
+def test_smaller_shapes_are_captured_after_their_first_step_and_many_are_kept(engine, device):
+    shapes = [tokens(2, length, device=device) for length in range(2, 12)]
+    with session(engine, Stack().to(device)) as step:
+        warm_up(step, shapes[-2])
+        assert [replays(step, x) for x in shapes[:-2] for _ in range(2)] == [0, 1] * 8
+        assert [replays(step, shapes[-1]) for _ in range(3)] == [0, 0, 1]
+        assert all(replays(step, x) for x in shapes)
 
 
 class Troubled(Stack):

@@ -38,15 +38,14 @@ def test_lora_is_replayed_compiles_nothing_and_is_as_exact_as_stocks(sample, ser
 
 @pytest.mark.parametrize("stored", ["scaled", "convrot"])
 def test_quick_switch_has_comfyuis_bits_and_keeps_no_copy(sample, server, dynamic, stored):
-    before = sample(stored, lora(LORA, -0.7)).latent
+    sample(
+        stored, lora(LORA, 0.5)
+    )  # ComfyUI's first picture in a process can differ from later ones
+    expected = sample(stored, lora(LORA, -0.7)).latent
     for strength in (1.0, 0.3, -0.7):
         result = sample(stored, switch(LORA, strength))
     reports = [report for report in server.status()["models"] if stored in report["file"]]
-    # With stock's picture from both sides, a failure shows which of the three differs.
-    sample(stored, lora(LORA, 0.5))
-    after = sample(stored, lora(LORA, -0.7)).latent
-    distances = error(result.latent, before), error(result.latent, after), error(before, after)
-    assert (result.counted["switches"], *distances) == (1, 0, 0, 0)
+    assert (result.counted["switches"], error(result.latent, expected)) == (1, 0)
     assert not any(report["pristine_bytes"] for report in reports)
 
 
