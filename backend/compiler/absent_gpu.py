@@ -58,7 +58,7 @@ def _always(answer: Any) -> Callable[..., Any]:
 def _pretend_to_fake_tensors() -> None:
     from torch._subclasses import fake_tensor
 
-    from .make_fx import FakeMode
+    from .tracing.make_fx import FakeMode
 
     fake_tensor.init_gpu_context = _always(None)
     # This is how torch itself traces for a GPU on a machine that has none.

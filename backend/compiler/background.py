@@ -167,16 +167,3 @@ def _backlog_check(device: torch.device) -> Callable[[], bool]:
         return bool
     launched = torch.cuda.current_stream(device).record_event()
     return lambda: not launched.query()
-
-
-def import_compiler() -> None:
-    """Starts on the seconds of imports that the first load of compiled code would wait for."""
-
-    def work() -> None:
-        with suppress(Exception):  # that load will meet the same error, and report it
-            from . import inductor
-
-            inductor.hash_libraries()
-
-    with suppress(RuntimeError):  # without a thread to spare, that load does them itself
-        threading.Thread(target=work, name="warmstart-import").start()

@@ -1,5 +1,6 @@
 """Symbolic sizes and fake tensors, and the guards that a trace or a compile puts on the sizes."""
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,11 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 from ..torchutil.arguments import dense_strides
-from .make_fx import FakeMode, record
+from .size_guards import meaning as meaning
+from .tracing.make_fx import FakeMode, record
+
+# Sympy would import it in the middle of a trace, where nothing can pause.
+importlib.import_module("sympy.physics.units")
 
 
 class Symbols:
@@ -75,11 +80,3 @@ class _FixingDivisors(TorchFunctionMode):
                     if above.is_number and size.node.expr in below.free_symbols:
                         int(size)  # which adds the guard
         return func(*args, **(kwargs or {}))
-
-
-def meaning(size: Any) -> int | str:
-    """A number if the trace fixed this size. Else a name that equal sizes share."""
-    if isinstance(size, int):
-        return size
-    expression = size.node.expr
-    return int(expression) if expression.is_number else str(expression)

@@ -146,13 +146,12 @@ class _Tasks:
     def __init__(self, card: str) -> None:
         from . import absent_gpu
 
-        self._has_gpu = not card
         self._winners: dict[str, str] | None = None
         if card:
             absent_gpu.pretend(card)
 
     def get_ready(self, until: Callable[[], bool]) -> None:
-        for module in (".trace", ".inductor"):
+        for module in (".tracing.trace", ".inductor"):
             if not until():
                 importlib.import_module(module, __package__)
 
@@ -160,16 +159,8 @@ class _Tasks:
         import torch
 
         from ..torchutil import devices
-        from . import kernel_builds
 
-        device = torch.device(task["device"])
-        devices.select(device)
-        if self._has_gpu and "kernel_folder" in task:
-            kernel_builds.start_triton(device, Path(task["kernel_folder"]))
-        if "norms" in task:
-            dtype = getattr(torch, task["dtype"])
-            kernel_builds.build(device, Path(task["kernel_folder"]), dtype, task["norms"])
-            return b"", ""
+        devices.select(torch.device(task["device"]))
         if "run" in task:
             result: tuple[bytes, str] = resolve_name(task["run"])(task)
             return result

@@ -8,9 +8,9 @@ from typing import Any
 
 from ..base.errors import NoCode, Unsupported, is_out_of_memory, summary
 from ..base.status import Status
-from ..compiler import tracing
 from ..compiler.queue import Cancelled, CompileFailed, CompileQueue, Job, RemoteTrace
 from ..compiler.trace_input import TraceInput
+from ..compiler.tracing import places
 from ..guards.provenance import Provenance
 from ..store import prune
 from ..store.store import Entry, Store
@@ -67,7 +67,7 @@ class Builder:
         def prepare() -> dict[str, Any]:
             try:
                 return self._task(variant, manifest, *self._trace(source, variant, is_current))
-            except tracing.Outdated:
+            except places.Outdated:
                 if job.cancelled:
                     raise Cancelled from None
                 self._only_in_run.add(kind)
@@ -76,7 +76,7 @@ class Builder:
                 raise CompileFailed(cause, retryable=True) from None
 
         def accept(answer: bytes) -> dict[str, Any]:
-            traced, provenance = tracing.accepted(answer, manifest["environment"])
+            traced, provenance = places.accepted(answer, manifest["environment"])
             self._status.count({"traces": 1})
             return self._task(variant, manifest, traced, provenance)
 
@@ -87,7 +87,7 @@ class Builder:
         job.only_in_run = kind in self._only_in_run
         if run.options.background and not job.only_in_run:
             try:
-                job.remote = RemoteTrace(tracing.task_for_worker(source), accept)
+                job.remote = RemoteTrace(places.task_for_worker(source), accept)
             except Exception as error:  # the block is then traced here
                 logging.debug("Warmstart: no worker can trace %s (%s).", request.label, error)
         job.result.add_done_callback(partial(self._tell, job, request.label))
@@ -101,9 +101,9 @@ class Builder:
 
     def _trace(
         self, source: TraceInput, variant: Variant, is_current: Callable[[], bool]
-    ) -> tuple[tracing.Traced, Provenance]:
+    ) -> tuple[places.Traced, Provenance]:
         try:
-            traced = tracing.trace_here(source, is_current)
+            traced = places.trace_here(source, is_current)
         except Exception as error:
             reason = next(iter(source.refusals), summary(error))
             if not source.refusals and not isinstance(error, Unsupported):
@@ -119,7 +119,7 @@ class Builder:
         return traced, provenance
 
     def _task(
-        self, variant: Variant, manifest: dict[str, Any], traced: tracing.Traced,
+        self, variant: Variant, manifest: dict[str, Any], traced: places.Traced,
         provenance: Provenance,
     ) -> dict[str, Any]:  # fmt: skip
         variant.provenance = provenance

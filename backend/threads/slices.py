@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -18,7 +18,7 @@ from . import garbage
 #: It stands around each pause, and calls the function that it is given, which waits.
 Guard = Callable[[Callable[[], None]], None]
 
-_LOOK_EVERY = 0.01  # seconds
+_LOOK_EVERY, _MOMENT = 0.01, 0.001  # seconds
 
 
 class Sliced(threading.Thread):
@@ -31,7 +31,7 @@ class Sliced(threading.Thread):
         self._guards: list[Guard] = []
         self._error: BaseException | None = None
         self._giving = threading.Lock()
-        self._resumed, self._halted = threading.Event(), threading.Event()
+        self._granted = threading.Event()
 
     @property
     def done(self) -> bool:
@@ -42,12 +42,19 @@ class Sliced(threading.Thread):
         with self._giving, garbage.paused():
             if not self.done:
                 self._may_go_on = may_go_on
-                self._halted.clear()
-                self.start() if self.ident is None else self._resumed.set()
-                self._halted.wait()
+                self._granted.set()
+                if self.ident is None:
+                    self._begin()
+                while self._granted.is_set() and not self.done:
+                    time.sleep(_MOMENT)  # a hold would take a wait on a lock for a deadlock
             error, self._error = self._error, None
         if error is not None:
             raise error
+
+    def _begin(self) -> None:
+        with suppress(RuntimeError):  # without a thread to spare, a later slice tries again
+            return self.start()
+        self._granted.clear()
 
     def run(self) -> None:
         try:
@@ -57,10 +64,10 @@ class Sliced(threading.Thread):
             self._error = error
         finally:
             self._work = None
-            self._halted.set()
 
     def pause_if_due(self, *, importing: bool) -> None:
-        if self._may_go_on() or (importing and _another_waits_for_an_import()):
+        is_ours = self._granted.is_set() and self._may_go_on()
+        if is_ours or (importing and _another_waits_for_an_import()):
             return
         wait: Callable[[], None] = partial(self._wait, importing)
         for guard in self._guards:
@@ -72,11 +79,10 @@ class Sliced(threading.Thread):
         tracer = sys.gettrace()
         sys.settrace(None)
         with garbage.paused.lifted():
-            self._halted.set()
-            while not self._resumed.wait(_LOOK_EVERY if importing else None):
+            self._granted.clear()
+            while not self._granted.wait(_LOOK_EVERY if importing else None):
                 if _another_waits_for_an_import():
                     break
-            self._resumed.clear()
         sys.settrace(tracer)
 
     @contextmanager

@@ -11,7 +11,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 from support import toys
@@ -20,8 +19,6 @@ from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.base.status import IN_BACKGROUND
 from warmstart.compiler import background, worker
 from warmstart.compiler.queue import CompileQueue, Job, JobState
-from warmstart.model.families import Family, Rewrite
-from warmstart.ops.channels_last import ChannelsLast
 from warmstart.runtime.engine import Engine
 
 CPU = torch.device("cpu")
@@ -186,22 +183,6 @@ def test_what_holds_only_during_a_run_is_traced_during_one(unserved, monkeypatch
                 assert_eager(step, x)
         catch_up(engine)
     assert job.only_in_run and job.state is JobState.TRACED
-
-
-def test_convolution_kernels_are_built_by_a_worker_and_known_after_a_restart(engine):
-    rewrite = Rewrite(lambda layer: isinstance(layer, nn.Conv2d), ChannelsLast.conv)
-    family = Family("toy", (nn.Identity,), (rewrite,), replayable=True)
-    model = nn.Sequential(nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3)).requires_grad_(False)
-    image = tokens(2, 8, 5)
-    with run(engine, model, family=family) as step:
-        assert_eager(step, image)
-        finish(engine)
-        assert_eager(step, image)
-    assert engine.snapshot()["models"][0]["compiles_failed"] == 0
-    for later in (engine, Engine(engine.store.root, engine.queue)):
-        with run(later, model, family=family) as step:
-            assert_close(step(image), model(image))
-        assert step.counted["kernel_calls"] == 1
 
 
 @posix

@@ -22,7 +22,7 @@ from support.toys import operator_context
 from warmstart.base.options import FUSIONS, Options
 from warmstart.compiler import serialize
 from warmstart.compiler.passes.marks import marking
-from warmstart.compiler.trace import trace
+from warmstart.compiler.tracing.trace import trace
 from warmstart.model.classes import Classes
 from warmstart.model.structure import Structure
 from warmstart.ops import fused

@@ -20,12 +20,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..base.packages import LIBRARIES, package_of
-from ..guards import paths
-from ..host import Host
-from ..model.classes import Classes
-from ..ops.callouts import Callout
-from ..torchutil.values import Sealed, describe, is_made_of_parts
+from ...base.packages import LIBRARIES, package_of
+from ...guards import paths
+from ...host import Host
+from ...model.classes import Classes
+from ...ops.callouts import Callout
+from ...torchutil.values import Sealed, describe, is_made_of_parts
 
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__dict__", "__module__", "__qualname__")
 _MADE_WITH_A_CLASS = ("__dict__", "__weakref__", "_abc_impl", "__slotnames__")

@@ -4,6 +4,7 @@
 whole process, and some versions keep its decompositions in a global.
 """
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch
 
-from ..threads import slices
+from ...threads import slices
 
 Decompositions = Mapping[Any, Callable[..., Any]]
 
@@ -45,7 +46,16 @@ class _RecordingMode(proxy_tensor.ProxyTorchDispatchMode, _ThreadsOwnMode):
         self._forms = {torch.ops.aten.sym_numel.default: sym_numel, **decompositions}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        slices.pause_point()
+        # No code of the model's runs below, so a `Recorder` is spared a million calls.
+        tracer = sys.gettrace()
+        sys.settrace(None)
+        try:
+            slices.pause_point()
+            return self._record(func, types, args, kwargs)
+        finally:
+            sys.settrace(tracer)
+
+    def _record(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func in self._forms:
             with self:
                 result = self._forms[func](*args, **kwargs or {})

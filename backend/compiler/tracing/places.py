@@ -10,15 +10,15 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from ..base.errors import Unsupported
-from ..guards import paths
-from ..guards.provenance import Provenance
-from ..guards.recorder import Recorder
-from ..host import Host
-from ..threads import garbage, slices
-from ..torchutil import environment, precision
+from ...base.errors import Unsupported
+from ...guards import paths
+from ...guards.provenance import Provenance
+from ...guards.recorder import Recorder
+from ...host import Host
+from ...threads import garbage, slices
+from ...torchutil import environment, precision
+from ..trace_input import TraceInput
 from . import portable
-from .trace_input import TraceInput
 
 #: The fields of a `Trace`, whose module takes seconds to import.
 Traced = dict[str, Any]
@@ -88,6 +88,7 @@ def trace_here(source: TraceInput, is_current: Callable[[], bool]) -> Traced:
     with slices.pausing_between_imports():
         from .trace import trace
 
+    slices.pause_point()
     if not is_current():
         raise Outdated
     guard = _Pauses(source.recorder, is_current)

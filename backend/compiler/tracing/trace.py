@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.errors import Unsupported
-from ..base.watch import Watch
-from ..model.structure import watch_state
-from ..ops import attention, callouts
-from ..threads import slices
-from ..torchutil.arguments import Call, in_words
-from ..torchutil.values import containers_in
-from . import serialize
-from .passes import layer_calls
-from .passes.marks import marking
-from .passes.patterns import fuse
-from .symbols import Symbols, meaning
-from .trace_input import TraceInput
+from ...base.errors import Unsupported
+from ...base.watch import Watch
+from ...model.structure import watch_state
+from ...ops import attention, callouts
+from ...threads import slices
+from ...torchutil.arguments import Call, in_words
+from ...torchutil.values import containers_in
+from .. import serialize
+from ..passes import layer_calls
+from ..passes.marks import marking
+from ..passes.patterns import fuse
+from ..size_guards import meaning
+from ..symbols import Symbols
+from ..trace_input import TraceInput
 
 _ON_DATA = (
     "DataDependentOutputException",

@@ -1,0 +1,1 @@
+"""Traces a block: in a worker wherever it can go there, and otherwise here, in slices."""
