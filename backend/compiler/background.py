@@ -18,6 +18,7 @@ from ..base.status import Status
 from ..host import Host
 from ..threads.hold import other_threads_held, other_threads_wait
 from ..threads.slices import Sliced, until
+from .absent_gpu import describe
 from .queue import CompileQueue, Job, JobState
 
 _SHARE = 0.08  # of the time of a run
@@ -32,6 +33,7 @@ class BackgroundCompiles:
     def __init__(self, queue: CompileQueue, status: Status) -> None:
         self._queue, self._status = queue, status
         self._made_room = False
+        self._fitting = -1.0  # the largest step of this run that has had room beside a worker
         self._paused: tuple[Job, Sliced] | None = None
         self._giving = threading.Lock()
         self._earned = self._spent = 0.0  # by runs, and in this job
@@ -45,8 +47,12 @@ class BackgroundCompiles:
     def before_step(self, host: Host) -> None:
         self._queue.keep_warm()
         self._counted_until = self._counted_until or time.monotonic()
-        if self._queue.running_on(host.device) and not host.memory.step_fits():
-            self.give_way(host.device)
+        # Asking the driver can take milliseconds while another process uses it.
+        if host.memory.step_bytes > self._fitting and self._queue.running_on(host.device):
+            if host.memory.step_fits():
+                self._fitting = host.memory.step_bytes
+            else:
+                self.give_way(host.device)
 
     def after_step(self, host: Host, *, low_memory: bool = False) -> None:
         if not self.pending:
@@ -61,7 +67,7 @@ class BackgroundCompiles:
     def after_run(self, host: Host) -> None:
         self._queue.rest()
         self._queue.keep_warm()
-        self._counted_until = None
+        self._counted_until, self._fitting = None, -1.0
         if self.pending and not host.jobs.run_when_idle(self):
             self.begin_job()
             self._share_vram(host, idle=True)
@@ -82,16 +88,19 @@ class BackgroundCompiles:
 
     def _share_vram(self, host: Host, *, idle: bool) -> None:
         """Lets as many workers have the GPU as it has VRAM for, and one if weights can stream."""
-        if not (waiting := self._queue.needing(host.device)):
+        waiting, running = self._queue.needing(host.device), self._queue.running_on(host.device)
+        # Where compiles need no GPU, the rest are timings, which would disturb each other.
+        most = min(len(waiting), 1) if waiting and describe(host.device) else len(waiting)
+        if running >= most:
             return
-        memory, running = host.memory, self._queue.running_on(host.device)
+        memory = host.memory
         if idle and not running and not self._made_room:
             memory.make_room_for_compiler()
         self._made_room = idle  # once for each pause, since it costs the host some weights
         count = memory.compilers_that_fit(running, idle=idle)
         if not count and not idle:
             count = int(memory.squeeze_in_compiler(max(job.vram for job in waiting)))
-        self._queue.allow(host.device, count)
+        self._queue.allow(host.device, min(count, most))
         if not count:
             self._status.say_once("compiling waits until VRAM is spare.", logging.INFO)
 

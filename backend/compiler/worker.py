@@ -50,9 +50,13 @@ class Reply(NamedTuple):
 
 
 class Worker:
-    def __init__(self, *, low_priority: bool, card: str = "") -> None:
+    def __init__(
+        self, *, low_priority: bool, card: str = "", news: Callable[[], object] = bool
+    ) -> None:
         """With a `card` from `absent_gpu.describe`, it compiles for that one and can use none."""
-        self.card, self.used, self.has_vram = card, False, False
+        self.card, self._news = card, news
+        self.ready = False  # its imports are over
+        self.busy = self.used = self.has_vram = False
         self.reply: Reply | None = None  # to the latest task, once it has come
         self._pipe, theirs = connection.Pipe()
         package = sys.modules[__name__.partition(".")[0]]
@@ -72,19 +76,34 @@ class Worker:
         if low_priority and sys.platform != "win32":
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self.process.pid, 5)
+        try:
+            threading.Thread(target=self._listen, name="warmstart-worker", daemon=True).start()
+        except RuntimeError as error:
+            self.stop()
+            raise OSError(str(error)) from None
 
-    def start(self, task: dict[str, Any], answered: Callable[[], None]) -> None:
+    def _listen(self) -> None:
+        with suppress(OSError, EOFError):  # the process has ended, and its status says how
+            while True:
+                if (reply := self._pipe.recv()) is not None:
+                    self.reply = reply
+                self.ready = True
+                self._news()
+        self.ready = True  # to fail a job, rather than have it wait
+        self._news()
+
+    def start(self, task: dict[str, Any]) -> None:
         """Returns at once. A large task fills the pipe of a process that is importing, or hangs."""
-        self.used, self.reply, message = True, None, json.dumps(task).encode()
-        self.has_vram |= not self.card and task.get("device") != "cpu"
+        message = json.dumps(task).encode()
 
-        def call() -> None:
-            with suppress(OSError, EOFError):  # the process has ended, and its status says how
+        def send() -> None:
+            with suppress(OSError):
                 self._pipe.send_bytes(message)
-                self.reply = self._pipe.recv()
-                answered()
 
-        threading.Thread(target=call, name="warmstart-worker", daemon=True).start()
+        self.reply = None
+        threading.Thread(target=send, name="warmstart-worker", daemon=True).start()
+        self.busy = self.used = True
+        self.has_vram |= not self.card and task.get("device") != "cpu"
 
     def stop(self) -> None:
         """The pipe closes with this object, since a call may still be using it."""
@@ -127,8 +146,9 @@ def serve(handle: int, card: str) -> None:
     gc.disable()  # until a task is done, since collections take a fifth of its time
     pipe = getattr(connection, "PipeConnection", connection.Connection)(handle)  # Windows has both
     tasks = _Tasks(card)
+    if tasks.get_ready(until=pipe.poll):
+        pipe.send(None)
     while True:
-        tasks.get_ready(until=pipe.poll)
         task = json.loads(pipe.recv_bytes())
         try:
             reply = Reply(*tasks.run(task))
@@ -138,6 +158,7 @@ def serve(handle: int, card: str) -> None:
         pipe.send(reply)
         if not pipe.poll(_QUIET):
             gc.collect()
+            tasks.get_ready(until=pipe.poll)
 
 
 class _Tasks:
@@ -150,10 +171,12 @@ class _Tasks:
         if card:
             absent_gpu.pretend(card)
 
-    def get_ready(self, until: Callable[[], bool]) -> None:
+    def get_ready(self, until: Callable[[], bool]) -> bool:
+        """False if a task came first."""
         for module in (".tracing.trace", ".inductor"):
             if not until():
                 importlib.import_module(module, __package__)
+        return not until()
 
     def run(self, task: dict[str, Any]) -> tuple[bytes, str]:
         import torch

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,16 +12,19 @@ from ..base.status import Status
 from ..compiler.queue import Cancelled, CompileFailed, CompileQueue, Job, RemoteTrace
 from ..compiler.trace_input import TraceInput
 from ..compiler.tracing import places
+from ..compiler.worker import most_workers
 from ..guards.provenance import Provenance
 from ..store import prune
 from ..store.store import Entry, Store
 from ..torchutil import precision, toolchain
+from .guess import with_other_batch
 from .request import Request
 from .variant import Stage, Variant
 
 # A value that changes on every call would otherwise compile on every call.
 MAX_VARIANTS = 8
 _MAX_CRASHES = 3
+_WORKERS_TO_GUESS = 4  # with fewer, a guess would hold up code that is needed
 _ANY_SIZE = {"guards": {"trace": "True", "compiler": "True"}, "size_arguments": []}
 
 
@@ -31,6 +35,8 @@ class Builder:
         self._attempts: Counter[Hashable] = Counter()  # since the last one that succeeded
         #: Kinds of call whose code or settings are different outside a run.
         self._only_in_run: set[Hashable] = set()
+        self._ordered: set[str] = set()  # keys
+        self._guesses: dict[str, Variant] = {}  # by their manifests
 
     def order(self, request: Request, siblings: list[Variant]) -> Variant:
         """A variant whose job is in the queue. In the background it is not even traced yet."""
@@ -49,17 +55,51 @@ class Builder:
         run.traces[kind] += 1
         self._attempts[kind] += 1
 
-        variant = Variant(Provenance({}, {}))
-        classes, flags = request.classes, request.flags
         try:
+            if guessed := self._guessed(request):
+                return guessed
             source = request.trace_input()
         except Exception as error:  # its attributes can be any Python at all
+            variant = Variant(Provenance({}, {}))
             variant.fail(f"tracing failed ({summary(error)})")
             return variant
-        manifest = request.description() | {"settings": request.structure.settings}
-        manifest["environment"] = request.environment()
-        if request.host.family:
-            manifest["family"] = request.host.family
+        variant, job = self._variant(request, source, request.label)
+        self._ordered.add(request.key())
+        self._queue.submit(job)
+        if job.remote is not None and not siblings and most_workers() >= _WORKERS_TO_GUESS:
+            with suppress(Exception):  # a guess is owed to nobody
+                self._guess(request)
+        return variant
+
+    def _guess(self, request: Request) -> None:
+        if (likely := with_other_batch(request)) is None:
+            return
+        other, source = likely
+        if (key := other.key()) not in self._ordered and not any(self._store.entries(key)):
+            self._ordered.add(key)
+            other.cause = "another batch size may follow"
+            variant, job = self._variant(other, source, request.label)
+            if job.remote is not None:
+                job.guessed, self._guesses[repr(_manifest(other))] = True, variant
+                self._queue.submit(job)
+
+    def _guessed(self, request: Request) -> Variant | None:
+        """One that is still under way. The others are in the store."""
+        self._guesses = {
+            k: v for k, v in self._guesses.items() if v.job and not v.job.result.done()
+        }
+        variant = self._guesses.pop(repr(_manifest(request)), None) if self._guesses else None
+        if variant is None or variant.job is None:
+            return None
+        if not variant.covers(request.sizes) or variant.provenance.changed_state():
+            return None
+        variant.job.guessed = False
+        return variant
+
+    def _variant(self, request: Request, source: TraceInput, label: str) -> tuple[Variant, Job]:
+        """The functions of its job outlive the request, and so must not refer to it."""
+        variant, manifest = Variant(Provenance({}, {})), _manifest(request)
+        kind, run, classes, flags = request.kind, request.run, request.classes, request.flags
 
         def is_current() -> bool:
             return not (job.cancelled or classes.changed() or precision.flags() != flags)
@@ -80,7 +120,7 @@ class Builder:
             self._status.count({"traces": 1})
             return self._task(variant, manifest, traced, provenance)
 
-        note = partial(self._status.note_compile, request.label, request.cause, model=run.model)
+        note = partial(self._status.note_compile, label, request.cause, model=run.model)
         finish = partial(self._finish, variant, request.key(), kind, note)
         job = variant.job = Job(request.host, prepare, finish, vram=0)
         job.retry_after_crash = self._attempts[kind] < _MAX_CRASHES
@@ -89,14 +129,13 @@ class Builder:
             try:
                 job.remote = RemoteTrace(places.task_for_worker(source), accept)
             except Exception as error:  # the block is then traced here
-                logging.debug("Warmstart: no worker can trace %s (%s).", request.label, error)
-        job.result.add_done_callback(partial(self._tell, job, request.label))
-        self._queue.submit(job)
-        return variant
+                logging.debug("Warmstart: no worker can trace %s (%s).", label, error)
+        job.result.add_done_callback(partial(self._tell, job, label))
+        return variant, job
 
     def _tell(self, job: Job, label: str, _: object) -> None:
         """A run that waits reports a failure itself. Otherwise nothing would until the next one."""
-        if type(job.failure) is CompileFailed and not job.urgent:
+        if type(job.failure) is CompileFailed and not (job.urgent or job.guessed):
             self._status.say_once(f"{label} has no compiled code: {job.failure}.")
 
     def _trace(
@@ -156,3 +195,10 @@ class Builder:
         except (OSError, ValueError) as error:
             self._status.say_once(f"nothing is removed from the store: {error}.")
         return entry
+
+
+def _manifest(request: Request) -> dict[str, Any]:
+    """As far as it is known before the trace."""
+    manifest = request.description() | {"settings": request.structure.settings}
+    manifest["environment"] = request.environment()
+    return manifest | ({"family": request.host.family} if request.host.family else {})

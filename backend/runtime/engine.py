@@ -26,7 +26,7 @@ from ..regions.request import CompileProgress
 from ..store import prune
 from ..store.store import Store
 from ..threads.turn import Turn
-from ..torchutil import devices, environment
+from ..torchutil import devices, environment, toolchain
 from ..weights.copies import PristineWeights, WeightCopies
 
 _USUAL_JOBS = 4  # a UNet has three kinds of block, and its convolutions' kernels
@@ -83,6 +83,7 @@ class Engine:
         self.kernels = KernelLoader(self.store.kernel_folder, self.status)
         self.tuner = Tuner(self.store)
         self.verdicts: dict[object, Verdict] = {}
+        self._expected: set[str | None] = set()
         self._lock = threading.Lock()
         self._states: weakref.WeakKeyDictionary[nn.Module, ModelState] = weakref.WeakKeyDictionary()
         self._capturers: dict[torch.device, Capturer] = {}
@@ -104,10 +105,17 @@ class Engine:
                 weakref.finalize(model, self._states[model].release).atexit = False
             return self._states[model]
 
-    def expect(self, family: str, device: torch.device) -> None:
-        """A model is about to be loaded. If it has no code yet, workers get ready meanwhile."""
-        if not any(name.startswith(f"{family},") for name in self.caches.names()):
-            self.queue.expect(device, _USUAL_JOBS)
+    def expect(self, family: str | None, device: torch.device) -> None:
+        """A model is about to be loaded. If the store has no code for it, workers get ready.
+
+        Without a family, that is if it has none at all.
+        """
+        if family not in self._expected:
+            self._expected.add(family)
+            start = f"{family}," if family else ""
+            known = any(name.startswith(start) for name in self.caches.names())
+            if not known and not toolchain.missing(device):
+                self.queue.expect(device, _USUAL_JOBS)
 
     def release(self, model: nn.Module) -> None:
         """Give back the optional memory of one model. Its compiled code stays."""

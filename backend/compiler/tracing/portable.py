@@ -40,22 +40,29 @@ def dumps(value: object, host: Host) -> bytes:
     pickler = _Pickler(body, host)
     pickler.dump(value)
     folders = {name: list(getattr(sys.modules[name], "__path__", ())) for name in pickler.packages}
+    bare = {name for name in folders if host.code.is_adapter(name)}
+    settings = pickle.dumps(host.worker_settings())
     # Each of these can be read only once the one before it is in place.
-    return pickle.dumps((sys.path, folders, pickle.dumps(host.worker_settings()), body.getvalue()))
+    return pickle.dumps((sys.path, folders, bare, settings, body.getvalue()))
 
 
 def loads(data: bytes) -> Any:
     """For a worker, whose parent is the only one to write to it."""
-    sys.path[:], folders, settings, body = pickle.loads(data)
-    for name, places in folders.items():
-        # A plugin is on no path. Its `__init__` is left out, since that registers it with the host.
-        if name not in sys.modules and places and importlib.util.find_spec(name) is None:
+    sys.path[:], folders, bare, settings, body = pickle.loads(data)
+    for name, places in sorted(folders.items()):
+        # A plugin is on no path, and its `__init__` would register it with the host. Those of the
+        # adapter's packages would import most of the host.
+        if name not in sys.modules and places and (name in bare or not _is_on_path(name)):
             spec = ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = places
             sys.modules[name] = importlib.util.module_from_spec(spec)
     for owner, values in pickle.loads(settings).items():
         vars(resolve_name(owner)).update(values)
     return pickle.loads(body)
+
+
+def _is_on_path(package: str) -> bool:
+    return "." in package or importlib.util.find_spec(package) is not None
 
 
 class _Pickler(pickle.Pickler):
@@ -129,7 +136,7 @@ class _Pickler(pickle.Pickler):
         known = package in LIBRARIES or package in self._code.packages or self._is_ours(module)
         if module not in sys.modules or not (known or self._code.is_plumbing(module, "")):
             raise NotPortable(f"{module} is not for a worker to import")
-        self.packages.add(package)
+        self.packages.update((package, module.rpartition(".")[0] or package))
         return str(module)
 
 

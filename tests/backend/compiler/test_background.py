@@ -19,6 +19,7 @@ from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.base.status import IN_BACKGROUND
 from warmstart.compiler import background, worker
 from warmstart.compiler.queue import CompileQueue, Job, JobState
+from warmstart.regions import builder
 from warmstart.runtime.engine import Engine
 
 CPU = torch.device("cpu")
@@ -73,7 +74,7 @@ def has_worker(engine):
 
 def stop(engine):
     engine.queue.cancel()
-    engine.queue._warm_until = 0
+    engine.queue._pool._warm_until = 0
     finish(engine)
     wait_until(lambda: not engine.queue.pending and not engine.queue.worker_pids)
 
@@ -208,6 +209,7 @@ def test_worker_that_crashes_or_hangs_costs_only_the_speed(tmp_path, harm, cause
 @pytest.mark.parametrize(("cores", "gib", "workers"), [(16, 64, 3), (2, 64, 1), (16, 7, 2)])
 def test_workers_are_as_many_as_cores_and_ram_allow(tmp_path, monkeypatch, cores, gib, workers):
     monkeypatch.setattr(worker, "cores", lambda: cores)
+    monkeypatch.setattr(builder, "most_workers", lambda: 1)  # so it guesses nothing
     monkeypatch.setattr(worker, "_free_ram", lambda: gib * 2**30)
     engine = Engine(tmp_path)
     with run(engine, Stack()) as step:
@@ -249,3 +251,20 @@ def test_threads_may_call_one_model_or_several_at_once(warm_engine):
     counters = warm_engine.snapshot()["counters"]
     assert (counters["compiled_calls"], counters["cache_loads"]) == (48, 1)
     assert not any("forward" in vars(block) for model in models for block in model.blocks)
+
+
+@pytest.mark.parametrize(("first", "later"), [(2, 1), (1, 3)])
+def test_code_for_the_other_kind_of_batch_is_ready_when_it_comes(engine, monkeypatch, first, later):
+    monkeypatch.setattr(builder, "most_workers", lambda: 4)
+    model = Stack()
+    with run(engine, model) as step:
+        assert_eager(step, tokens(first, 6))
+    assert [job.guessed for job in engine.queue.jobs] == [False, True]
+    if later == 3:  # it comes before its code does
+        with run(engine, model) as step:
+            assert_eager(step, tokens(later, 9))
+        assert not any(job.guessed for job in engine.queue.jobs)
+    finish(engine)
+    with run(engine, model) as step:
+        assert_close(step(tokens(later, 9)), model(tokens(later, 9)))
+    assert step.counted["compiled_calls"] == engine.snapshot()["counters"]["compiles"] == 2

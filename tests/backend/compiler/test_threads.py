@@ -176,7 +176,7 @@ def fail_once(monkeypatch, owner, name, error):
 @pytest.mark.parametrize("error", [MemoryError(), SystemExit("enough")])
 def test_sampler_goes_on_with_the_reason_if_the_queues_thread_fails(tmp_path, monkeypatch, error):
     engine = Engine(tmp_path)
-    fail_once(monkeypatch, engine.queue, "_adjust_idle_workers", error)
+    fail_once(monkeypatch, engine.queue._pool, "adjust", error)
     with Session(engine, Stack()) as step:
         assert torch.equal(step(tokens()), step.model(tokens()))
     assert "the compile queue stopped" in str(engine.snapshot())
