@@ -21,7 +21,7 @@ from ..ops import int8
 from ..ops.fused import GEGLU, QUANTISE, ROPE
 from ..weights.formats import Fp8, Gguf, Route, Weight
 from .passes.fx_nodes import value
-from .symbols import meaning
+from .size_guards import meaning
 
 _KERNELS = {GEGLU: "geglu", ROPE: "rope", QUANTISE: "quantise"}
 _RANKS = (0, 16, 256)  # each form of the kernel that adds a LoRA

@@ -26,9 +26,9 @@ from .attention_backends import (
 from .library import define
 from .tuning import Question
 
-# cuDNN plans for 70 ms at each new size, so it is not tried where the first product has few
-# multiplications.
-_LEAST_WORK = 2**31
+# cuDNN plans for 90 ms at each size, so it is not tried where the first product has few
+# multiplications. At a new size it must be about as large as Flux's, which pays within a few steps.
+_LEAST_WORK, _LEAST_WORK_AT_NEW_SIZE = 2**31, 3 * 2**34
 _FEW_KEYS = 512  # up to here it is attention to a prompt, which favours other kernels
 
 
@@ -45,7 +45,7 @@ def attend(*arguments: Any) -> Tensor:
         result = FLASH.run(call)
     else:
         layouts = [None if x is None else (x.dtype, x.shape, x.stride()) for x in call[:4]]
-        if (run := now.decided.get(kind := (call.causal, *layouts))) is None:
+        if (run := now.decided.get(kind := (call.causal, now.size_is_new, *layouts))) is None:
             backend = fastest(now, call) if now.options.uses("attention") else FLASH
             run = now.decided[kind] = backend.prepared(call)
         result = run(call)
@@ -55,7 +55,7 @@ def attend(*arguments: Any) -> Tensor:
 def fastest(now: context.OperatorContext, call: Attention) -> AttentionBackend:
     """Of the exact ones. It is measured once for each class of shapes; until then it is stock's."""
     q, k, masked = call.q, call.k, call.mask is not None
-    small = q.numel() * k.shape[2] < _LEAST_WORK
+    small = q.numel() * k.shape[2] < (_LEAST_WORK_AT_NEW_SIZE if now.size_is_new else _LEAST_WORK)
     names = [FLASH.name] if small else [FLASH.name, CUDNN.name, EFFICIENT.name]
     kernels = now.own_kernels(q.device) if k.shape[2] <= _FEW_KEYS else None
     if own := kernels is not None and PromptKernel(kernels.own).supports(call):

@@ -5,6 +5,7 @@ and a Triton one won only on 8x8 maps, by up to 4 microseconds.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from ..kernels import Kernels
 from ..torchutil.modules import convolve
+from ..torchutil.padding import Seamless, seamless
 
 
 def to_tokens(x: Tensor) -> Tensor:
@@ -34,13 +36,21 @@ def is_pointwise(layer: nn.Module) -> bool:
 
 def is_plain_3x3(layer: nn.Conv2d) -> bool:
     shape = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
-    return shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and layer.padding_mode == "zeros"
+    known = layer.padding_mode in ("zeros", "circular")
+    return shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and known
 
 
 def transposed(weight: Tensor) -> Tensor:
     """Doubling pixels and a 3x3 convolution, as one transposed 4x4 one with 4/9 of the work."""
     wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
     return F.avg_pool2d(wide.flip(2, 3), 2, 1, 1, divisor_override=1).transpose(0, 1)
+
+
+def doubling(way: Seamless | None, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With a `transposed` weight. Without a `way`, the padding is zeros."""
+    if way is None:
+        return F.conv_transpose2d(x, weight, bias, stride=2, padding=1)
+    return way.doubling(x, weight, bias)
 
 
 class ChannelsLast:
@@ -66,7 +76,8 @@ class ChannelsLast:
         if is_pointwise(layer):
             return to_map(self.project(layer, to_tokens(x), with_bias=with_bias), x)
         x = x.contiguous(memory_format=torch.channels_last)
-        return convolve(layer, x, layer.weight.to(x.dtype), _bias(layer, x, with_bias))
+        run = seamless(layer) or partial(convolve, layer)
+        return run(x, layer.weight.to(x.dtype), _bias(layer, x, with_bias))
 
     def project(
         self, layer: nn.Linear | nn.Conv2d, tokens: Tensor, *, with_bias: bool = True
@@ -86,7 +97,7 @@ class ChannelsLast:
         weight = transposed(layer.weight) if weight is None else weight
         x = x.contiguous(memory_format=torch.channels_last)
         weight = weight.to(x.dtype).contiguous(memory_format=torch.channels_last)
-        return F.conv_transpose2d(x, weight, _bias(layer, x, True), stride=2, padding=1)
+        return doubling(seamless(layer), x, weight, _bias(layer, x, True))
 
     def add(self, x: Tensor, skip: Tensor, bias: Tensor) -> Tensor:
         return to_map(self.kernels.residual_add(to_tokens(x), to_tokens(skip), bias), x)

@@ -1,6 +1,7 @@
 """What our operators may use while a model runs. A graph cannot carry it, so a variable does."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -40,13 +41,26 @@ class OperatorContext:
     uncapturable: str | None = None
     #: What an operator has worked out for a kind of call. It holds for the whole run.
     decided: dict[Hashable, Any] = field(default_factory=dict)
+    #: This step's size has not been in use for long enough to pay for slow preparations.
+    size_is_new: bool = False
     timing_seconds: float = 0.0  # that the run has spent on timings itself
     _kernels: dict[torch.device, RunKernels | None] = field(default_factory=dict)
 
     @property
-    def edition(self) -> int:
+    def edition(self) -> Hashable:
         """Part of a graph's key, so that no graph keeps the stand-in for what has since come."""
-        return 0 if self.orders is None else self.orders.edition
+        return self.orders and self.orders.edition, self.size_is_new
+
+    def begin_step(self, model: str, inputs: Iterable[object], planned_steps: int | None) -> None:
+        """The first tensor among `inputs` has the step's size. A run that waits has no new ones."""
+        x = next((it for it in inputs if isinstance(it, Tensor)), None)
+        if x is None or not x.is_cuda:
+            return
+        if (is_new := self.decided.get(size := (model, x.dtype, x.shape))) is None:
+            name = f"{model}, {x.dtype}, {list(x.shape)}"
+            steps = math.inf if self.orders is None else planned_steps or 1
+            is_new = not self.tuner.is_in_use(x.device, name, steps)
+        self.size_is_new = self.decided[size] = is_new
 
     def active(self) -> AbstractContextManager[None]:
         return Holding(current, self)

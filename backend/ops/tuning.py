@@ -12,6 +12,10 @@ from ..store.store import Store
 from ..torchutil import compare, environment
 from ..torchutil.devices import stall
 
+# A plan of cuDNN's takes 90 ms, and then saves a UNet about 1 ms a step. A long run gains more than
+# that elsewhere. Short ones must add up to the plans' time and that of a second capture.
+_LONG_RUN, _STEPS_IN_USE = 16, 200
+
 
 class Question(NamedTuple):
     topic: str  # "attention" or "int8"
@@ -38,6 +42,7 @@ class Tuner:
         self.choices: dict[Question, str] = {}
         #: By shape: whether one product over several weights has the bits of one for each.
         self.same_bits: dict[Hashable, bool] = {}
+        self._steps: dict[Hashable, float] = {}  # planned so far, by size
 
     def known(self, question: Question, names: Collection[str]) -> str | None:
         """The choice among these, if it was ever measured on this kind of machine."""
@@ -53,6 +58,19 @@ class Tuner:
             with suppress(OSError):
                 self._store.save_choice(_key(question), *answer)
             self.choices = {**self.choices, question: answer.choice}
+
+    def is_in_use(self, device: torch.device, size: str, steps: float) -> bool:
+        """Counts a run's steps. The store keeps a yes, so that a restart changes no bits."""
+        if (before := self._steps.get((device, size), 0)) >= _STEPS_IN_USE:
+            return True
+        question = _key(Question("size", device, size))
+        is_stored = self._store.choice(question) is not None
+        in_use = is_stored or steps >= _LONG_RUN or before + steps >= _STEPS_IN_USE
+        self._steps[device, size] = _STEPS_IN_USE if in_use else before + steps
+        if in_use and not is_stored:
+            with suppress(OSError):
+                self._store.save_choice(question, "in use", {})
+        return in_use
 
     def snapshot(self) -> dict[str, dict[str, str]]:
         topics: dict[str, dict[str, str]] = {"attention": {}, "int8": {}}

@@ -43,13 +43,7 @@ def only_silu(activation: Any, dropout: Any = None) -> None:
         require(not (exactly(dropout, nn.Dropout).p and dropout.training), dropout)
 
 
-def wraps(part: nn.Module) -> bool:
-    return any(getattr(layer, "padding_mode", "zeros") != "zeros" for layer in part.modules())
-
-
 def image_network(part: Any, row: Sequence[Stage]) -> Network:
     factor = int(max(scale := total_scale(row), 1 / scale))
     channels = part.conv_in.in_channels
-    return Network(
-        part, "forward", tuple(row), channels, factor, leave=Tensor.contiguous, wraps=wraps(part)
-    )
+    return Network(part, "forward", tuple(row), channels, factor, leave=Tensor.contiguous)

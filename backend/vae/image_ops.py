@@ -1,16 +1,18 @@
 """What stages are written in: channels-last convolutions, norms and sums."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..host import Host
 from ..kernels import Kernels
-from ..ops.channels_last import transposed
+from ..ops.channels_last import doubling, transposed
 from ..torchutil.modules import convolve
+from ..torchutil.padding import Seamless
 from .stages import Features, Norm, Shape, Stage, shapes, with_inputs
 from .weights import Weights
 
@@ -25,6 +27,7 @@ class ImageOps:
     def __init__(self, kernels: Kernels, host: Host, weights: Weights) -> None:
         self.kernels, self.weights, self._host = kernels, weights, host
         self._zeros: dict[int, Tensor] = {}
+        self.seamless: Mapping[nn.Module, Seamless] = {}
         self.score_bytes = 0.0  # what attention may take for its scores
         #: While the features are a strip, it gives the whole image's moments.
         self.whole_moments: Callable[[Norm, Features], Tensor] | None = None
@@ -67,7 +70,8 @@ class ImageOps:
         if not keep:
             x.take()
         weight, bias = self.weights.of_convolution(layer)
-        return from_maps(convolve(layer, given.movedim(3, 1), weight, None), bias)
+        run = self.seamless.get(layer) or partial(convolve, layer)
+        return from_maps(run(given.movedim(3, 1), weight, None), bias)
 
     def project(self, layer: Any, x: Features) -> Features:
         weight, bias = self.weights.of_convolution(layer, _as_matrix)
@@ -87,12 +91,12 @@ class ImageOps:
 
     def upsample(self, layer: Any, x: Features) -> Features:
         given = x.with_bias().movedim(3, 1)
-        if layer.padding_mode != "zeros":
+        if layer.padding_mode != "zeros" and layer not in self.seamless:
             doubled = F.interpolate(given, scale_factor=2.0, mode="nearest")
             weight, bias = self.weights.of_convolution(layer)
             return from_maps(convolve(layer, doubled, weight, None), bias)
         weight, bias = self.weights.of_convolution(layer, transposed)
-        return from_maps(F.conv_transpose2d(given, weight, stride=2, padding=1), bias)
+        return from_maps(doubling(self.seamless.get(layer), given, weight, None), bias)
 
     def downsample(self, layer: Any, x: Features) -> Features:
         weight, bias = self.weights.of_convolution(layer, _one_sided)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..base.errors import OutOfRoom
+from ..torchutil.padding import Seamless, seamless
 from .image_ops import ImageOps
 from .stages import Features, Shape, Stage
 from .strips import SLOW_MAP, Strips
@@ -38,9 +40,18 @@ class Network:
     #: What the method does before and after the stages, without weights.
     enter: Callable[[Tensor], Tensor] = _same
     leave: Callable[[Tensor], Tensor] = _same
-    #: Its convolutions pad with other rows of the image, which a strip would not have.
-    wraps: bool = False
     _known_sizes: dict[tuple[int, ...], tuple[int, int]] = field(default_factory=dict)
+
+    @cached_property
+    def _seamless(self) -> dict[nn.Module, Seamless]:
+        return {layer: way for layer in self.part.modules() if (way := seamless(layer))}
+
+    @cached_property
+    def wraps(self) -> bool:
+        """Whether its convolutions pad with other rows of the image, which a strip would lack."""
+        others = (layer for layer in self.part.modules() if layer not in self._seamless)
+        modes = {getattr(layer, "padding_mode", "zeros") for layer in others}
+        return bool(modes - {"zeros"}) or any(way.rows for way in self._seamless.values())
 
     @property
     def operations(self) -> type[ImageOps]:
@@ -65,7 +76,7 @@ class Network:
         if one > room and self.wraps:
             raise OutOfRoom("the image does not fit, and seamless tiling rules out strips")
         way = ops if self.wraps or (one <= room and largest < SLOW_MAP) else strips
-        ops.score_bytes = room * x.element_size() / 4
+        ops.seamless, ops.score_bytes = self._seamless, room * x.element_size() / 4
         group = 1 if self.video or way is strips else max(min(room, _GROUP_ELEMENTS) // one, 1)
         results = []
         for samples in self.enter(x).split(group):

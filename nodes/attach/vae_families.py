@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from warmstart.base.errors import Unsupported
 from warmstart.base.packages import LIBRARIES, package_of
 from warmstart.vae import describe, stages
-from warmstart.vae.describe import exactly, only_silu, require, wraps
+from warmstart.vae.describe import exactly, only_silu, require
 from warmstart.vae.network import Network
 from warmstart.vae.stages import Norm, Stage, total_scale
 
@@ -120,7 +120,7 @@ def _video_network(model: Any, decodes: bool) -> Network:
         )
         return Network(
             model, "decode", row, model.conv2.in_channels, int(total_scale(row)) * patch,
-            video=True, leave=partial(wan22.unpatchify, patch_size=patch), wraps=wraps(part),
+            video=True, leave=partial(wan22.unpatchify, patch_size=patch),
         )  # fmt: skip
     part = exactly(model.encoder, source.Encoder3d)
     row = (
@@ -131,7 +131,7 @@ def _video_network(model: Any, decodes: bool) -> Network:
     )
     return Network(
         model, "encode", row, part.conv1.in_channels // patch**2, int(patch / total_scale(row)),
-        video=True, enter=partial(_whole_groups, patch), leave=_means, wraps=wraps(part),
+        video=True, enter=partial(_whole_groups, patch), leave=_means,
     )  # fmt: skip
 
 
