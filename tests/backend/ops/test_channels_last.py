@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from support.seamless import tile, untile
+from support.simulated import graphs
 from support.toys import Session, ToyHost
 from warmstart.model.families import Family, Rewrite
 from warmstart.ops.channels_last import ChannelsLast, transposed
@@ -61,11 +63,22 @@ def test_repacked_weights_give_way_under_pressure(engine):
         assert step.report.copy_bytes == 0
 
 
-def test_padding_mode_set_in_place_takes_effect(engine):
+def test_seamless_tiling_set_in_place_takes_effect_and_keeps_the_rewrites(engine):
     with Session(engine, model(), family=family()) as step:
         assert_rewritten(step)
-        step.model[0].padding_mode = "circular"
-        assert_rewritten(step)
+        for axes in (None, "x", "y"):
+            tile(step.model, axes)
+            assert_rewritten(step)
+            untile(step.model)
+            assert_rewritten(step)
+
+
+def test_step_with_seamless_tiling_on_one_axis_is_replayed(engine):
+    tile(net := model(), "x")
+    with graphs.simulated_graphs(), Session(engine, net, family=family()) as step:
+        assert_close(graphs.warm_up(step, IMAGE), net(IMAGE))
+        net[0].down_mode = "circular"
+        assert_close(step(IMAGE), net(IMAGE))
 
 
 @pytest.mark.parametrize("size", [None, (10, 14), (9, 13)])

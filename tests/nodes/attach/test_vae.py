@@ -11,13 +11,16 @@ from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.wan import vae as wan
 from comfy.ldm.wan import vae2_2 as wan22
 
+from plugin.nodes.attach import vae as adapter
 from plugin.nodes.attach import vae_families
 from support.comfyui.fast_vae import counters, fast
 from support.comfyui.workflows import error
+from support.seamless import tile, untile
 from warmstart import kernels
+from warmstart.base.options import Options
 from warmstart.host import Host
 from warmstart.host.weights import Slot
-from warmstart.vae import checks, strips
+from warmstart.vae import checks, runner, strips
 from warmstart.vae import network as networks
 from warmstart.vae.image_ops import ImageOps
 from warmstart.vae.stages import Features
@@ -127,6 +130,40 @@ def test_the_vae_that_went_in_is_unchanged_and_nothing_is_kept(vae, engine):
     assert error(ours.encode(expected), vae.encode(expected)) < 1e-4
     assert torch.equal(vae.decode(latent), expected) and vars(vae) == attributes
     assert counters(engine)["vae_calls"] == 2 and not engine.holders(CPU)
+
+
+@pytest.mark.parametrize("axes", [None, "x", "y"])
+def test_seamless_tiling_keeps_the_fast_path(vae, engine, axes):
+    ours, latent = fast(vae), noise(1, 4, 4, 5)
+    plain = ours.decode(latent)
+    tile(vae.first_stage_model, axes)
+    expected = vae.decode(latent)
+    assert error(ours.decode(latent), expected) < 1e-5 < error(plain, expected) / 1000
+    assert error(ours.encode(expected), vae.encode(expected)) < 1e-4
+    untile(vae.first_stage_model)
+    assert torch.equal(ours.decode(latent), plain) and counters(engine)["vae_calls"] == 4
+
+
+def test_panorama_that_wraps_only_sideways_runs_in_strips():
+    tile(model := seeded(MODELS["image"]()), "x")
+    network, x = vae_families.read(model, decodes=True), noise(1, 4, 24, 3)
+    result, count = run(network, x, network.peak_elements(x.shape) // 2)
+    assert count > 1 and error(result, network.part(x)) < 1e-5
+
+
+def test_job_that_does_not_wait_makes_one_check_and_races_on_a_small_probe(
+    vae, engine, monkeypatch
+):
+    probes = []
+    monkeypatch.setitem(checks._TIMED_SIDES, "cpu", (2, 8))
+    monkeypatch.setattr(runner, "_PROBE_TIME", 0)
+    monkeypatch.setattr(checks, "_seconds", lambda _, probe: probes.append(probe.shape[-1]) or 1)
+    ours, latent = adapter.attach(vae, Options(background=True), None, measure=True), noise(1, 4, 8, 8)
+    first = ours.decode(latent)
+    assert not probes
+    for _ in range(2):
+        assert torch.equal(ours.decode(latent), first) and probes == [2] * 4
+    assert counters(engine)["vae_calls"] == 3
 
 
 def test_changed_weights_count_at_once(vae, engine):
