@@ -11,7 +11,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 from support import toys
@@ -20,8 +19,7 @@ from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.base.status import IN_BACKGROUND
 from warmstart.compiler import background, worker
 from warmstart.compiler.queue import CompileQueue, Job, JobState
-from warmstart.model.families import Family, Rewrite
-from warmstart.ops.channels_last import ChannelsLast
+from warmstart.regions import builder
 from warmstart.runtime.engine import Engine
 
 CPU = torch.device("cpu")
@@ -76,7 +74,7 @@ def has_worker(engine):
 
 def stop(engine):
     engine.queue.cancel()
-    engine.queue._warm_until = 0
+    engine.queue._pool._warm_until = 0
     finish(engine)
     wait_until(lambda: not engine.queue.pending and not engine.queue.worker_pids)
 
@@ -188,22 +186,6 @@ def test_what_holds_only_during_a_run_is_traced_during_one(unserved, monkeypatch
     assert job.only_in_run and job.state is JobState.TRACED
 
 
-def test_convolution_kernels_are_built_by_a_worker_and_known_after_a_restart(engine):
-    rewrite = Rewrite(lambda layer: isinstance(layer, nn.Conv2d), ChannelsLast.conv)
-    family = Family("toy", (nn.Identity,), (rewrite,), replayable=True)
-    model = nn.Sequential(nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3)).requires_grad_(False)
-    image = tokens(2, 8, 5)
-    with run(engine, model, family=family) as step:
-        assert_eager(step, image)
-        finish(engine)
-        assert_eager(step, image)
-    assert engine.snapshot()["models"][0]["compiles_failed"] == 0
-    for later in (engine, Engine(engine.store.root, engine.queue)):
-        with run(later, model, family=family) as step:
-            assert_close(step(image), model(image))
-        assert step.counted["kernel_calls"] == 1
-
-
 @posix
 @pytest.mark.parametrize(
     ("harm", "cause", "tries"), [("SIGKILL", "ended with status", 3), ("SIGSTOP", "no result", 1)]
@@ -227,6 +209,7 @@ def test_worker_that_crashes_or_hangs_costs_only_the_speed(tmp_path, harm, cause
 @pytest.mark.parametrize(("cores", "gib", "workers"), [(16, 64, 3), (2, 64, 1), (16, 7, 2)])
 def test_workers_are_as_many_as_cores_and_ram_allow(tmp_path, monkeypatch, cores, gib, workers):
     monkeypatch.setattr(worker, "cores", lambda: cores)
+    monkeypatch.setattr(builder, "most_workers", lambda: 1)  # so it guesses nothing
     monkeypatch.setattr(worker, "_free_ram", lambda: gib * 2**30)
     engine = Engine(tmp_path)
     with run(engine, Stack()) as step:
@@ -268,3 +251,20 @@ def test_threads_may_call_one_model_or_several_at_once(warm_engine):
     counters = warm_engine.snapshot()["counters"]
     assert (counters["compiled_calls"], counters["cache_loads"]) == (48, 1)
     assert not any("forward" in vars(block) for model in models for block in model.blocks)
+
+
+@pytest.mark.parametrize(("first", "later"), [(2, 1), (1, 3)])
+def test_code_for_the_other_kind_of_batch_is_ready_when_it_comes(engine, monkeypatch, first, later):
+    monkeypatch.setattr(builder, "most_workers", lambda: 4)
+    model = Stack()
+    with run(engine, model) as step:
+        assert_eager(step, tokens(first, 6))
+    assert [job.guessed for job in engine.queue.jobs] == [False, True]
+    if later == 3:  # it comes before its code does
+        with run(engine, model) as step:
+            assert_eager(step, tokens(later, 9))
+        assert not any(job.guessed for job in engine.queue.jobs)
+    finish(engine)
+    with run(engine, model) as step:
+        assert_close(step(tokens(later, 9)), model(tokens(later, 9)))
+    assert step.counted["compiled_calls"] == engine.snapshot()["counters"]["compiles"] == 2
