@@ -22,6 +22,7 @@ from ..store.store import Store
 from .queue import Cancelled, CompileFailed, CompileQueue, Job
 
 _MOST_FAILURES = 3  # of one order, after which the process goes without it
+_TRIAL_VRAM = 2**28  # bytes
 
 
 class KernelBuilds:
@@ -36,7 +37,7 @@ class KernelBuilds:
     def for_run(
         self, host: Host, options: Options, note: Callable[[Job], None] = lambda _: None
     ) -> "RunOrders | None":
-        """None if the run waits. `note` is told of each job that the run goes on without."""
+        """None if the run waits. `note` is told of each build that the run goes on without."""
         return RunOrders(self, host, options, note) if options.background else None
 
 
@@ -52,10 +53,7 @@ class RunOrders:
 
     def is_late(self, wanted: Hashable) -> bool:
         job = self._builds.jobs.get(wanted)
-        if job is None or job in self._ended:
-            return False
-        self._note(job)
-        return True
+        return job is not None and job not in self._ended
 
     def build(self, library: Library, forms: Sequence[Form]) -> None:
         if self._options.on_miss != "compile":
@@ -64,14 +62,16 @@ class RunOrders:
             if problem := self._given_up(form):
                 library.refuse(form, problem)
                 raise Unsupported(problem)
-        if forms := [form for form in forms if not self.is_late(form)]:
-            task = {"run": _name(_build), "device": "cpu", "target": library.target, "forms": forms}
-            self._place(forms, task, partial(_deliver_forms, library, forms), vram=0)
+        if new := [form for form in forms if not self.is_late(form)]:
+            task = {"run": _name(_build), "device": "cpu", "target": library.target, "forms": new}
+            self._place(new, task, partial(_deliver_forms, library, new), vram=0)
+        for form in filter(self.is_late, forms):
+            self._note(self._builds.jobs[form])
 
     def measure(self, tuner: Tuner, question: Question, trial: dict[str, Any]) -> None:
         if not (self._given_up(question) or self.is_late(question)):
             task = {"run": _name(_measure), "device": str(question.device), "trial": trial}
-            self._place([question], task, lambda fields: tuner.note(question, Answer(*fields)))
+            self._place([question], task, partial(_deliver_answer, tuner, question), _TRIAL_VRAM)
 
     def _given_up(self, wanted: Hashable) -> str | None:
         job = self._builds.jobs.get(wanted)
@@ -83,13 +83,13 @@ class RunOrders:
 
     def _place(
         self, wanted: Sequence[Hashable], task: dict[str, Any], deliver: Callable[[Any], None],
-        **needs: int,
+        vram: int,
     ) -> None:  # fmt: skip
         builds = self._builds
         if builds.queue.cancels != self._cancels:
             return
         task |= {"kernel_folder": str(builds.store.kernel_folder)}
-        job = Job(self._host, None, lambda reply, *_: deliver(json.loads(reply)), task, **needs)
+        job = Job(self._host, None, lambda reply, *_: deliver(json.loads(reply)), task, vram)
 
         def note_end(_: object) -> None:
             if job.failure is not None and not isinstance(job.failure, Cancelled):
@@ -98,7 +98,6 @@ class RunOrders:
 
         job.result.add_done_callback(note_end)
         builds.jobs.update(dict.fromkeys(wanted, job))
-        self._note(job)
         builds.queue.submit(job)
 
 
@@ -108,6 +107,10 @@ def _deliver_forms(library: Library, forms: Sequence[Form], results: list[dict[s
             library.refuse(form, result["problem"])
         else:
             library.add(form, Binary.from_bytes(base64.b64decode(result["binary"])))
+
+
+def _deliver_answer(tuner: Tuner, question: Question, fields: list[Any]) -> None:
+    tuner.note(question, Answer(*fields))
 
 
 def _name(function: Callable[..., Any]) -> str:
@@ -134,7 +137,3 @@ def _measure(task: dict[str, Any]) -> tuple[bytes, str]:
     with torch.no_grad():
         answer = attention_trial.run(task["trial"], device, attention_backends.exact_ones(loaded))
     return json.dumps(answer).encode(), ""
-
-
-def start_triton(device: torch.device, folder: Path) -> None:
-    """Nothing is left to start. It goes with its last caller, in `worker`."""

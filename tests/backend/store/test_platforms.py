@@ -26,6 +26,7 @@ from warmstart.runtime.engine import Engine
 model, x = Stack().to(sys.argv[2]), tokens(device=sys.argv[2])
 with Session(Engine(Path(sys.argv[1])), model) as step:
     torch.testing.assert_close(step(x), model(x))
+assert step.counted["traces"] or not {"torch._inductor.codecache", "sympy"} & sys.modules.keys()
 print(*(step.counted[name] for name in ("compiles", "cache_loads", "compiled_calls")), end=" ")
 print(ascii(step.engine.snapshot()["messages"]))
 """

@@ -8,9 +8,10 @@ import pytest
 from torch.testing import assert_close
 from torch.utils._appending_byte_serializer import BytesReader, BytesWriter
 
-from support import stores
+from support import small_code, stores
 from support.toys import Session, Stack, tokens
-from warmstart.store import bundle, prune
+from warmstart.compiler import stored_code
+from warmstart.store import bundle, prune, scratch
 from warmstart.store.store import Store, save_kernel_file
 from warmstart.torchutil import environment
 
@@ -99,7 +100,7 @@ def test_module_that_needs_a_library_of_this_machine_stays_behind(source, tmp_pa
 
 
 def with_a_path(code):
-    """Code for a GPU has many. This puts one in a note of the artifact, by torch's own writer."""
+    """Code for a GPU has many. This puts one in a note of an artifact, by torch's own writer."""
     header, _, artifact = code.partition(b"\n")
     reader, outer, inner = BytesReader(artifact), BytesWriter(), BytesWriter()
     for _ in range(3):
@@ -109,12 +110,18 @@ def with_a_path(code):
     return header + b"\n" + outer.to_bytes()
 
 
-def test_code_with_masked_paths_loads_and_is_right(warm_folder, source, engine):
-    entry = only(Store(warm_folder))
-    code = with_a_path(entry.read_code())
+def test_artifact_with_masked_paths_loads_and_is_right(warm_folder, source, engine):
+    entry, code = only(Store(warm_folder)), with_a_path(small_code.compiled()[1])
     assert b"Jane" in code
-    source.save(entry.manifest["key"], entry.manifest | {"digests": True}, code)
+    source.save(entry.manifest["key"], entry.manifest, code)
     assert b"Jane" not in send(source, engine.store)
+    small_code.assert_right(stored_code.load(only(engine.store).read_code())[0])
+
+
+def test_code_with_masked_paths_loads_and_is_right(warm_folder, engine):
+    private = os.fsencode(scratch.folder())
+    assert private in only(Store(warm_folder)).read_code()
+    assert private not in send(Store(warm_folder), engine.store)
     with Session(engine, Stack()) as step:
         assert_close(step(tokens()), step.model(tokens()))
     assert [step.counted[name] for name in ("cache_loads", "traces", "compiled_calls")] == [1, 0, 2]
