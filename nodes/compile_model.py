@@ -1,13 +1,16 @@
 """The Compile Model node."""
 
+from contextlib import suppress
 from typing import Any
 
+import comfy.model_management
 from comfy_api.latest import io
 
 from warmstart.base.options import Options
 
 from . import schemas
 from .comfyui import compat
+from .comfyui.services import services
 
 
 class CompileModel(io.ComfyNode):
@@ -28,6 +31,13 @@ class CompileModel(io.ComfyNode):
             ],
             outputs=[io.Model.Output(tooltip="An ordinary MODEL that samples faster.")],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: object) -> None:
+        """ComfyUI asks before it loads anything. With an empty store, workers start meanwhile."""
+        if not compat.problem():
+            with suppress(*compat.CHANGES):  # `execute` reports what has changed
+                services.engine.expect(None, comfy.model_management.get_torch_device())
 
     @classmethod
     def execute(cls, model: Any, when: str = "auto", precision: str = "default") -> io.NodeOutput:

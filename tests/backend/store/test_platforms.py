@@ -25,8 +25,9 @@ from support.toys import Session, Stack, tokens
 from warmstart.runtime.engine import Engine
 model, x = Stack().to(sys.argv[2]), tokens(device=sys.argv[2])
 with Session(Engine(Path(sys.argv[1])), model) as step:
-    torch.testing.assert_close(step(x), model(x))
-assert step.counted["traces"] or not {"torch._inductor.codecache", "sympy"} & sys.modules.keys()
+    result, imported = step(x), {"torch._inductor", "sympy"} & sys.modules.keys()
+    torch.testing.assert_close(result, model(x))
+assert step.counted["traces"] or not imported
 print(*(step.counted[name] for name in ("compiles", "cache_loads", "compiled_calls")), end=" ")
 print(ascii(step.engine.snapshot()["messages"]))
 """
