@@ -27,6 +27,7 @@ from .layers import CAST
 
 # ComfyUI's pins for streamed layers, and for resident ones, which it gives up sooner.
 _STREAMED, _RESIDENT = "weights", "weights-loaded"
+_LONGEST_TAIL = 2**18  # bytes by which a pin may be too short, as when a bias is widened
 _SLOT = ("_v", "_v_signature", "_v_weight", "_v_bias")
 
 
@@ -37,6 +38,7 @@ class _Kept:
         self._pin_state = op._pin_state
         self._pins: dict[str, Any] = {}
         self.contents: Hashable = None  # what the bytes in the pin were made from
+        self.tail: Tensor | None = None  # those that the pin has no room for
 
 
 class _Pages:
@@ -55,16 +57,19 @@ class SlottedLayer:
     ) -> None:
         """It may read the file into a pin, which ComfyUI may take from another layer for that."""
         self._op, self.size = op, int(op._v[2])
-        self._device, self._dtype, self._contents = device, dtype, (contents, dtype)
+        self._device, self._dtype, self._contents = device, dtype, (contents, dtype, self.size)
         self._sources = [op.weight, op.bias]
         self._forms = comfy.memory_management.tensors_to_geometries(self._sources)
-        pairs = zip(self._sources, self._forms, strict=True)
-        is_cast = any(t is not None and (t.is_meta or t.dtype != form.dtype) for t, form in pairs)
+        pairs = [
+            pair for pair in zip(self._sources, self._forms, strict=True) if pair[0] is not None
+        ]
+        is_missing = any(tensor.is_meta for tensor, _ in pairs)  # ComfyUI puts zeros there
         self.is_patched = uploads.is_patched(op)
-        self._is_made = self.is_patched or is_cast
+        self._is_made = is_missing or self.is_patched or any(t.dtype != f.dtype for t, f in pairs)
         self._kept: _Kept = vars(op).setdefault("_v_kept", _Kept(op))
-        if not is_cast and self._kept_pin() is None and self._own_pin() is None:
-            comfy.pinned_memory.pin_memory(op, subset=_STREAMED, size=self.size)
+        if not is_missing and self._kept_pin() is None and self._own_pin() is None:
+            size = comfy.memory_management.vram_aligned_size(self._sources)
+            comfy.pinned_memory.pin_memory(op, subset=_STREAMED, size=size)
             if (pin := self._own_pin()) is not None:
                 self._read_file(pin)
         # Under a shortage of RAM, what we kept for a LoRA may be the only pin that the layer gets.
@@ -99,30 +104,42 @@ class SlottedLayer:
     def _upload(self, place: Tensor) -> bool:
         if self._is_made:
             pin = self._kept_pin() if self._kept.contents == self._contents else None
-        elif (pin := self._own_pin()) is None:
+            for there, here in () if pin is None else self._pieces(pin, place):
+                here.copy_(there, non_blocking=True)
+            return pin is not None
+        if (pin := self._own_pin()) is not None:
+            place.copy_(pin, non_blocking=True)
+        else:
             handle = getattr(mm.current_stream(self._device), "cuda_stream", 0)
             stream = SimpleNamespace(cuda_stream=handle, as_context=nullcontext)
             mm.cast_to_gathered(self._sources, None, non_blocking=True, stream=stream, r2=place)
-            return True
-        if pin is not None:
-            place.copy_(pin, non_blocking=True)
-        return pin is not None
+        return True
 
     def _keep(self, place: Tensor) -> None:
         kept = self._kept
         kept.contents = None
-        if self._kept_pin() is None and not self._take_over_pin():
+        if self._kept_pin() is None and not self._take_over_pin(self.size - _LONGEST_TAIL):
             comfy.pinned_memory.pin_memory(kept, subset=_STREAMED, size=self.size)
-        if (pin := self._kept_pin()) is not None:
-            _shield(kept, _STREAMED)
-            pin.copy_(place, non_blocking=True)
-            kept.contents = self._contents
+        if (pin := self._kept_pin()) is None or pin.nbytes < self.size - _LONGEST_TAIL:
+            return
+        _shield(kept, _STREAMED)
+        rest, is_gpu = max(self.size - pin.nbytes, 0), self._device.type == "cuda"
+        kept.tail = torch.empty(rest, dtype=torch.uint8, pin_memory=is_gpu) if rest else None
+        for there, here in self._pieces(pin, place):
+            there.copy_(here, non_blocking=True)
+        kept.contents = self._contents
 
-    def _take_over_pin(self) -> bool:
+    def _pieces(self, pin: Tensor, place: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Pairs of what was kept in RAM, and where that belongs."""
+        if self._kept.tail is None:
+            return [(pin if len(pin) == self.size else pin[: self.size], place)]
+        return [(pin, place[: len(pin)]), (self._kept.tail, place[len(pin) :])]
+
+    def _take_over_pin(self, least: int) -> bool:
         """So that a LoRA needs no more RAM than without us. ComfyUI can read the file again."""
         op, kept = self._op, self._kept
         pin = comfy.pinned_memory.get_pin(op, subset=_STREAMED)
-        if pin is None or pin.nbytes != self.size:
+        if pin is None or pin.nbytes < least:
             return False
         owners, index = op._pin_state[_STREAMED][1], op._pins[_STREAMED]["stack_index"]
         owner, offset = owners[index]
@@ -137,7 +154,7 @@ class SlottedLayer:
         try:
             mm.cast_to_gathered(self._sources, pin)
         except BaseException:
-            self._take_over_pin()
+            self._take_over_pin(0)
             self._kept.contents = None
             raise
 
