@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from warmstart.compiler import inductor
+from warmstart.compiler import stored_code
 from warmstart.graphs import capture, payoff
 from warmstart.graphs.payoff import Payoff
 from warmstart.host.memory import Memory
 from warmstart.model.families import Family
 from warmstart.threads.hold import other_threads_held
+from warmstart.torchutil.writes import storage_start
 
 from .. import toys
 from ..toys import Session
@@ -37,22 +38,35 @@ def _tensors(nest):
 
 
 def _storage(tensor):
-    return tensor.untyped_storage()._cdata
+    return storage_start(tensor)
 
 
 class _Graph:
     def __init__(self):
-        self.launches = []
+        self.launches, self.memory = [], []
 
     def add(self, kernel, args, kwargs, result):
-        # Aliases keep the memory that a tensor has now, even if it is given other memory later.
         with _disable_current_modes():
-            args, kwargs, result = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
+            args, kwargs, result = tree_map_only(Tensor, self.address, (args, kwargs, result))
         given = {_storage(tensor) for tensor in _tensors((args, kwargs))}
         made = {n: t for n, t in enumerate(_tensors(result)) if _storage(t) not in given}
         context = contextvars.copy_context()  # a real kernel has been chosen by now
         context.run(_recording.set, None)
         self.launches.append((context, kernel, args, kwargs, made))
+
+    def address(self, tensor):
+        """Its memory as it is now, out of sight of torch's notes on who has written to it."""
+        self.memory.append(tensor.detach())
+        if tensor.is_meta or not tensor.numel():
+            return self.memory[-1]
+        size, make = (
+            tensor.untyped_storage().nbytes(),
+            torch._C._construct_storage_from_data_pointer,
+        )
+        storage = make(_storage(tensor), tensor.device, size)
+        return tensor.new_empty(0).set_(
+            storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
     def replay(self):
         with torch.inference_mode():
@@ -108,7 +122,7 @@ def _capture(capturer, work, sibling):
 @contextmanager
 def simulated_graphs():
     """Meanwhile the CPU has graphs and room for them. Load compiled code inside it, not before."""
-    load = inductor.load
+    load = stored_code.load
 
     def load_recordably(code):
         artifact, scopes = load(code)
@@ -122,7 +136,7 @@ def simulated_graphs():
         patch.setattr(capture, "missing", lambda device: None)
         patch.setattr(capture.Capturer, "capture", _capture)
         patch.setattr(payoff, "judge", lambda *_: Payoff.NOW)
-        patch.setattr(inductor, "load", load_recordably)
+        patch.setattr(stored_code, "load", load_recordably)
         patch.setattr(Memory, "free", lambda memory: 2.0**36)
         yield
 
