@@ -20,6 +20,7 @@ from .blocks import BoundWeights, Unit
 from .plan import Plan
 
 _LOOKAHEAD = 2 * BUFFERS  # units; some of them may have nothing to upload
+_STILL_TO_COME = 0.5  # of the host's estimate for a step, which is generous, once it has begun
 _ATTEMPTS = 3  # making room for a buffer or for a merge can evict what was just divided
 
 
@@ -31,6 +32,7 @@ class _Part:
         self.next: _Part | None = None  # the one that followed it last time
         self.division: Division | None = None
         self.failures = 0  # in a row
+        self.has_run = False
         self.places: list[tuple[StreamedLayer, Tensor]] = []
         #: Those for which the latest upload had no bytes, and then those that are yet to be kept.
         self.missing: list[tuple[StreamedLayer, Tensor]] = []
@@ -51,8 +53,15 @@ class Streamer:
         self._ring: Ring | None = None
         self._parts: dict[Unit, _Part] = {}
         self._last: _Part | None = None
+        #: How many buffers there is room for, and how many units have been given one and have run.
+        self._width, self._turns = BUFFERS, 0
         self._epoch: Hashable = None
         self._was_asked = True  # in the step before
+
+    @property
+    def bytes(self) -> int:
+        """Of the weights that are uploaded in each step."""
+        return sum(it.size for part in self._parts.values() for it, _ in part.places)
 
     def begin_step(self, plan: Plan, step_end: ExitStack, *, fits: bool) -> None:
         weights = self._host.weights
@@ -77,6 +86,7 @@ class Streamer:
             part.forget_places()
             part.next = None
         self._ring, self._parts, self._last, self._epoch = None, {}, None, None
+        self._width, self._turns = BUFFERS, 0
 
     @contextmanager
     def lend(self, unit: Unit) -> Iterator[BoundWeights | None]:
@@ -101,6 +111,8 @@ class Streamer:
                 self._make_missing(part)
             yield part.bound or self._bind(part, division)
         if ring is self._ring:
+            # Blocks that still wait for their code all share a buffer, since they never get here.
+            self._turns, part.has_run = self._turns + (not part.has_run), True
             if part.made:  # not sooner: a block that has no code yet needs that RAM as it is
                 self._keep(ring, part)
             self._prefetch(ring, part)
@@ -110,11 +122,20 @@ class Streamer:
             self._ring = Ring(self._host.device)
             self._ring.begin_step()
         if (part := self._parts.get(unit)) is None:
-            part = self._parts[unit] = _Part(unit, self._ring.buffers[len(self._parts) % BUFFERS])
+            part = self._parts[unit] = _Part(unit, self._next_buffer(self._ring))
         if self._last is not None and self._last is not part:
             self._last.next = part
         self._last = part
         return self._ring, part
+
+    def _next_buffer(self, ring: Ring) -> Buffer:
+        """Where activations fill the card, an upload must rather wait for the unit before it."""
+        number, size = self._turns % self._width, ring.buffers[0].bytes.nbytes
+        if number and size and not ring.buffers[number].bytes.nbytes:
+            memory = self._host.memory
+            if memory.free() + memory.evictable() < size + _STILL_TO_COME * memory.step_bytes:
+                self._width, number = number, 0
+        return ring.buffers[number]
 
     def _pin(self, ring: Ring, part: _Part) -> Division | None:
         if part.division is not None and part.division.pin():

@@ -92,11 +92,9 @@ def divide(
     casts.fill_empty([op for op in slotted if pinning.signature(op) is not None], device, dtype)
     # A merge needs VRAM, so only now is it known which layers stay.
     refused = [op for op in slotted if not pinning.is_filled(op)]
-    streamed |= capabilities.attempt(
-        Capability.STREAMING, partial(_slotted_layers, refused, contents, device, dtype), {}
-    )
-    is_on = capabilities.is_on(Capability.STREAMING)
-    return ComfyDivision(slots, streamed, device, dtype) if is_on else None
+    describe = partial(_slotted_layers, refused, contents, device, dtype)
+    layers = capabilities.attempt(Capability.STREAMING, describe, None)
+    return None if layers is None else ComfyDivision(slots, streamed | layers, device, dtype)
 
 
 def _can_be_divided(slotted: Sequence[Any], patcher: Any, device: torch.device) -> bool:
@@ -108,12 +106,12 @@ def _can_be_divided(slotted: Sequence[Any], patcher: Any, device: torch.device) 
 
 def _slotted_layers(
     ops: Sequence[Any], contents: Hashable, device: torch.device, dtype: torch.dtype
-) -> dict[Any, Layer]:
+) -> dict[Any, Layer] | None:
     for op in sorted(ops, key=lambda op: op._v[2]):
         case = uploads.is_patched(op), op.weight.dtype, getattr(op.weight, "layout_cls", None)
         trial = partial(_try_layer, op, contents, device, dtype)
         if not capabilities.confirm(Capability.STREAMING, trial, case):
-            return {}
+            return None
     return {op: SlottedLayer(op, contents, device, dtype) for op in ops}
 
 

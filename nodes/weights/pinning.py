@@ -21,12 +21,15 @@ class PinRetry:
     """When to ask again for pages that fit but were refused: once a run, after a new count.
 
     A count from the middle of a VAE's call is gigabytes short, and a refusal lasts for the run.
-    Pinning only the allowed part would not help: ComfyUI lays layers out by size, so most blocks
-    (43 of SDXL's 70) reach into the rest. A refused run that ends sooner is slower than eager.
+    Meanwhile the model streams, without CUDA graphs.
     """
 
     def __init__(self) -> None:
         self._due: float | None = None
+
+    @property
+    def was_refused(self) -> bool:
+        return self._due is not None
 
     def is_due(self) -> bool:
         """Call it after each refusal."""
@@ -43,14 +46,14 @@ class Pages:
     """Those of some layers, which are filled now."""
 
     def __init__(self, ops: Sequence[Any]) -> None:
-        self._slots = [(*op._v, bytes(op._v_signature or b"")) for op in ops]
+        self._slots = [(op._v, bytes(op._v_signature or b"")) for op in ops]
         self._pinned = 0  # how many of the slots
 
     def pin(self) -> bool:
         """False if a page was evicted meanwhile, and then none is pinned."""
         intact = False
         try:
-            for vbar, address, size, filled in self._slots:
+            for (vbar, address, size), filled in self._slots:
                 if (serials := vbar.fault(address, size)) is None:
                     return False
                 self._pinned += 1
@@ -64,7 +67,7 @@ class Pages:
 
     def unpin(self) -> None:
         pinned, self._pinned = self._slots[: self._pinned], 0
-        _undo(lambda: [vbar.unpin(address, size) for vbar, address, size, _ in pinned])
+        _undo(lambda: [vbar.unpin(address, size) for (vbar, address, size), _ in pinned])
 
 
 @contextmanager

@@ -114,7 +114,8 @@ class ComfyWeights(WeightSource):
             return
         if not self._has_claimed:
             self._has_claimed = True
-            layout.spread(self._patcher.model, vbar, map(casts.ops_of, blocks), self._device)
+            if not self._retry.was_refused:  # then it fits, and will soon be whole again
+                layout.spread(self._patcher.model, vbar, map(casts.ops_of, blocks), self._device)
             layout.claim(self._patcher.model, vbar)
         stack.enter_context(uploads.without_prefetch())
 

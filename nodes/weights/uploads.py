@@ -106,7 +106,13 @@ def _fetch_slots(ops: Sequence[Any], device: torch.device, stack: ExitStack) -> 
     if ops:
         stack.callback(_end_prefetch, ops)
         non_blocking = mm.device_supports_non_blocking(device)
-        stream = comfy.ops.cast_modules_with_vbar(ops, None, device, None, non_blocking)
+        try:
+            stream = comfy.ops.cast_modules_with_vbar(ops, None, device, None, non_blocking)
+        except RuntimeError as error:
+            # ComfyUI's buffer has no room for the whole block, though it may have for one layer.
+            if str(error).startswith("VRAM grow failed"):
+                raise torch.OutOfMemoryError(str(error)) from error
+            raise
         _await(stream, device, stack)
 
 

@@ -37,6 +37,7 @@ class Streamed:
     """Each layer is a unit."""
 
     def __init__(self, layers, host):
+        host.memory.free = lambda: 2**30  # for buffers, but not for pages
         self.x, self.layers, classes = torch.randn(3, WIDTH), layers, Classes(host)
         self.units = [Unit(Structure(nn.Sequential(it), host, classes), classes) for it in layers]
         self._plan, self.streamer = SimpleNamespace(token=0, units=self.units), Streamer(host)
@@ -103,6 +104,18 @@ def test_unit_inside_another_does_not_overwrite_its_buffer(card):
         inner = [units.call(number) for number in range(1, COUNT)]
         assert error(outer.twin(units.x), units.layers[0](units.x)) < 1e-5
     assert [result is None for result in inner] == [n % BUFFERS == 0 for n in range(1, COUNT)]
+
+
+def test_one_buffer_serves_where_activations_fill_the_card(card):
+    units, places = streamed(card), set()
+    units.model.host.memory.step_bytes = 2**32
+    for _ in range(2):
+        units.check()
+    with units.step():
+        for unit in units.units:
+            with units.streamer.lend(unit) as bound:
+                places.add(bound.given[0].data_ptr())
+    assert len(places) == 1
 
 
 def test_write_to_an_offloaded_weight_reaches_its_merged_copy(card):

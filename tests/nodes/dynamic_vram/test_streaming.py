@@ -10,6 +10,7 @@ import torch
 from support.comfyui.jobs import STEPS
 from support.comfyui.workflows import error
 from support.simulated import vram
+from warmstart.weights.ring import Ring
 
 
 @pytest.fixture(autouse=True)
@@ -106,3 +107,19 @@ def test_model_that_prefetches_does_not_move_its_blocks_twice(jobs, card, monkey
     jobs.require(jobs.run(jobs.model()), expected)
     jobs.run(jobs.base)
     assert queues == {False: STEPS, True: STEPS}
+
+
+def test_job_finishes_if_there_is_no_room_for_a_whole_block(jobs, card, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError
+
+    def one_layer_only(buffer, size, offset=0):
+        if offset:
+            raise RuntimeError(f"VRAM grow failed: {offset + size} bytes")
+        return own(buffer, size)
+
+    expected, own = jobs.eager(), vram.UploadBuffer.get
+    card.resize(0)
+    monkeypatch.setattr(Ring, "grow", refuse)
+    monkeypatch.setattr(vram.UploadBuffer, "get", one_layer_only)
+    assert error(jobs.run(jobs.model()).latent, expected) < jobs.tolerance

@@ -166,7 +166,7 @@ class WeightRange:
         ctypes.memset(self.base_addr + page * PAGE, _POISON, PAGE)
 
 
-class _UploadBuffer:
+class UploadBuffer:
     """As `VRAMBuffer`. All layers that stream on one stream share it, and overwrite each other."""
 
     def __init__(self, *_):
@@ -279,7 +279,7 @@ def _replace_aimdo(patch, card):
     patch.setattr(model_vbar, "ModelVBAR", lambda size, _: WeightRange(card, size))
     patch.setattr(model_vbar, "vbars_analyze", lambda _=None: card.used)
     patch.setattr(model_vbar, "vbars_reset_watermark_limits", card.lift_limits)
-    patch.setattr(vram_buffer, "VRAMBuffer", _UploadBuffer)
+    patch.setattr(vram_buffer, "VRAMBuffer", UploadBuffer)
     patch.setattr(host_buffer, "HostBuffer", partial(_PinnedRam, card))
     patch.setattr("comfy_aimdo.torch.aimdo_to_tensor", _as_tensor)
 
