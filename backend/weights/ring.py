@@ -1,7 +1,7 @@
 """A few buffers in VRAM that streamed weights take turns in, filled while the GPU computes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class Ring:
         buffer.read.wait(self._up)
         buffer.downloaded.wait(self._up)
         try:
-            with self._api.stream(self._up):
+            with self._on(self._up):
                 yield
         finally:
             buffer.uploaded.record(self._up)
@@ -66,7 +66,7 @@ class Ring:
         buffer.read.wait(self._down)
         self._down.wait_stream(self._up)  # an upload may still read the RAM that this overwrites
         try:
-            with self._api.stream(self._down):
+            with self._on(self._down):
                 yield
         finally:
             buffer.downloaded.record(self._down)
@@ -89,3 +89,7 @@ class Ring:
         self.finish_uploads()
         for buffer in self.buffers:
             buffer.downloaded.synchronize()
+
+    def _on(self, stream: Any) -> AbstractContextManager[Any]:
+        """A stream's own context manager takes a tenth of the time of `torch.cuda.stream`."""
+        return nullcontext() if self._device.type == "cpu" else stream

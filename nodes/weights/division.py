@@ -16,7 +16,7 @@ from ..comfyui.compat import Capability, capabilities, relying_on_internals
 from ..comfyui.services import services
 from . import casts, formats, gguf, pinning, uploads
 from .offloaded import OffloadedLayer, OffloadedLayers
-from .slotted import SlottedLayer
+from .slotted import SlottedLayer, was_kept
 
 Layer = SlottedLayer | OffloadedLayer
 
@@ -89,7 +89,12 @@ def divide(
         if (layer := kept.get(op, patcher, contents, dtype)) is None:
             return None
         streamed[op] = layer
-    casts.fill_empty([op for op in slotted if pinning.signature(op) is not None], device, dtype)
+    staying = [op for op in slotted if pinning.signature(op) is not None]
+    for op in staying:
+        if was_kept(op, contents, dtype) and not pinning.is_filled(op):
+            refill = partial(_fill_from_ram, op, contents, device, dtype)
+            capabilities.attempt(Capability.STREAMING, refill, None)
+    casts.fill_empty(staying, device, dtype)
     # A merge needs VRAM, so only now is it known which layers stay.
     refused = [op for op in slotted if not pinning.is_filled(op)]
     describe = partial(_slotted_layers, refused, contents, device, dtype)
@@ -102,6 +107,10 @@ def _can_be_divided(slotted: Sequence[Any], patcher: Any, device: torch.device) 
     if not capabilities.is_on(Capability.PINNING) or not pinning.owns(patcher, device, slotted):
         return False
     return not any(hasattr(op, "_prefetch") or op.weight.device == device for op in slotted)
+
+
+def _fill_from_ram(op: Any, contents: Hashable, device: torch.device, dtype: torch.dtype) -> None:
+    SlottedLayer(op, contents, device, dtype).fill_slot()
 
 
 def _slotted_layers(

@@ -15,6 +15,7 @@ from typing import Any
 import comfy.memory_management
 import comfy.model_management as mm
 import comfy.pinned_memory
+import comfy_aimdo.torch
 import torch
 from torch import Tensor
 
@@ -37,6 +38,7 @@ class _Kept:
     def __init__(self, op: Any) -> None:
         self._pin_state = op._pin_state
         self._pins: dict[str, Any] = {}
+        self.subset = _STREAMED
         self.contents: Hashable = None  # what the bytes in the pin were made from
         self.tail: Tensor | None = None  # those that the pin has no room for
 
@@ -93,6 +95,19 @@ class SlottedLayer:
     def keep(self, place: Tensor) -> None:
         capabilities.attempt(Capability.STREAMING, partial(self._keep, place), None)
 
+    def fill_slot(self) -> None:
+        """From what was kept, for a layer that has room in VRAM again. It needs no second merge."""
+        op = self._op
+        vbar, address, size = op._v
+        if (serials := vbar.fault(address, size)) is None:
+            return
+        try:
+            op._v_signature, slot = None, comfy_aimdo.torch.aimdo_to_tensor(op._v, self._device)
+            if self._upload(slot):
+                (op._v_weight, op._v_bias), op._v_signature = self.tensors(slot), serials
+        finally:
+            vbar.unpin(address, size)
+
     def tensors(self, place: Tensor) -> list[Any]:
         """Its weight and its bias."""
         return list(comfy.memory_management.interpret_gathered_like(self._forms, place))
@@ -119,10 +134,11 @@ class SlottedLayer:
         kept = self._kept
         kept.contents = None
         if self._kept_pin() is None and not self._take_over_pin(self.size - _LONGEST_TAIL):
+            kept.subset = _STREAMED
             comfy.pinned_memory.pin_memory(kept, subset=_STREAMED, size=self.size)
         if (pin := self._kept_pin()) is None or pin.nbytes < self.size - _LONGEST_TAIL:
             return
-        _shield(kept, _STREAMED)
+        _shield(kept, kept.subset)
         rest, is_gpu = max(self.size - pin.nbytes, 0), self._device.type == "cuda"
         kept.tail = torch.empty(rest, dtype=torch.uint8, pin_memory=is_gpu) if rest else None
         for there, here in self._pieces(pin, place):
@@ -138,16 +154,18 @@ class SlottedLayer:
     def _take_over_pin(self, least: int) -> bool:
         """So that a LoRA needs no more RAM than without us. ComfyUI can read the file again."""
         op, kept = self._op, self._kept
-        pin = comfy.pinned_memory.get_pin(op, subset=_STREAMED)
-        if pin is None or pin.nbytes < least:
-            return False
-        owners, index = op._pin_state[_STREAMED][1], op._pins[_STREAMED]["stack_index"]
-        owner, offset = owners[index]
-        if owner is not op:
-            raise Differs("it lists its pins in another way")
-        _shield(op, _STREAMED)
-        owners[index], kept._pins[_STREAMED] = (kept, offset), op._pins.pop(_STREAMED)
-        return True
+        for subset in (_STREAMED, _RESIDENT):
+            pin = comfy.pinned_memory.get_pin(op, subset=subset)
+            if pin is not None and pin.nbytes >= least:
+                owners, index = op._pin_state[subset][1], op._pins[subset]["stack_index"]
+                owner, offset = owners[index]
+                if owner is not op:
+                    raise Differs("it lists its pins in another way")
+                _shield(op, subset)
+                owners[index], kept.subset = (kept, offset), subset
+                kept._pins[subset] = op._pins.pop(subset)
+                return True
+        return False
 
     def _read_file(self, pin: Tensor) -> None:
         """A pin that exists counts as filled, so one that could not be filled must go."""
@@ -159,7 +177,7 @@ class SlottedLayer:
             raise
 
     def _kept_pin(self) -> Tensor | None:
-        pin: Tensor | None = comfy.pinned_memory.get_pin(self._kept, subset=_STREAMED)
+        pin: Tensor | None = comfy.pinned_memory.get_pin(self._kept, subset=self._kept.subset)
         return pin
 
     def _own_pin(self) -> Tensor | None:
@@ -170,6 +188,10 @@ class SlottedLayer:
             if pin is not None:
                 _shield(self._op, _RESIDENT)
         return pin
+
+
+def was_kept(op: Any, contents: Hashable, dtype: torch.dtype) -> bool:
+    return hasattr(op, "_v_kept") and op._v_kept.contents == (contents, dtype, op._v[2])
 
 
 def _shield(owner: Any, subset: str) -> None:

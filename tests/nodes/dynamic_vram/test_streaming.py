@@ -46,6 +46,16 @@ def test_lora_on_streamed_layers_is_merged_once_for_all_steps_and_jobs(jobs_of, 
     assert merges[0] > 0 == result.counted["switches"]
 
 
+def test_layer_that_gets_room_again_is_not_merged_again(jobs, card):
+    expected, model = jobs.eager(0.7), jobs.model(0.7)
+    card.resize(0)
+    jobs.run(model)
+    halve(card, jobs)
+    result = jobs.run(model)
+    jobs.require(result, expected)
+    assert result.counted["filled"] > 0 == result.counted["merges"]
+
+
 def test_merged_weights_take_no_more_ram_than_stock_and_leave_it_its_own(jobs_of, card):
     jobs = jobs_of(stored="scaled")
     expected, plain = jobs.eager(0.7), jobs.eager()
