@@ -44,6 +44,7 @@ class WeightBindings:
         if epoch is None or (self._state.holds_memory and self._host.memory.under_pressure()):
             self._give_way(plan)
         self._held = None if epoch is None else (plan.token, epoch)
+        step_end.callback(self._report_streaming)
         if self.low_memory:
             self._streamer.close()
         elif self._options.uses("streaming"):
@@ -101,6 +102,9 @@ class WeightBindings:
             self._take_back(plan)
         if not self._host.memory.may_keep_between_runs():
             self._state.release()
+
+    def _report_streaming(self) -> None:
+        self._state.report.streamed_bytes = self._streamer.bytes
 
     def _fetch(self, unit: Unit, stack: ExitStack, private: bool) -> BoundWeights:
         host, in_fp8 = self._host, self._options.precision == "fp8"

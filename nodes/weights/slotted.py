@@ -9,13 +9,12 @@ up for each transfer, and never remembered.
 from collections.abc import Hashable
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import comfy.memory_management
 import comfy.model_management as mm
-import comfy.pinned_memory
-import comfy_aimdo.torch
 import torch
 from torch import Tensor
 
@@ -102,7 +101,8 @@ class SlottedLayer:
         if (serials := vbar.fault(address, size)) is None:
             return
         try:
-            op._v_signature, slot = None, comfy_aimdo.torch.aimdo_to_tensor(op._v, self._device)
+            slot = import_module("comfy_aimdo.torch").aimdo_to_tensor(op._v, self._device)
+            op._v_signature = None
             if self._upload(slot):
                 (op._v_weight, op._v_bias), op._v_signature = self.tensors(slot), serials
         finally:

@@ -8,10 +8,10 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import comfy.model_management as mm
-import comfy.model_prefetch
 import comfy.ops
 import torch
 from torch import Tensor
@@ -62,7 +62,7 @@ def alone(op: Any, device: torch.device, settings: Settings) -> tuple[Any, Any]:
 
 def without_prefetch() -> AbstractContextManager[None]:
     """Some models fetch each block's weights before they call it, which would move them twice."""
-    return Override(comfy.model_prefetch, "make_prefetch_queue", lambda *_: None)
+    return Override(import_module("comfy.model_prefetch"), "make_prefetch_queue", lambda *_: None)
 
 
 def _by_host(op: Any, **settings: Any) -> Any:

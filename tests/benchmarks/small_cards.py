@@ -125,16 +125,17 @@ class Machine:
 
     def warm_up(self):
         self.server.__enter__()
-        for side in (OURS, STOCK):
+        for side in (OURS, OURS, STOCK):  # a process's second job tries how to skip a load
             self.sample(side, 2, short=True)
         self.server.free()
 
     def time(self, side):
         """The first job loads the model, and the second one is timed."""
         self.server.free()
-        small = self._args.small
+        small, steps = self._args.small, self.row.model.steps
         with nullcontext([0]) if small else card.peak_of(self.server, children=False) as peak:
-            (first, early), (second, runs) = (self.sample(side, self.row.model.steps) for _ in "12")
+            first, early = self.sample(side, steps)
+        second, runs = self.sample(side, steps)
         ram = psutil.Process(self.server.process.pid).memory_info()
         return second.latent, {
             "wall_ms": round(statistics.median(ms for run in runs for ms in run["steps"][1:]), 1),

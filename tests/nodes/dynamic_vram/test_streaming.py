@@ -54,6 +54,8 @@ def test_layer_that_gets_room_again_is_not_merged_again(jobs, card):
     result = jobs.run(model)
     jobs.require(result, expected)
     assert result.counted["filled"] > 0 == result.counted["merges"]
+    absent = jobs.weight_range.offset - jobs.weight_range.loaded_size()
+    assert absent <= jobs.report["streamed_bytes"] < absent + 2 * vram.PAGE
 
 
 def test_merged_weights_take_no_more_ram_than_stock_and_leave_it_its_own(jobs_of, card):
