@@ -9,12 +9,12 @@ up for each transfer, and never remembered.
 from collections.abc import Hashable
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import comfy.memory_management
 import comfy.model_management as mm
-import comfy.pinned_memory
 import torch
 from torch import Tensor
 
@@ -27,6 +27,7 @@ from .layers import CAST
 
 # ComfyUI's pins for streamed layers, and for resident ones, which it gives up sooner.
 _STREAMED, _RESIDENT = "weights", "weights-loaded"
+_LONGEST_TAIL = 2**18  # bytes by which a pin may be too short, as when a bias is widened
 _SLOT = ("_v", "_v_signature", "_v_weight", "_v_bias")
 
 
@@ -36,7 +37,9 @@ class _Kept:
     def __init__(self, op: Any) -> None:
         self._pin_state = op._pin_state
         self._pins: dict[str, Any] = {}
+        self.subset = _STREAMED
         self.contents: Hashable = None  # what the bytes in the pin were made from
+        self.tail: Tensor | None = None  # those that the pin has no room for
 
 
 class _Pages:
@@ -55,16 +58,19 @@ class SlottedLayer:
     ) -> None:
         """It may read the file into a pin, which ComfyUI may take from another layer for that."""
         self._op, self.size = op, int(op._v[2])
-        self._device, self._dtype, self._contents = device, dtype, (contents, dtype)
+        self._device, self._dtype, self._contents = device, dtype, (contents, dtype, self.size)
         self._sources = [op.weight, op.bias]
         self._forms = comfy.memory_management.tensors_to_geometries(self._sources)
-        pairs = zip(self._sources, self._forms, strict=True)
-        is_cast = any(t is not None and (t.is_meta or t.dtype != form.dtype) for t, form in pairs)
+        pairs = [
+            pair for pair in zip(self._sources, self._forms, strict=True) if pair[0] is not None
+        ]
+        is_missing = any(tensor.is_meta for tensor, _ in pairs)  # ComfyUI puts zeros there
         self.is_patched = uploads.is_patched(op)
-        self._is_made = self.is_patched or is_cast
+        self._is_made = is_missing or self.is_patched or any(t.dtype != f.dtype for t, f in pairs)
         self._kept: _Kept = vars(op).setdefault("_v_kept", _Kept(op))
-        if not is_cast and self._kept_pin() is None and self._own_pin() is None:
-            comfy.pinned_memory.pin_memory(op, subset=_STREAMED, size=self.size)
+        if not is_missing and self._kept_pin() is None and self._own_pin() is None:
+            size = comfy.memory_management.vram_aligned_size(self._sources)
+            comfy.pinned_memory.pin_memory(op, subset=_STREAMED, size=size)
             if (pin := self._own_pin()) is not None:
                 self._read_file(pin)
         # Under a shortage of RAM, what we kept for a LoRA may be the only pin that the layer gets.
@@ -88,6 +94,20 @@ class SlottedLayer:
     def keep(self, place: Tensor) -> None:
         capabilities.attempt(Capability.STREAMING, partial(self._keep, place), None)
 
+    def fill_slot(self) -> None:
+        """From what was kept, for a layer that has room in VRAM again. It needs no second merge."""
+        op = self._op
+        vbar, address, size = op._v
+        if (serials := vbar.fault(address, size)) is None:
+            return
+        try:
+            slot = import_module("comfy_aimdo.torch").aimdo_to_tensor(op._v, self._device)
+            op._v_signature = None
+            if self._upload(slot):
+                (op._v_weight, op._v_bias), op._v_signature = self.tensors(slot), serials
+        finally:
+            vbar.unpin(address, size)
+
     def tensors(self, place: Tensor) -> list[Any]:
         """Its weight and its bias."""
         return list(comfy.memory_management.interpret_gathered_like(self._forms, place))
@@ -99,50 +119,65 @@ class SlottedLayer:
     def _upload(self, place: Tensor) -> bool:
         if self._is_made:
             pin = self._kept_pin() if self._kept.contents == self._contents else None
-        elif (pin := self._own_pin()) is None:
+            for there, here in () if pin is None else self._pieces(pin, place):
+                here.copy_(there, non_blocking=True)
+            return pin is not None
+        if (pin := self._own_pin()) is not None:
+            place.copy_(pin, non_blocking=True)
+        else:
             handle = getattr(mm.current_stream(self._device), "cuda_stream", 0)
             stream = SimpleNamespace(cuda_stream=handle, as_context=nullcontext)
             mm.cast_to_gathered(self._sources, None, non_blocking=True, stream=stream, r2=place)
-            return True
-        if pin is not None:
-            place.copy_(pin, non_blocking=True)
-        return pin is not None
+        return True
 
     def _keep(self, place: Tensor) -> None:
         kept = self._kept
         kept.contents = None
-        if self._kept_pin() is None and not self._take_over_pin():
+        if self._kept_pin() is None and not self._take_over_pin(self.size - _LONGEST_TAIL):
+            kept.subset = _STREAMED
             comfy.pinned_memory.pin_memory(kept, subset=_STREAMED, size=self.size)
-        if (pin := self._kept_pin()) is not None:
-            _shield(kept, _STREAMED)
-            pin.copy_(place, non_blocking=True)
-            kept.contents = self._contents
+        if (pin := self._kept_pin()) is None or pin.nbytes < self.size - _LONGEST_TAIL:
+            return
+        _shield(kept, kept.subset)
+        rest, is_gpu = max(self.size - pin.nbytes, 0), self._device.type == "cuda"
+        kept.tail = torch.empty(rest, dtype=torch.uint8, pin_memory=is_gpu) if rest else None
+        for there, here in self._pieces(pin, place):
+            there.copy_(here, non_blocking=True)
+        kept.contents = self._contents
 
-    def _take_over_pin(self) -> bool:
+    def _pieces(self, pin: Tensor, place: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Pairs of what was kept in RAM, and where that belongs."""
+        if self._kept.tail is None:
+            return [(pin if len(pin) == self.size else pin[: self.size], place)]
+        return [(pin, place[: len(pin)]), (self._kept.tail, place[len(pin) :])]
+
+    def _take_over_pin(self, least: int) -> bool:
         """So that a LoRA needs no more RAM than without us. ComfyUI can read the file again."""
         op, kept = self._op, self._kept
-        pin = comfy.pinned_memory.get_pin(op, subset=_STREAMED)
-        if pin is None or pin.nbytes != self.size:
-            return False
-        owners, index = op._pin_state[_STREAMED][1], op._pins[_STREAMED]["stack_index"]
-        owner, offset = owners[index]
-        if owner is not op:
-            raise Differs("it lists its pins in another way")
-        _shield(op, _STREAMED)
-        owners[index], kept._pins[_STREAMED] = (kept, offset), op._pins.pop(_STREAMED)
-        return True
+        for subset in (_STREAMED, _RESIDENT):
+            pin = comfy.pinned_memory.get_pin(op, subset=subset)
+            if pin is not None and pin.nbytes >= least:
+                owners, index = op._pin_state[subset][1], op._pins[subset]["stack_index"]
+                owner, offset = owners[index]
+                if owner is not op:
+                    raise Differs("it lists its pins in another way")
+                _shield(op, subset)
+                owners[index], kept.subset = (kept, offset), subset
+                kept._pins[subset] = op._pins.pop(subset)
+                return True
+        return False
 
     def _read_file(self, pin: Tensor) -> None:
         """A pin that exists counts as filled, so one that could not be filled must go."""
         try:
             mm.cast_to_gathered(self._sources, pin)
         except BaseException:
-            self._take_over_pin()
+            self._take_over_pin(0)
             self._kept.contents = None
             raise
 
     def _kept_pin(self) -> Tensor | None:
-        pin: Tensor | None = comfy.pinned_memory.get_pin(self._kept, subset=_STREAMED)
+        pin: Tensor | None = comfy.pinned_memory.get_pin(self._kept, subset=self._kept.subset)
         return pin
 
     def _own_pin(self) -> Tensor | None:
@@ -153,6 +188,10 @@ class SlottedLayer:
             if pin is not None:
                 _shield(self._op, _RESIDENT)
         return pin
+
+
+def was_kept(op: Any, contents: Hashable, dtype: torch.dtype) -> bool:
+    return hasattr(op, "_v_kept") and op._v_kept.contents == (contents, dtype, op._v[2])
 
 
 def _shield(owner: Any, subset: str) -> None:
