@@ -135,7 +135,8 @@ def main(arguments: list[str]) -> None:
             if here or rest
             else ["--numprocesses=auto", "--dist=loadfile", "--no-loadscope-reorder"]
         )
-        run(python, "-m", "pytest", *parallel, *rest, env=env)
+        # Containers often set it, and each server would then compile all of ComfyUI anew.
+        run(python, "-m", "pytest", *parallel, *rest, env=env | {"PYTHONDONTWRITEBYTECODE": ""})
     elif command == "benchmark":
         name = rest.pop(0) if rest and not rest[0].startswith("-") else "compile_model"
         scripts = {path.stem: path for path in (ROOT / "tests" / "benchmarks").rglob("*.py")}

@@ -1,9 +1,16 @@
 import os
 
 import pytest
-import torch
 
 import support
+from support.startup import sitecustomize
+
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(sitecustomize.__file__), os.environ.get("PYTHONPATH")])
+)
+
+import torch
+
 from support.seeded import models
 
 support.load_plugin()

@@ -63,6 +63,7 @@ def _prepared(contender, vae, direction, store):
     from plugin.nodes.attach import vae_families
     from plugin.nodes.attach.vae import VaeHost
     from plugin.nodes.comfyui.progress import Progress
+    from warmstart.base.options import Options
     from warmstart.runtime.engine import Engine
     from warmstart.vae.runner import VaeRunner
 
@@ -72,7 +73,7 @@ def _prepared(contender, vae, direction, store):
     host = VaeHost(vae.patcher, vae.vae_dtype, Progress(None))
 
     def run(x):  # it raises rather than fall back
-        with speedup.active(host, measure=False):
+        with speedup.active(speedup.begin(host, Options(), measure=False)):
             return getattr(model, direction)(x)
 
     return run

@@ -8,6 +8,7 @@ from support.comfyui.workflows import COMPILE, error, stock, text_to_image
 def cpu_server(tmp_path_factory, model_folder, store):
     base, env = tmp_path_factory.mktemp("server"), {"WARMSTART_CACHE_DIR": store}
     with Server(base, model_folder, "--cpu", env=env, folder_name="My Plugin-v1.0") as running:
+        running.keep_compiler()
         yield running
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from support.comfyui.server import Server
-from support.comfyui.workflows import COMPILE, Workflow, error, lora, text_to_image, two_experts
+from support.comfyui.workflows import COMPILE, error, lora, text_to_image, two_experts
 from support.seeded import models
 
 #: How many blocks each has, and how many compiles they need.
@@ -49,26 +49,16 @@ class Bench:
     def messages(self):
         return self.server.status()["messages"][-3:]
 
-    def keep_compiler(self, seconds):
-        graph = Workflow()
-        latent = graph.add("SeededLatent", shape="1", seed=0)
-        graph.add("Nothing", image=graph.add("KeepCompiler", latent=latent, seconds=seconds))
-        self.server.run(graph)
-
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def bench(request, tmp_path_factory, model_folder, store):
     if request.param == "cpu":
-        made = Bench(request.getfixturevalue("cpu_server"), model_folder, 1e-4)
-        made.keep_compiler(30)
-        yield made
-        made.keep_compiler(0)
+        yield Bench(request.getfixturevalue("cpu_server"), model_folder, 1e-4)
         return
     base = tmp_path_factory.mktemp("families")
     with Server(base, model_folder, env={"WARMSTART_CACHE_DIR": store}) as server:
-        made = Bench(server, model_folder, 3e-2)  # of a latent after two steps in bf16
-        made.keep_compiler(30)
-        yield made
+        server.keep_compiler()
+        yield Bench(server, model_folder, 3e-2)  # of a latent after two steps in bf16
 
 
 def sampling(name, **settings):

@@ -32,6 +32,7 @@ def server(tmp_path_factory, model_folder, store):
     templates.provide_models(base / "models", model_folder)
     shutil.copytree(comfyui_path() / "input", base / "input")
     with Server(base, model_folder, "--cpu", env={"WARMSTART_CACHE_DIR": store}) as running:
+        running.keep_compiler()
         yield running
 
 

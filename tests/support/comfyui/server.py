@@ -148,7 +148,7 @@ class Server:
 
     def history(self, job):
         """Waits for the job. Returns its outputs, and its events by name."""
-        record = self.wait_until(lambda: self.request(f"/history/{job}").get(job), "a job")
+        record = self.wait_until(lambda: self.request(f"/helpers/history/{job}").get(job), "a job")
         return record["outputs"], dict(record["status"]["messages"])
 
     def run(self, workflow):
@@ -184,6 +184,11 @@ class Server:
         node = {"class_type": class_type, "inputs": inputs}
         self.run({"1": node, "2": {"class_type": "Nothing", "inputs": {"image": ["1", 0]}}})
 
+    def keep_compiler(self):
+        """For a server on which several tests compile, and none looks at the compile process."""
+        self.run_node("KeepCompiler")
+        self.run_node("FreezeHeap")
+
 
 @contextmanager
 def on_simulated_gpu(base, models, store):
@@ -192,6 +197,7 @@ def on_simulated_gpu(base, models, store):
     env = {"WARMSTART_CACHE_DIR": store, "PYTHONPATH": os.pathsep.join(path)}
     with Server(base, models, "--cpu", env=env) as server:
         server.run_node("SimulateGpu")
+        server.keep_compiler()
         yield server
 
 

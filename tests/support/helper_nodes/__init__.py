@@ -365,4 +365,4 @@ def FillVram(model, leave_mib, from_step):
     return _before_each_step(model, fill)
 
 
-from . import contenders, families, other_hosts, walk  # noqa: E402, F401  (they add their nodes)
+from . import contenders, families, other_hosts, serving, walk  # noqa: E402, F401  (for their nodes)

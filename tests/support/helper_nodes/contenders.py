@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 from collections import Counter
 from itertools import pairwise
@@ -14,6 +13,7 @@ from comfy_api.torch_helpers import set_torch_compile_wrapper
 from torch.nn.attention import SDPBackend
 
 from . import NODE_CLASS_MAPPINGS, _set, _wrapped, node
+from .serving import services
 
 _BLOCKS = ("TransformerBlock", "StreamBlock", "AttentionBlock", "JointBlock", "ResBlock")
 
@@ -108,8 +108,7 @@ class NoteStatus:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
     def run(self, after):
-        module = next(m for name, m in sys.modules.items() if name.endswith(".comfyui.services"))
-        return {"ui": {"status": [module.services.engine.snapshot()]}}
+        return {"ui": {"status": [services().engine.snapshot()]}}
 
 
 NODE_CLASS_MAPPINGS["NoteStatus"] = NoteStatus

@@ -66,14 +66,6 @@ def FamilyPatch(model, kind, amount):
     return model
 
 
-@node("LATENT", latent="LATENT", seconds="FLOAT")
-def KeepCompiler(latent, seconds):
-    """Starting the compile process takes nearly as long as compiling a tiny block."""
-    module = next(m for name, m in sys.modules.items() if name.endswith(".comfyui.services"))
-    module.services.engine.queue._linger = seconds
-    return latent
-
-
 @node("LATENT", latent="LATENT")
 def NoTolerance(latent):
     """From now on, every first result that has other bits than eager's counts as a mismatch."""
