@@ -149,10 +149,6 @@ class Request:
         """With dense tensors. Only a first call needs it."""
         return Call(self._arguments, symbolic_ints=True).with_tensors(self._dense)
 
-    @property
-    def original(self) -> "Request":
-        return self
-
     def with_call(self, call: Call) -> "Request":
         """The same request on copies of its tensors."""
         other = copy.copy(self)

@@ -135,7 +135,7 @@ class Unit:
         if step.mode is Mode.CAPTURE:  # eager may run other people's code, a second time
             raise error
         self._note_slow(step, error)
-        step.capture_blocker = str(error)
+        step.capture_blocker, step.fell_back = str(error), True
         if isinstance(error, OutOfRoom):
             step.run.release_optional_memory()
 

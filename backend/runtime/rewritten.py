@@ -135,6 +135,7 @@ class RewrittenBlock(Layer):
         inner = [getattr(self.module, name) for name in [self.rewrite.inner_list] if name]
         hollow = self.structure.twin(bound.given, hollow=True)
         packages = {package_of(type(layer).__module__) for layer in self.module.modules()}
+        packages |= self.structure.packages  # with that of a seamless padding
         recorder, problem = Recorder(step.host, packages, Purpose.REWRITE), None
 
         def fast(call: Call) -> Any:

@@ -79,6 +79,7 @@ class Run:
         #: The counts of steps for which no block had its code, by the form of their arguments.
         self._waiting_steps: dict[Hashable, Counter[str]] = {}
         self._last_was_waiting = True
+        self._is_steady = False  # the latest step was replayed by ranges, and no unit fell back
 
     def step(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`forward(*args, **kwargs)`, by the fastest way that gives its result."""
@@ -140,8 +141,9 @@ class Run:
         return result
 
     def _planned_step(self, forward: Forward, arguments: Arguments) -> tuple[Step, Any]:
-        plan = self._current_plan()
-        step, call = self._new_step(plan, arguments)
+        plan, step, call = self._plan_and_step(arguments)
+        inputs, steps = (*arguments[0], *arguments[1].values()), self._host.jobs.planned_steps
+        self._context.operators.begin_step(self.report.name, inputs, steps)
         was_low = self._weights.low_memory
         try:
             return step, self._with_weights(plan, step, forward, arguments, call)
@@ -152,6 +154,16 @@ class Run:
         self._weights.release_optional_memory()
         step = Step(self._context, step.mode, step.usual_layout)
         return step, self._with_weights(plan, step, forward, call.rebuild(), call)
+
+    def _plan_and_step(self, arguments: Arguments) -> tuple[Plan, Step, Call | None]:
+        """In an open step each unit checks itself, so a steady run need not check them here too."""
+        was_steady, self._is_steady = self._is_steady, False
+        if was_steady and self._plan is not None and not self._plan.outline_changed():
+            step, call = self._new_step(self._plan, arguments)
+            if step.mode is Mode.OPEN:
+                return self._plan, step, call
+        plan = self._current_plan()
+        return plan, *self._new_step(plan, arguments)
 
     def _current_plan(self) -> Plan:
         if self._plan is None or self._plan.changed():
@@ -263,6 +275,7 @@ class Run:
         is_timed = not (ranges.hindrance or shape.pays)
         result, payoff = timed(real, run.pacer) if is_timed else (real(), None)
         ranges.close()
+        self._is_steady = bool(ranges.replayed) and not step.fell_back
         # Blocks that wait for their code would leave short ranges behind for good.
         blocker, outcome = run.operators.uncapturable or next(iter(step.awaited), None), None
         if blocker or is_timed:

@@ -76,6 +76,7 @@ class Step:
     outcomes: dict[int, str | None] = field(default_factory=dict)
     #: By the id of each block that ran compiled around other code: the names of its callouts.
     callouts: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    fell_back: bool = False  # a unit ran as the host would run it
     awaited: set[str] = field(default_factory=set)  # those reasons that end with the run
     provenances: set[Provenance] = field(default_factory=set)
     #: Why a graph of this step would be unsafe, or would keep a slow way that is about to go.

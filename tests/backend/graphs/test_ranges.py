@@ -68,6 +68,17 @@ def test_compiled_code_is_replayed_around_a_hook(warm_engine, device):
     assert len(seen) == 2 * 4 and step.report.graphs == 2
 
 
+def test_a_block_that_changes_between_two_steps_is_right_at_once_and_compiled_again(
+    quick_engine, device
+):
+    model, given = Looping(Conditioned, depth=4).to(device), [tokens(device=device)] * 2
+    with Session(quick_engine, model) as step:
+        assert [assert_right(step, model) for _ in range(4)][-1] == 4
+        model.blocks[2].strength = 0.5
+        torch.testing.assert_close(step(*given), model(*given), atol=1e-3, rtol=1e-3)
+        assert [assert_right(step, model) for _ in range(4)][-1] == 4
+
+
 def test_long_ranges_are_divided_and_use_the_same_memory(quick_engine, device, monkeypatch):
     monkeypatch.setattr(drafts, "_MOST_BYTES", tokens().nbytes)
     model = Looping(Conditioned, depth=12).to(device)
