@@ -23,7 +23,7 @@ from ..host.weights import Slot
 from ..ops import layer_callouts
 from ..ops.callouts import Callout, OpaqueLinear, linear_callout
 from ..ops.layer_callouts import Diversion, LayerCallout, ShapeOnly
-from ..torchutil import modules
+from ..torchutil import modules, padding
 from ..torchutil.values import (
     SCALARS,
     Positive,
@@ -172,6 +172,9 @@ class Structure:
                     texts.append(self._read_weight(layer, Slot(module, name)))
                 elif (text := self._read_setting(layer, name, value, path)) and not is_packed:
                     self.settings[f"{owner}.{name}"] = text
+        own = vars(module)  # without the bookkeeping, which can hold VRAM
+        kept = own.keys() & modules.INTERNAL.union(self.watched[module])
+        self._seen[module] = {name: own[name] for name in kept}
         for name, weight in modules.weights(module):
             layer.has_weight[name] = weight is not None
             is_none = weight is None
@@ -219,7 +222,6 @@ class Structure:
         self._classes.read(type(module))  # which watches the class
         about_weights = self._host.layers.weight_attributes(module)
         self.watched[module] = [*modules.TABLES, *about_weights]
-        self._seen[module] = vars(module).copy()
         self.containers += modules.tables(module)
         for name in about_weights:
             self.containers += containers_in(getattr(module, name, None))
@@ -236,9 +238,7 @@ class Structure:
         if isinstance(value, Substitute) and value.foreign is None:
             return None
         if name in self._classes.methods(type(module)):
-            if layer.callout is None and is_replaced(module, name) and not self.problem:
-                self.problem = f"other code replaced {name} of a {type(module).__name__}"
-            return None
+            return None if layer.callout else self._read_method(layer, name)
         if is_plain(value) and not is_sealed:
             layer.attributes[name] = value
             self.containers += mutable_parts(value)
@@ -250,6 +250,17 @@ class Structure:
         if not layer.is_packed:
             self.unguarded.append(value)
         return "positive" if is_positive else "unguarded"
+
+    def _read_method(self, layer: _Layer, name: str) -> str | None:
+        module = layer.module
+        if not is_replaced(module, name):
+            return None
+        if name == padding.METHOD and (way := padding.seamless(module)):
+            layer.attributes[name] = way
+            self.packages |= padding.packages(module)
+            return repr(way)
+        self.problem = self.problem or f"other code replaced {name} of a {type(module).__name__}"
+        return None
 
     def _read_child(self, parent: _Layer, name: str, child: nn.Module | None, path: str) -> None:
         label = f"layer {path.removeprefix('.')}"
