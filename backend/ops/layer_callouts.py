@@ -72,7 +72,9 @@ class LayerCallout(Callout):
         """To compiled code, of which other parts read the `shared` tensors too."""
         remaining = iter(numbers)
         forms = callouts.forms_of(site, remaining)
-        hidden = [next(remaining) if at is None else _find(exchange, at) for at in site["given"]]
+        hidden: list[Any] = [
+            next(remaining) if at is None else _find(exchange, at) for at in site["given"]
+        ]
         pairs = zip(site["given"], hidden, strict=True)
         tables = [(at, it, it.copy()) for at, it in pairs if type(it) in (dict, list)]
         copies = {index: modules.counted_copy(tensors[index]) for index in shared}

@@ -21,9 +21,7 @@ from warmstart.runtime.plan import Plan
 from warmstart.runtime.run import Run
 from warmstart.weights import narrowing
 
-from ..comfyui.compat import Capability, capabilities, unless_changed
-from ..comfyui.jobs import current_job
-from ..comfyui.listener import Job
+from ..comfyui.compat import Capability, unless_changed
 from ..comfyui.progress import Progress
 from ..comfyui.services import services
 from ..comfyui.stopwatch import size_text
@@ -49,8 +47,7 @@ def attach(patcher: Any, options: Options, node_id: str | None) -> Any:
     sample = partial(_sample_compiled, options, node_id)
     clone = _wrapped(patcher.clone(), sample)
     _spares(clone)[_SPARE] = [partial(_sample_if_dropped, sample)]
-    if node_id is not None:
-        services.listener.note_return(_job(), node_id, clone)
+    Progress(node_id).note_return("MODEL", clone)
     return clone
 
 
@@ -59,10 +56,6 @@ def _spares(patcher: Any) -> dict[str, Any]:
     wrappers = patcher.model_options["transformer_options"].setdefault("wrappers", {})
     around_sampling: dict[str, Any] = wrappers.setdefault(WrappersMP.OUTER_SAMPLE, {})
     return around_sampling
-
-
-def _job() -> Job:
-    return capabilities.attempt(Capability.PROGRESS, current_job, Job())
 
 
 def _sample_if_dropped(sample: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +77,7 @@ def _take_over(executor: Any) -> bool:
 def _sample_compiled(
     options: Options, node_id: str | None, executor: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    services.listener.note_sampling(_job())
+    Progress(node_id).note_use("MODEL")
     begin = partial(Sampling, options, node_id, executor, args, kwargs)
     if (sampling := unless_changed(Capability.SAMPLING, begin, None)) is None:
         return executor(*args, **kwargs)

@@ -39,11 +39,11 @@ class Listener:
     ) -> None:
         """One call of a model. Times are compared if `what` is equal, and pooled if `way` is."""
 
-    def note_return(self, job: Job, node: str, patcher: Any) -> None:
-        """Compile Model has returned this MODEL."""
+    def note_return(self, job: Job, node: str, kind: str, patcher: Any) -> None:
+        """One of our nodes has returned a "MODEL" or a "VAE" with this patcher."""
 
-    def note_sampling(self, job: Job) -> None:
-        """A sampler has come to our code."""
+    def note_use(self, job: Job, kind: str) -> None:
+        """Through one of that kind, the job has come to our code."""
 
     def look_back(self) -> None:
         """Adds to the status what only the record of the last job shows."""

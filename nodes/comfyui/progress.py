@@ -27,6 +27,14 @@ class Progress:
         self._busy = False
         self._stopwatches: dict[ModelReport, Stopwatch] = {}
 
+    def note_return(self, kind: str, patcher: Any) -> None:
+        """The node returns a "MODEL" or a "VAE". The user hears if it is used without us."""
+        if self._node_id is not None:
+            services.listener.note_return(self._job, self._node_id, kind, patcher)
+
+    def note_use(self, kind: str) -> None:
+        services.listener.note_use(self._job, kind)
+
     def follow(self, report: ModelReport, patcher: Any, title: str) -> None:
         """From now on the node's line and the panel show this model."""
         report.title, report.file = title, _file_name(patcher)

@@ -1,72 +1,87 @@
-"""Tells the user if a job sampled a MODEL from Compile Model, and none of our code was called.
+"""Tells the user if a job used what one of our nodes returned, and none of our code was called.
 
-A pack can build a new patcher without ours, or sample in a way of its own. Then we hear of nothing,
-so the job's record is read afterwards, when someone asks for the status.
+A pack can build a new patcher or VAE from the parts of ours, or sample in a way of its own. Then we
+hear of nothing, so the job's record is read afterwards, when someone asks for the status.
 """
 
+import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..comfyui.jobs import job_queue
+from ..comfyui.jobs import MEASURE, job_queue
 from ..comfyui.listener import Job
 from ..comfyui.services import services
 
-REASON = "a node after Compile Model has made a new MODEL of it, or samples in a way of its own"
+_REASONS = {
+    "MODEL": "a node after Compile Model has made a new MODEL of it, or samples in its own way",
+    "VAE": "a node after VAE Speedup has made a new VAE of it, or calls its model directly",
+}
 _RESULTS = frozenset({"LATENT", "IMAGE", "AUDIO"})
-_NO_MODEL_INSIDE = _RESULTS | {"SIGMAS", "CONDITIONING", "CLIP", "VAE", "INT", "FLOAT", "STRING"}
+#: Outputs of these types hold nothing else that could be ours.
+_PLAIN = _RESULTS | {"MODEL", "VAE", "SIGMAS", "CONDITIONING", "CLIP", "INT", "FLOAT", "STRING"}
+
+
+class _Returned(NamedTuple):
+    kind: str
+    model: "weakref.ref[Any]"  # the one inside its patcher
+    workflow: str | None
 
 
 class LostModels:
+    """A `kind` is "MODEL" or "VAE"."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        #: By each Compile Model node: the model inside its patcher, and its workflow.
-        self._nodes: dict[str, tuple[weakref.ref[Any], str | None]] = {}
-        self._settled: deque[str | None] = deque(maxlen=64)  # jobs
+        self._nodes: dict[str, _Returned] = {}
+        self._settled: deque[tuple[str | None, str]] = deque(maxlen=64)  # jobs and kinds
 
-    def note_return(self, job: Job, node: str, patcher: Any) -> None:
-        self._nodes[node] = weakref.ref(patcher.model), job.workflow
+    def note_return(self, job: Job, node: str, kind: str, patcher: Any) -> None:
+        self._nodes[node] = _Returned(kind, weakref.ref(patcher.model), job.workflow)
 
-    def note_sampling(self, job: Job) -> None:
-        self._settled.append(job.id)
+    def note_use(self, job: Job, kind: str) -> None:
+        if (job.id, kind) not in self._settled:
+            self._settled.append((job.id, kind))
 
     def look_at_last_job(self) -> None:
-        if self._nodes:
-            with self._lock:
-                self._look()
-
-    def _look(self) -> None:
-        import comfy.model_management
-
+        if not self._nodes:
+            return
         with job_queue().mutex:
             job_id, record = next(reversed(job_queue().history.items()), (None, None))
-        if record is None or job_id in self._settled or not record["status"]["completed"]:
-            return
-        self._settled.append(job_id)
-        _, _, graph, _, outputs, *_ = record["prompt"]
+        with self._lock:
+            kinds = [kind for kind in _REASONS if (job_id, kind) not in self._settled]
+            self._settled.extend((job_id, kind) for kind in kinds)
+        if kinds and record is not None and record["status"]["completed"]:
+            self._look(job_id, record, kinds)
+
+    def _look(self, job_id: str | None, record: Any, kinds: list[str]) -> None:
+        import comfy.model_management
+
+        _, _, graph, extra, outputs, *_ = record["prompt"]
         cached = dict(record["status"]["messages"]).get("execution_cached", {}).get("nodes", ())
-        executed = _upstream(graph, outputs) - set(cached)
+        executed = set() if MEASURE in extra else _upstream(graph, outputs) - set(cached)
         used = comfy.model_management.loaded_models(only_currently_used=True)
-        for node, (model, workflow) in self._nodes.copy().items():
-            is_ours = "Compile" in graph.get(node, {}).get("class_type", "")
+        for node, (kind, model, workflow) in self._nodes.copy().items():
+            is_ours = graph.get(node, {}).get("class_type", "").startswith("Warmstart")
             patcher = next((it for it in used if it is not None and it.model is model()), None)
-            if is_ours and patcher and not executed.isdisjoint(_samplers(graph, node)):
-                _tell(Job(job_id, workflow=workflow), node, patcher)
+            if kind in kinds and is_ours and patcher and executed & set(_users(graph, node, kind)):
+                _tell(Job(job_id, workflow=workflow), node, kind, patcher)
 
 
-def _tell(job: Job, node: str, patcher: Any) -> None:
+def _tell(job: Job, node: str, kind: str, patcher: Any) -> None:
     from ..host import family_name
     from ..host.families import family_of
 
-    model, name = patcher.model.diffusion_model, type(patcher.model).__name__
-    report = services.engine.state_of(
-        model, name, family_of(model).name, patcher.load_device
-    ).report
-    report.title = family_name(patcher)
-    services.engine.status.note_skipped(report, REASON)
-    services.listener.show_model(job, node, report)
+    model, name = getattr(patcher.model, "diffusion_model", patcher.model), type(patcher.model)
+    state = services.engine.state_of(
+        model, name.__name__, family_of(model).name, patcher.load_device
+    )
+    state.report.title = family_name(patcher) if kind == "MODEL" else kind
+    state.report.kind = kind.lower()
+    services.engine.status.note_skipped(state.report, _REASONS[kind])
+    services.listener.show_model(job, node, state.report)
 
 
 def _links(spec: Mapping[str, Any]) -> list[list[Any]]:
@@ -83,24 +98,22 @@ def _upstream(graph: Mapping[str, Any], outputs: list[str]) -> set[str]:
     return found
 
 
-def _samplers(graph: Mapping[str, Any], start: str) -> Iterator[str]:
-    """The nodes that the MODEL reaches, perhaps inside something else, and that make a result."""
-    seen, waiting = {start}, [start]
+def _users(graph: Mapping[str, Any], start: str, kind: str) -> Iterator[str]:
+    """The nodes that its output reaches, perhaps inside something else, and that make a result."""
+    seen, waiting, others = {start}, [start], _PLAIN - {kind}
     while waiting:
         source = waiting.pop()
-        kinds = _returned(graph[source])
-        if "MODEL" not in kinds and not _RESULTS.isdisjoint(kinds):
+        outputs = _outputs(graph[source])
+        if kind not in outputs and not _RESULTS.isdisjoint(outputs):
             yield source
             continue
-        carrying = [[source, n] for n, kind in enumerate(kinds) if kind not in _NO_MODEL_INSIDE]
+        carrying = [[source, n] for n, output in enumerate(outputs) if output not in others]
         for node, spec in graph.items():
             if node not in seen and any(link in carrying for link in _links(spec)):
                 seen.add(node)
                 waiting.append(node)
 
 
-def _returned(spec: Mapping[str, Any]) -> list[str]:
-    import nodes  # ComfyUI's
-
-    kind = nodes.NODE_CLASS_MAPPINGS.get(spec["class_type"])
-    return [f"{name}" for name in getattr(kind, "RETURN_TYPES", ())]
+def _outputs(spec: Mapping[str, Any]) -> list[str]:
+    node = sys.modules["nodes"].NODE_CLASS_MAPPINGS.get(spec["class_type"])  # ComfyUI's `nodes`
+    return [f"{name}" for name in getattr(node, "RETURN_TYPES", ())]

@@ -68,11 +68,11 @@ class Panel(Listener):
             times.add(what, way, job, milliseconds)
         report.times = times.rows()
 
-    def note_return(self, job: Job, node: str, patcher: Any) -> None:
-        self._lost.note_return(job, node, patcher)
+    def note_return(self, job: Job, node: str, kind: str, patcher: Any) -> None:
+        self._lost.note_return(job, node, kind, patcher)
 
-    def note_sampling(self, job: Job) -> None:
-        self._lost.note_sampling(job)
+    def note_use(self, job: Job, kind: str) -> None:
+        self._lost.note_use(job, kind)
 
     def look_back(self) -> None:
         compat.unless_changed(compat.Capability.PROGRESS, self._lost.look_at_last_job, None)

@@ -1,8 +1,9 @@
-"""Copies a MODEL or a CONTROL_NET in the ways that other packs do."""
+"""Copies a MODEL, a CONTROL_NET or a VAE in the ways that other packs do."""
 
 import copy
 
 import comfy.controlnet
+import comfy.sd
 from comfy.model_patcher import ModelPatcher
 
 from . import node
@@ -45,3 +46,11 @@ def CopyControlNet(control_net, way):
     if way == "clone":
         made.control_model_wrapped = control_net.control_model_wrapped.clone()
     return made
+
+
+@node("VAE", vae="VAE", way="STRING")
+def CopyVae(vae, way):
+    if way == "anew":
+        vars(made := object.__new__(comfy.sd.VAE)).update(vars(vae))
+        return made
+    return {"copy": copy.copy, "deep": copy.deepcopy, "wrapper": _Wrapper}[way](vae)
