@@ -8,7 +8,6 @@ done by a worker that has it.
 
 import functools
 import json
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,8 +38,7 @@ def pretend(card: str) -> None:
         "synchronize": None, "set_device": None,
         "_lazy_init": None, "_exchange_device": index, "_maybe_exchange_device": index,
     }  # fmt: skip
-    for name, answer in answers.items():
-        setattr(torch.cuda, name, _always(answer))
+    _answer(torch.cuda, **answers)
     _pretend_to_fake_tensors()
     _pretend_to_triton(index, properties.major * 10 + properties.minor)
     _launch_nothing()
@@ -51,8 +49,11 @@ class _Zeros(dict[str, int]):
         return 0
 
 
-def _always(answer: Any) -> Callable[..., Any]:
-    return lambda *_, **__: answer
+def _answer(owner: Any, **answers: Any) -> Any:
+    """Each function of such a name gives that answer from now on, whatever it is asked."""
+    for name, answer in answers.items():
+        setattr(owner, name, lambda *_, _given=answer, **__: _given)
+    return owner
 
 
 def _pretend_to_fake_tensors() -> None:
@@ -60,9 +61,11 @@ def _pretend_to_fake_tensors() -> None:
 
     from .tracing.make_fx import FakeMode
 
-    fake_tensor.init_gpu_context = _always(None)
+    _answer(fake_tensor, init_gpu_context=None)
     # This is how torch itself traces for a GPU on a machine that has none.
-    fake_tensor.FakeTensorMode.avoid_device_init = FakeMode.avoid_device_init = True
+    modes: tuple[Any, ...] = fake_tensor.FakeTensorMode, FakeMode
+    for mode in modes:
+        mode.avoid_device_init = True
 
 
 def _pretend_to_triton(index: int, capability: int) -> None:
@@ -70,18 +73,19 @@ def _pretend_to_triton(index: int, capability: int) -> None:
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
-    triton_helpers.set_driver_to_gpu = _always(None)
+    _answer(triton_helpers, set_driver_to_gpu=None)
     target = GPUTarget("cuda", capability, 32)
     driver.set_active(
-        SimpleNamespace(get_current_target=_always(target), get_current_device=_always(index))
+        _answer(SimpleNamespace(), get_current_target=target, get_current_device=index)
     )
 
 
 def _launch_nothing() -> None:
+    """Inductor would time a few launch settings, which made no block faster on an H200."""
     from torch._inductor import config
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     config.triton.autotune_pointwise = config.joint_graph_constant_folding = False
-    PythonWrapperCodegen.generate_and_run_autotune_block = _always(None)
-    CachingAutotuner._make_launchers = _always(None)
+    _answer(PythonWrapperCodegen, generate_and_run_autotune_block=None)
+    _answer(CachingAutotuner, _make_launchers=None)

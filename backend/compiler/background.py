@@ -18,7 +18,6 @@ from ..base.status import Status
 from ..host import Host
 from ..threads.hold import other_threads_held, other_threads_wait
 from ..threads.slices import Sliced, until
-from .absent_gpu import describe
 from .queue import CompileQueue, Job, JobState
 
 _SHARE = 0.08  # of the time of a run
@@ -89,8 +88,8 @@ class BackgroundCompiles:
     def _share_vram(self, host: Host, *, idle: bool) -> None:
         """Lets as many workers have the GPU as it has VRAM for, and one if weights can stream."""
         waiting, running = self._queue.needing(host.device), self._queue.running_on(host.device)
-        # Where compiles need no GPU, the rest are timings, which would disturb each other.
-        most = min(len(waiting), 1) if waiting and describe(host.device) else len(waiting)
+        compiles = sum(not job.optional for job in waiting)
+        most = compiles or min(len(waiting), 1)  # timings would disturb each other
         if running >= most:
             return
         memory = host.memory
@@ -102,7 +101,8 @@ class BackgroundCompiles:
             count = int(memory.squeeze_in_compiler(max(job.vram for job in waiting)))
         self._queue.allow(host.device, min(count, most))
         if not count:
-            self._status.say_once("compiling waits until VRAM is spare.", logging.INFO)
+            what = "compiling" if compiles else "the search for faster attention"
+            self._status.say_once(f"{what} waits until VRAM is spare.", logging.INFO)
 
     def _trace_in_run(self, device: torch.device) -> None:
         """While the GPU works off the step's kernels, this thread would only wait for it."""

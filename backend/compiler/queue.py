@@ -52,6 +52,7 @@ class RemoteTrace(NamedTuple):
     task: dict[str, Any]
     #: Called on the queue's thread. It makes the job's task of the answer, unless it raises.
     accept: Callable[[bytes], dict[str, Any]]
+    declined: Callable[[str], None]  # with the reason
 
 
 @dataclass(eq=False)
@@ -67,6 +68,7 @@ class Job:
     remote: RemoteTrace | None = None  # tried before `prepare`
     only_in_run: bool = False  # outside a run, its code or settings are different
     urgent: bool = False  # a sampler waits for it
+    optional: bool = False  # the model is compiled without it, as it is without a timing
     guessed: bool = False  # no run has asked for it yet
     retry_after_crash: bool = True
     cancelled: bool = False  # any thread may set it; the queue's thread then ends the job
@@ -121,11 +123,18 @@ class CompileQueue:
         return len(self._jobs)
 
     @property
+    def compiling(self) -> int:
+        """Without the optional jobs that have been refused VRAM, which may never come."""
+        refused = (job for job in self.jobs if self._allowed.get(job.host.device) == 0)
+        return self.pending - sum(job.optional and job.needs_gpu for job in refused)
+
+    @property
     def worker_pids(self) -> list[int]:
         return [worker.process.pid for worker in self._pool.workers]
 
     def submit(self, job: Job) -> None:
-        job.card = "" if job.vram else absent_gpu.describe(job.host.device)
+        card = absent_gpu.describe(job.host.device)
+        job.card, job.optional = ("", bool(card)) if job.vram else (card, False)
         with self._lock:
             self._jobs.append(job)
         try:
@@ -288,10 +297,11 @@ class CompileQueue:
                 if job.remote is not None:
                     job.task, job.prepare = job.remote.accept(reply.code), None
             except Exception as error:
-                logging.debug("Warmstart: a worker could not trace a block (%s).", summary(error))
                 job.started = 0.0
                 if job.guessed:  # it is not worth any of a job's time
                     self._end(job, Cancelled())
+                elif job.remote is not None:
+                    job.remote.declined(summary(error))
             job.remote = None
 
     def _check_running(self, job: Job, worker: Worker) -> None:

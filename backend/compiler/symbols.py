@@ -13,7 +13,6 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 from ..torchutil.arguments import dense_strides
-from .size_guards import meaning as meaning
 from .tracing.make_fx import FakeMode, record
 
 # Sympy would import it in the middle of a trace, where nothing can pause.

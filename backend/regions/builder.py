@@ -126,10 +126,11 @@ class Builder:
         job.retry_after_crash = self._attempts[kind] < _MAX_CRASHES
         job.only_in_run = kind in self._only_in_run
         if run.options.background and not job.only_in_run:
+            declined = partial(self._tell_slow, label)
             try:
-                job.remote = RemoteTrace(places.task_for_worker(source), accept)
-            except Exception as error:  # the block is then traced here
-                logging.debug("Warmstart: no worker can trace %s (%s).", label, error)
+                job.remote = RemoteTrace(places.task_for_worker(source), accept, declined)
+            except Exception as error:  # it can hold any Python at all
+                declined(summary(error))
         job.result.add_done_callback(partial(self._tell, job, label))
         return variant, job
 
@@ -138,9 +139,17 @@ class Builder:
         if type(job.failure) is CompileFailed and not (job.urgent or job.guessed):
             self._status.say_once(f"{label} has no compiled code: {job.failure}.")
 
+    def _tell_slow(self, label: str, reason: str) -> None:
+        self._status.say_once(
+            f"{label} takes longer to compile while jobs run, since no other process can read it "
+            f"({reason}).",
+            logging.INFO,
+        )
+
     def _trace(
         self, source: TraceInput, variant: Variant, is_current: Callable[[], bool]
     ) -> tuple[places.Traced, Provenance]:
+        reason = None
         try:
             traced = places.trace_here(source, is_current)
         except Exception as error:
@@ -149,8 +158,6 @@ class Builder:
                 # It may be the input's fault, as with another model's text encoder.
                 reason, variant.failed_for = f"tracing failed ({reason})", source.call.sizes()
             variant.retry = is_out_of_memory(error)
-        else:
-            reason = None
         self._status.count({"traces": 1})
         provenance = variant.provenance = source.recorder.provenance()
         if reason is not None:

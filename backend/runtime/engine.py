@@ -139,7 +139,7 @@ class Engine:
             "version": __version__,
             "store": str(self.store.root),
             **self.status.snapshot(),
-            "compiling": self.queue.pending,
+            "compiling": self.queue.compiling,
             "models": [
                 asdict(state.report) | state.progress.snapshot() for state in self._all_states()
             ],

@@ -43,8 +43,8 @@ class _Hold:
     over: threading.Event = field(default_factory=threading.Event)
 
     @property
-    def free(self) -> tuple[int, ...]:
-        return self.holder, *filter(None, [self.spared and self.spared.ident])
+    def free(self) -> tuple[int | None, ...]:
+        return self.holder, None if self.spared is None else self.spared.ident
 
 
 class _Holds:
@@ -110,7 +110,7 @@ class _Holds:
 def _innermost_frames(hold: _Hold) -> dict[int, FrameType]:
     frames = sys._current_frames()
     for thread in (*hold.free, *hold.stopped):
-        frames.pop(thread, None)
+        frames.pop(thread or 0, None)
     return frames
 
 

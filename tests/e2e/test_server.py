@@ -124,6 +124,7 @@ def test_first_use_shows_progress_can_be_cancelled_and_can_go_on_in_the_backgrou
         assert torch.equal(first.latent, plain)
         server.wait_until(lambda: server.status()["compiling"] == 0, "the compiles")
         assert server.status()["counters"]["traces"] == 3  # with the one that was cancelled
+        assert "no other process" not in server.log()
         server.wait_until(lambda: not children(), "the compile process to end", 60)
         second = server.run(text_to_image("small_flux", [COMPILE]))
         assert (second.counted["compiled_calls"], second.counted["eager_calls"]) == (8, 0)

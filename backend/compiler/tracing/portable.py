@@ -15,11 +15,13 @@ import types
 from collections.abc import Mapping
 from enum import Enum
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from torch import Tensor, nn
 
+from ...base.errors import Unsupported
 from ...base.packages import LIBRARIES, package_of
 from ...guards import paths
 from ...host import Host
@@ -31,7 +33,7 @@ _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__dict__", "__module__", 
 _MADE_WITH_A_CLASS = ("__dict__", "__weakref__", "_abc_impl", "__slotnames__")
 
 
-class NotPortable(Exception):
+class NotPortable(Unsupported):
     """Only this process has some of it."""
 
 
@@ -135,7 +137,7 @@ class _Pickler(pickle.Pickler):
         package = package_of(module)
         known = package in LIBRARIES or package in self._code.packages or self._is_ours(module)
         if module not in sys.modules or not (known or self._code.is_plumbing(module, "")):
-            raise NotPortable(f"{module} is not for a worker to import")
+            raise NotPortable(f"it has code from {Path(package).name}")
         self.packages.update((package, module.rpartition(".")[0] or package))
         return str(module)
 

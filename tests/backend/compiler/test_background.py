@@ -17,12 +17,14 @@ from support import toys
 from support.processes import is_gone, wait_until
 from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.base.status import IN_BACKGROUND
-from warmstart.compiler import background, worker
+from warmstart.compiler import absent_gpu, background, worker
 from warmstart.compiler.queue import CompileQueue, Job, JobState
+from warmstart.host.memory import Memory
 from warmstart.regions import builder
 from warmstart.runtime.engine import Engine
+from warmstart.torchutil import devices
 
-CPU = torch.device("cpu")
+CPU, GIB = torch.device("cpu"), 2**30
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 
 
@@ -268,3 +270,39 @@ def test_code_for_the_other_kind_of_batch_is_ready_when_it_comes(engine, monkeyp
     with run(engine, model) as step:
         assert_close(step(tokens(later, 9)), model(tokens(later, 9)))
     assert step.counted["compiled_calls"] == engine.snapshot()["counters"]["compiles"] == 2
+
+
+class FullCard(Memory):
+    """All that a step leaves is filled with weights."""
+
+    def __init__(self, weights):
+        super().__init__(torch.device("cuda", 0))
+        self.weights, self.unused, self.step_bytes = weights, 0.25 * GIB, 2 * GIB
+
+    def free(self):
+        return self.unused + 2 * GIB
+
+    def evictable(self):
+        return self.weights
+
+    def evict(self, size):
+        self.weights, self.unused = self.weights - size, self.unused + size
+
+
+@pytest.mark.parametrize(("weights", "workers"), [(8 * GIB, 1), (0, 0)])
+def test_task_that_needs_a_full_gpu_gets_room_from_weights_that_can_stream(
+    unserved, monkeypatch, weights, workers
+):
+    host, queue = IdleHost(torch.device("cuda", 0)), unserved.queue
+    memory = host.memory = FullCard(weights)
+    monkeypatch.setattr(devices, "free_bytes", lambda device: memory.unused)
+    monkeypatch.setattr(absent_gpu, "describe", lambda device: "a card")
+    for vram in (GIB // 4, GIB // 4, 0):
+        queue.submit(Job(host, None, print, task={}, vram=vram))
+    for _ in range(2):
+        unserved.background.before_step(host)
+        unserved.background.after_step(host)
+    assert queue._allowed == {host.device: workers}
+    assert weights - memory.weights == 1.25 * GIB * workers
+    assert [job.needs_gpu for job in queue.jobs] == [True, True, False]
+    assert unserved.snapshot()["compiling"] == 1 + 2 * workers

@@ -15,7 +15,8 @@ STEP = 0
 
 @pytest.mark.parametrize("axes", [None, "x", "y", "xy", ""])
 @pytest.mark.parametrize(
-    "shape", [dict(padding=1), dict(padding=1, stride=2), dict(padding=(2, 1), dilation=2, groups=2)]
+    "shape",
+    [dict(padding=1), dict(padding=1, stride=2), dict(padding=(2, 1), dilation=2, groups=2)],
 )
 @torch.no_grad()
 def test_stand_in_gives_the_layers_result_and_stays_channels_last(axes, shape):

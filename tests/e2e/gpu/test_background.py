@@ -1,6 +1,7 @@
 """From an empty store to a bundle on a fresh machine, with ComfyUI's default flags."""
 
 import os
+import time
 from pathlib import Path
 
 import psutil
@@ -16,8 +17,12 @@ from warmstart.store.store import Store
 pytestmark = pytest.mark.gpu
 
 
+def job(*nodes):
+    return text_to_image(nodes=nodes, width=256, height=256, steps=5)
+
+
 def sample(server, *nodes):
-    return server.run(text_to_image(nodes=nodes, width=256, height=256, steps=5))
+    return server.run(job(*nodes))
 
 
 def start(base, models, **env):
@@ -26,17 +31,29 @@ def start(base, models, **env):
     return Server(base, models, env=env)
 
 
-def test_background_waits_for_vram_and_its_bundle_needs_no_build(model_folder, tmp_path):
+def test_full_card_that_is_never_idle_gets_compiled_and_its_bundle_needs_no_build(
+    model_folder, tmp_path
+):
     with start(tmp_path / "a", model_folder) as server:
         plain = sample(server).latent
         with card.all_held_but(768 * card.MIB):
             first = sample(server, COMPILE)
             assert error(first.latent, plain) < 1e-2
             assert first.counted["compiled_calls"] == first.counted["kernel_calls"] == 0
-            waits = "compiling waits until VRAM is spare."
-            server.wait_until(lambda: waits in server.status()["messages"], "the message", 40)
-        server.wait_until(lambda: not server.status()["compiling"], "the compiles", 180)
-        server.wait_until(lambda: not psutil.Process(server.process.pid).children(), "exits", 10)
+            jobs, deadline = [server.queue(job(COMPILE)) for _ in range(2)], time.monotonic() + 180
+            while server.status()["compiling"]:
+                assert time.monotonic() < deadline, server.status()
+                jobs.append(server.queue(job(COMPILE)))
+                assert error(server.latent_of(jobs.pop(0)), plain) < 1e-2
+                assert card.used_by(server) == card.used_by(server, children=False)
+            compiled = sample(server, COMPILE)
+            assert error(compiled.latent, plain) < 1e-2
+            assert compiled.counted["compiled_calls"] > 0 == compiled.counted["eager_calls"]
+            assert "no other process" not in server.log()
+        for _ in range(2):  # the first orders the timings
+            sample(server, COMPILE)
+            server.wait_until(lambda: not server.status()["compiling"], "the timings", 180)
+        server.wait_until(lambda: not psutil.Process(server.process.pid).children(), "exits", 30)
         source = Store(tmp_path / "a" / "store")
         built = sorted(source.kernel_folder.iterdir())
         second = sample(server, COMPILE)

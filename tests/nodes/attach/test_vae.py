@@ -158,7 +158,10 @@ def test_job_that_does_not_wait_makes_one_check_and_races_on_a_small_probe(
     monkeypatch.setitem(checks._TIMED_SIDES, "cpu", (2, 8))
     monkeypatch.setattr(runner, "_PROBE_TIME", 0)
     monkeypatch.setattr(checks, "_seconds", lambda _, probe: probes.append(probe.shape[-1]) or 1)
-    ours, latent = adapter.attach(vae, Options(background=True), None, measure=True), noise(1, 4, 8, 8)
+    ours, latent = (
+        adapter.attach(vae, Options(background=True), None, measure=True),
+        noise(1, 4, 8, 8),
+    )
     first = ours.decode(latent)
     assert not probes
     for _ in range(2):

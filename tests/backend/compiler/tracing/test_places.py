@@ -163,7 +163,9 @@ class Own(toys.Block):
 
 
 def test_other_peoples_code_stays_in_this_process(order):
-    assert order(Stack(Own))[1].state is JobState.UNTRACED
+    engine, job = order(Stack(Own))
+    assert job.state is JobState.UNTRACED
+    assert any("takes longer to compile" in text for text in engine.snapshot()["messages"])
 
 
 def test_sending_a_block_changes_none_of_its_classes(order):

@@ -1,0 +1,48 @@
+"""A worker traces and compiles for a card that it cannot reach. Here there is none at all."""
+
+import json
+
+import pytest
+import torch
+
+from support.toys import Block, ToyHost, tokens
+from warmstart.compiler import absent_gpu
+from warmstart.compiler.queue import CompileQueue, Job, RemoteTrace
+from warmstart.compiler.trace_input import TraceInput
+from warmstart.compiler.tracing import places
+from warmstart.model.classes import Classes
+from warmstart.model.structure import Structure
+from warmstart.torchutil.arguments import Call, densify
+from warmstart.weights.inputs import Weights
+
+RTX_3060 = {
+    "name": "RTX 3060", "gcnArchName": "RTX 3060", "major": 8, "minor": 6, "warp_size": 32,
+    "total_memory": 12 * 2**30, "multi_processor_count": 28, "regs_per_multiprocessor": 65536,
+    "max_threads_per_multi_processor": 1536, "max_threads_per_block": 1024,
+}  # fmt: skip
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a build of torch for CUDA")
+def test_block_is_traced_and_compiled_for_a_second_card_that_is_not_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(absent_gpu, "describe", lambda device: json.dumps([1, RTX_3060]))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    host, answers = ToyHost(torch.device("cuda", 1)), []
+    structure = Structure(Block(), host, Classes(host))
+    weights = Weights([slot.stored() for slot in structure.slots])
+    layouts = [it._replace(device=host.device) for it in (densify(tokens())[1], *weights.layouts)]
+    source = TraceInput(structure, Call(((tokens(),), {})), weights, layouts, host, ())
+
+    def accept(answer):
+        answers.append(json.loads(answer))
+        return answers[0]["trace"]["task"] | {"kernel_folder": str(tmp_path)}
+
+    def declined(reason):
+        job.result.set_result(reason)
+
+    remote = RemoteTrace(places.task_for_worker(source), accept, declined)
+    job = Job(host, None, lambda code, *_: code, vram=0, remote=remote)
+    CompileQueue().submit(job)
+    code = job.result.result(timeout=300)
+    assert type(code) is bytes and job.card, code
+    assert answers[0]["environment"]["GPU"] == "RTX 3060 (compute 8.6)"
+    assert b"\x7fELF" in code and b"sm_86" in code and code.startswith(b'{"wrapper"')
