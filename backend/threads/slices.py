@@ -111,8 +111,11 @@ def guarded(guard: Guard) -> Iterator[None]:
 
 @contextmanager
 def pausing_between_imports() -> Iterator[None]:
+    """Each call that a module makes as it is imported is a pause point."""
+
     def on_call(frame: FrameType, *_: object) -> None:
-        if frame.f_code.co_name == "<module>" and "__spec__" in frame.f_globals:
+        caller = frame.f_back
+        if caller and caller.f_code.co_name == "<module>" and "__spec__" in caller.f_globals:
             pause_point(importing=True)
 
     previous = sys.gettrace()
