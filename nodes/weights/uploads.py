@@ -8,10 +8,10 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import comfy.model_management as mm
-import comfy.model_prefetch
 import comfy.ops
 import torch
 from torch import Tensor
@@ -62,7 +62,7 @@ def alone(op: Any, device: torch.device, settings: Settings) -> tuple[Any, Any]:
 
 def without_prefetch() -> AbstractContextManager[None]:
     """Some models fetch each block's weights before they call it, which would move them twice."""
-    return Override(comfy.model_prefetch, "make_prefetch_queue", lambda *_: None)
+    return Override(import_module("comfy.model_prefetch"), "make_prefetch_queue", lambda *_: None)
 
 
 def _by_host(op: Any, **settings: Any) -> Any:
@@ -106,7 +106,13 @@ def _fetch_slots(ops: Sequence[Any], device: torch.device, stack: ExitStack) -> 
     if ops:
         stack.callback(_end_prefetch, ops)
         non_blocking = mm.device_supports_non_blocking(device)
-        stream = comfy.ops.cast_modules_with_vbar(ops, None, device, None, non_blocking)
+        try:
+            stream = comfy.ops.cast_modules_with_vbar(ops, None, device, None, non_blocking)
+        except RuntimeError as error:
+            # ComfyUI's buffer has no room for the whole block, though it may have for one layer.
+            if str(error).startswith("VRAM grow failed"):
+                raise torch.OutOfMemoryError(str(error)) from error
+            raise
         _await(stream, device, stack)
 
 

@@ -10,6 +10,7 @@ import torch
 from support.comfyui.jobs import STEPS
 from support.comfyui.workflows import error
 from support.simulated import vram
+from warmstart.weights.ring import Ring
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +44,18 @@ def test_lora_on_streamed_layers_is_merged_once_for_all_steps_and_jobs(jobs_of, 
             jobs.require(result, expected[strength])
         assert len(set(merges)) == 1 and result.counted["block_fetches"] == 0
     assert merges[0] > 0 == result.counted["switches"]
+
+
+def test_layer_that_gets_room_again_is_not_merged_again(jobs, card):
+    expected, model = jobs.eager(0.7), jobs.model(0.7)
+    card.resize(0)
+    jobs.run(model)
+    halve(card, jobs)
+    result = jobs.run(model)
+    jobs.require(result, expected)
+    assert result.counted["filled"] > 0 == result.counted["merges"]
+    absent = jobs.weight_range.offset - jobs.weight_range.loaded_size()
+    assert absent <= jobs.report["streamed_bytes"] < absent + 2 * vram.PAGE
 
 
 def test_merged_weights_take_no_more_ram_than_stock_and_leave_it_its_own(jobs_of, card):
@@ -106,3 +119,19 @@ def test_model_that_prefetches_does_not_move_its_blocks_twice(jobs, card, monkey
     jobs.require(jobs.run(jobs.model()), expected)
     jobs.run(jobs.base)
     assert queues == {False: STEPS, True: STEPS}
+
+
+def test_job_finishes_if_there_is_no_room_for_a_whole_block(jobs, card, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError
+
+    def one_layer_only(buffer, size, offset=0):
+        if offset:
+            raise RuntimeError(f"VRAM grow failed: {offset + size} bytes")
+        return own(buffer, size)
+
+    expected, own = jobs.eager(), vram.UploadBuffer.get
+    card.resize(0)
+    monkeypatch.setattr(Ring, "grow", refuse)
+    monkeypatch.setattr(vram.UploadBuffer, "get", one_layer_only)
+    assert error(jobs.run(jobs.model()).latent, expected) < jobs.tolerance
