@@ -22,7 +22,7 @@ from .queue import CompileQueue, Job, JobState
 
 _SHARE = 0.08  # of the time of a run
 # All in seconds. A slice can overrun by one operator, and a job may wait for one that began before.
-_MOST_FOR_A_JOB, _SHORTEST_SLICE, _IDLE_SLICE = 0.15, 0.03, 0.04
+_MOST_FOR_A_JOB, _SHORTEST_SLICE, _IDLE_SLICE = 0.12, 0.03, 0.04
 _LOOK_EVERY = 0.1
 
 

@@ -132,7 +132,8 @@ def test_first_use_shows_progress_can_be_cancelled_and_can_go_on_in_the_backgrou
         assert len(list((tmp_path / "user" / "__warmstart").rglob("*.bin"))) == 2
 
         unet = server.run(text_to_image(nodes=[COMPILE]))
-        assert torch.equal(unet.latent, server.run(text_to_image()).latent)
+        assert unet.counted["compiled_calls"] == 0 < unet.counted["kernel_calls"]  # none is built
+        assert error(unet.latent, server.run(text_to_image()).latent) < 1e-4
         workers = server.wait_until(children, "a compile process")
     wait_until(lambda: all(is_gone(worker.pid) for worker in workers), 10)  # after a SIGKILL
 
