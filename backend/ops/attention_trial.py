@@ -24,7 +24,8 @@ _HEAD_STARTS = {FLASH.name: 10.0, PromptKernel.name: 12.0}  # microseconds
 # So much fills any GPU, and leaves a worker's tensors within about 200 MiB.
 _MOST_TOKENS, _MOST_HEADS = 4096, 40
 _REPEATS = 9  # a worker shares the GPU with a job, so only some calls are undisturbed
-_CUDNN_TILE = 128
+#: A multiple of both of cuDNN's tiles, of the smaller one, and of neither.
+_KINDS_OF_COUNT = (1024, 1088, 1090)
 
 
 def describe(call: Attention, names: list[str]) -> dict[str, Any]:
@@ -60,14 +61,15 @@ def _candidate(backend: AttentionBackend, call: Attention) -> tuning.Candidate:
 
 
 def _build_all_kernels(trial: dict[str, Any], device: torch.device) -> None:
-    """cuDNN has a kernel for token counts that are multiples of its tile, and one for the rest.
+    """Which kernel cuDNN needs depends on whether its tiles divide the counts of tokens.
 
     Each takes half a second to build. Once the driver's cache has them, none holds up a later size.
     """
-    (queries, keys), counts = trial["tokens"], (2 * _CUDNN_TILE, 2 * _CUDNN_TILE + 1)
-    for tokens in ((q, k) for q in counts for k in counts if q == k or queries != keys):
+    queries, keys = trial["tokens"]
+    for count in _KINDS_OF_COUNT:
+        tokens = count, count if keys == queries else keys
         with suppress(RuntimeError):
-            CUDNN.run(_noise(trial | {"samples": 1, "tokens": tokens}, device))
+            CUDNN.run(_noise(trial | {"tokens": tokens}, device))
 
 
 def _noise(trial: dict[str, Any], device: torch.device) -> Attention:

@@ -4,23 +4,26 @@ import pytest
 import torch
 
 from support.comfyui.workflows import error
-from support.toys import operator_context
+from support.processes import wait_until
+from support.toys import ToyHost, operator_context
 from warmstart import kernels
+from warmstart.base.options import Options
 from warmstart.kernels.quantised.rounding import Rows
 from warmstart.ops import int8, tuning
 from warmstart.torchutil.devices import stall
 
 pytestmark = pytest.mark.gpu
+GPU = torch.device("cuda", 0)
 
 
-def multiply(folder, host, product=None):
+def multiply(folder, host, product=None, **settings):
     """The result's error, and the step."""
     torch.manual_seed(0)
     x = torch.randn(2, 700, 1024, device="cuda", dtype=torch.bfloat16)
     weight = torch.randint(-127, 128, (512, 1024), device="cuda", dtype=torch.int8)
     scales = torch.rand(512, 1, device="cuda") / 1000
     exact = int8.LINEAR(x, weight, scales, None, 256)
-    step = operator_context(folder, host_int8=host(exact))
+    step = operator_context(folder, host_int8=host(exact), **settings)
     if product is not None:
         given = step.own_kernels(x.device)
         given.own = given.own._replace(int8_product=product)
@@ -46,6 +49,20 @@ def test_the_faster_is_chosen_and_the_store_keeps_the_choice(tmp_path, monkeypat
 
 
 def test_kernel_with_a_wrong_result_is_never_chosen(tmp_path):
-    right = kernels.load(torch.device("cuda", 0)).int8_product
+    right = kernels.load(GPU).int8_product
     distance, step = multiply(tmp_path, slow, lambda *args: -right(*args))
     assert (distance, step.host_calls) == (0, 1)
+
+
+def test_run_that_does_not_wait_uses_the_hosts_until_ours_are_built_and_timed(engine, monkeypatch):
+    def in_background():
+        orders = engine.kernel_builds.for_run(ToyHost(GPU), Options(background=True))
+        distance, step = multiply(engine.store.root, slow, orders=orders)
+        wait_until(lambda: not engine.queue.pending)
+        return distance < 2e-2, step.host_calls, step.uncapturable is None
+
+    with monkeypatch.context() as patch:
+        patch.setattr(int8, "_MOST_TIMING", 0)
+        assert in_background() == (True, 1, False) and not engine.kernel_builds.jobs
+    outcomes = [in_background() for _ in range(6)]  # one for each form that no compile has built
+    assert outcomes[0] == (True, 1, False) and outcomes[-1] == (True, 0, True)

@@ -53,7 +53,7 @@ def test_new_size_builds_no_kernel(tmp_path, model_folder, dynamic):
     with Server(tmp_path, model_folder, env={"WARMSTART_CACHE_DIR": store}) as own:
         for shape in [(1, 4, 32, 32), (3, 4, 17, 9), (1, 4, 1, 3), (2, 4, 65, 127)]:
             vaes.compare(own, 5e-2, "small_sd15", "VAEDecode", shape)
-            binaries.append(frozenset(store.rglob("*.cubin")))
+            binaries.append(frozenset(store.rglob("*.bin")))
     assert binaries[0]
     assert len(set(binaries)) == 1
 
