@@ -27,14 +27,17 @@ class Asked:
         held = (frame.f_locals.get(holder) for holder in line.name_holders)
         self.names.update(name for name in held if type(name) is str)
 
-    def by_function(self, frame: types.FrameType) -> None:
-        """One whose lines are not followed begins. It reads only the modules that it is given."""
+    def by_function(self, frame: types.FrameType, *, is_hosts: bool) -> None:
+        """One whose lines are not followed begins. It reads only the modules that it is given.
+
+        Where the host's own works out a name, that is one of its bookkeeping.
+        """
         given = {type(value) for value in frame.f_locals.values()}
         if not (kinds := [kind for kind in given if issubclass(kind, nn.Module)]):
             return
         for line in lines_of(frame.f_code).values():
             self._by_name(frame, line)
-            if _may_read_any(line):
+            if not is_hosts and _may_read_any(line):
                 self.names.update(f"{kind.__name__}.{EVERY}" for kind in kinds)
 
     def _by_name(self, frame: types.FrameType, line: Line) -> None:

@@ -115,7 +115,7 @@ class Recorder:
             is_adapter = self._host.code.is_adapter(module)
             is_followed = not (is_adapter or is_layer) and self._admit(frame, module)
             if self._fake and not is_followed:
-                self._asked.by_function(frame)
+                self._asked.by_function(frame, is_hosts=not is_layer)
             if is_adapter or not (is_followed or is_layer):
                 return None
             has_self = code.co_argcount and not self._code_only

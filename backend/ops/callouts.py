@@ -173,9 +173,16 @@ def current() -> Exchange:
     return exchange
 
 
-def tracing(arguments: Arguments = ((), {})) -> AbstractContextManager[None]:
+@contextmanager
+def tracing(arguments: Arguments = ((), {})) -> Iterator[None]:
     """`arguments` are the very objects that the twin is called with."""
-    return _Trace().serving(arguments, arguments)
+    try:
+        with _Trace().serving(arguments, arguments):
+            yield
+    except AssertionError as error:
+        if "device='meta'" not in str(error):  # a twin has those for weights that it is not lent
+            raise
+        raise Unsupported("it computes with the weight of a patched layer") from None
 
 
 @contextmanager

@@ -224,6 +224,7 @@ def test_hook_that_the_block_goes_around_does_not_run(quick_engine, by_weight):
     with Session(quick_engine, model) as step:
         assert_close(step(tokens()), model(tokens()))
     assert step.counted["compiled_calls"] == (0 if by_weight else 2), step.report.uncompiled
+    assert ("the weight of a patched layer" in str(step.report.uncompiled)) == by_weight
 
 
 def test_parts_of_a_block_whose_forward_is_replaced_are_compiled(quick_engine):

@@ -168,6 +168,7 @@ def _replaced_forward(model, amount):
 
     def forward(*args, transformer_options, **kwargs):
         layer.amount, layer.sigmas = amount, transformer_options["sigmas"]
+        layer.to_q.amount = amount
         result = original(*args, transformer_options=transformer_options, **kwargs)
         return result * layer.amount * layer.sigmas[0]
 
