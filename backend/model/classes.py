@@ -23,7 +23,7 @@ class Classes(Watch):
         super().__init__()
         self._trusted = LIBRARIES | host.code.packages if host else LIBRARIES
         self._known: dict[type, tuple[str, str | None]] = {}
-        self._words: dict[type, frozenset[str]] = {}
+        self._words: dict[tuple[type, frozenset[str]], frozenset[str]] = {}
         self._methods: dict[type, frozenset[str]] = {}
         self._bases: set[type] = set()
         self._parts: list[object] = []
@@ -54,15 +54,15 @@ class Classes(Watch):
         names = vars(module).keys() & self.methods(type(module))
         return any(is_replaced(module, name) for name in names)
 
-    def words(self, cls: type) -> frozenset[str]:
-        """The names and strings in its code. Any other attribute was put there from outside."""
-        if cls not in self._words:
+    def words(self, cls: type, above: frozenset[str]) -> frozenset[str]:
+        """`above`, with the names and strings in its code. Others were put there from outside."""
+        if (cls, above) not in self._words:
             bases = (base for base in cls.__mro__ if base not in (nn.Module, object))
             members = (_function_of(member) for base in bases for member in vars(base).values())
             functions = (inspect.unwrap(it) for it in members if type(it) is types.FunctionType)
             codes = (function.__code__ for function in functions if hasattr(function, "__code__"))
-            self._words[cls] = frozenset(word for code in codes for word in _words_in(code))
-        return self._words[cls]
+            self._words[cls, above] = above.union(*map(_words_in, codes))
+        return self._words[cls, above]
 
     def _begin_watching(self, cls: type, members: Iterable[object]) -> None:
         self._bases.add(cls)

@@ -121,15 +121,14 @@ class Structure:
         """False if an attribute that matters has another value, has come or has gone."""
         layers, changes = self._host.layers, []
         for module, seen in self._seen.items():
-            now = vars(module).copy()
-            names = (
-                n for n in now.keys() | seen if now.get(n, _ABSENT) is not seen.get(n, _ABSENT)
-            )
-            for name in names:
-                if name in self.watched[module] or not layers.is_bookkeeping(name):
+            new = (name for name, _ in modules.attributes(module) if name not in seen)
+            for name in (*seen, *(name for name in new if not layers.is_bookkeeping(name))):
+                if (value := vars(module).get(name, _ABSENT)) is not seen.get(name, _ABSENT):
                     if not self._is_setting(module, name):
                         return False
-                    changes.append((module, name, now.get(name, _ABSENT)))
+                    changes.append((module, name, value))
+            if modules.is_compiled(module) and self.problem is None:
+                return False
         if not (self.problem or self.runs_as_it_is):
             attributes = {f"{layers.twin_class(m).__name__}.{name}" for m, name, _ in changes}
             if self._has_twin or not self.drift.ignore(self.outline, attributes):
@@ -145,7 +144,7 @@ class Structure:
     def _is_setting(self, module: nn.Module, name: str) -> bool:
         if name in self._classes.methods(type(module)):  # one more patch leaves it a problem
             return self.problem is not None and is_replaced(module, name)
-        is_about_weights = self._host.layers.is_bookkeeping(name) or name in modules.INTERNAL
+        is_about_weights = self._host.layers.is_bookkeeping(name) or name in modules.TABLES
         return not is_about_weights and Slot(module, name) not in self.slots
 
     def _read(
@@ -154,7 +153,7 @@ class Structure:
         host = self._host.layers
         module, first_slot = host.plain_layer(outer), len(self.slots)
         is_packed = host.is_packed(module) or (callout is not None and host.is_opaque(module))
-        words = words | self._classes.words(type(module)) if self._split else words
+        words = self._classes.words(type(module), words) if self._split else words
         layer = self._layers[outer] = _Layer(module, is_packed, words, callout)
         self.problem = self.problem or self._problem_of(layer)
         self._note_what_to_watch(outer, module)
@@ -172,9 +171,8 @@ class Structure:
                     texts.append(self._read_weight(layer, Slot(module, name)))
                 elif (text := self._read_setting(layer, name, value, path)) and not is_packed:
                     self.settings[f"{owner}.{name}"] = text
-        own = vars(module)  # without the bookkeeping, which can hold VRAM
-        kept = own.keys() & modules.INTERNAL.union(self.watched[module])
-        self._seen[module] = {name: own[name] for name in kept}
+        own = vars(module)  # without the rest of the bookkeeping, which can hold VRAM
+        self._seen[module] = {name: own.get(name, _ABSENT) for name in self.watched[module]}
         for name, weight in modules.weights(module):
             layer.has_weight[name] = weight is not None
             is_none = weight is None

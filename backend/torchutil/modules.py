@@ -15,7 +15,7 @@ MOVE = "_apply"
 CALL = "_call_impl"
 #: The module and the function that a call of what `torch.compile` returned begins in.
 COMPILED_CALL = "torch._dynamo.eval_frame", "compile_wrapper"
-INTERNAL = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
+_INTERNAL = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -38,7 +38,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 def attributes(module: nn.Module) -> list[tuple[str, Any]]:
     own = vars(module)
-    return [(name, own[name]) for name in sorted(own.keys() - INTERNAL)]
+    return [(name, own[name]) for name in sorted(own.keys() - _INTERNAL)]
 
 
 def weights(module: nn.Module) -> list[tuple[str, Tensor | None]]:
