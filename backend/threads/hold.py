@@ -133,9 +133,11 @@ def _may_block(frame: FrameType, code: CodeType, offset: int, module: dict[str, 
 
 
 def other_threads_wait() -> bool:
+    """For something other than the end of a hold."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    return all(map(waits.is_waiting, frames.values()))
+    codes = (outer.f_code for frame in frames.values() for outer, _ in traceback.walk_stack(frame))
+    return all(map(waits.is_waiting, frames.values())) and _Holds._stop.__code__ not in codes
 
 
 other_threads_held = _Holds()

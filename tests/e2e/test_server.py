@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from support.comfyui.scenarios import patch
 from support.comfyui.server import JobFailed, Server
 from support.comfyui.workflows import COMPILE, error, text_to_image
 from support.processes import is_gone, wait_until
@@ -124,16 +125,17 @@ def test_first_use_shows_progress_can_be_cancelled_and_can_go_on_in_the_backgrou
         assert torch.equal(first.latent, plain)
         server.wait_until(lambda: server.status()["compiling"] == 0, "the compiles")
         assert server.status()["counters"]["traces"] == 3  # with the one that was cancelled
-        assert "no other process" not in server.log()
         server.wait_until(lambda: not children(), "the compile process to end", 60)
         second = server.run(text_to_image("small_flux", [COMPILE]))
         assert (second.counted["compiled_calls"], second.counted["eager_calls"]) == (8, 0)
         assert error(second.latent, plain) < 1e-4
         assert len(list((tmp_path / "user" / "__warmstart").rglob("*.bin"))) == 2
 
-        unet = server.run(text_to_image(nodes=[COMPILE]))
+        unet = server.run(text_to_image(nodes=[adapter := patch("adapter")(1.0), COMPILE]))
         assert unet.counted["compiled_calls"] == 0 < unet.counted["kernel_calls"]  # none is built
-        assert error(unet.latent, server.run(text_to_image()).latent) < 1e-4
+        assert error(unet.latent, server.run(text_to_image(nodes=[adapter])).latent) < 1e-4
+        server.wait_until(lambda: server.status()["counters"]["traces"] == 4, "a patched block")
+        assert "no other process" not in server.log()
         workers = server.wait_until(children, "a compile process")
     wait_until(lambda: all(is_gone(worker.pid) for worker in workers), 10)  # after a SIGKILL
 

@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import warmstart
 from support import toys
 from support import travelling_toys as travelling
 from support.processes import wait_until
+from support.seeded import pipelines
 from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.base.errors import Unsupported
 from warmstart.compiler import background
@@ -101,6 +103,15 @@ def test_worker_makes_the_trace_that_we_would(order, in_worker, model):
     engine, job = order(model())
     assert job.state is JobState.TRACING
     assert in_worker(job) == here(engine, job)
+
+
+@pytest.mark.parametrize("family", [pipelines.sd15, pipelines.flux])
+def test_worker_traces_the_blocks_of_diffusers(tmp_path, monkeypatch, in_worker, family):
+    engine, pipe = Engine(tmp_path), family()
+    engine.queue._serve = engine.background._watch = lambda: None
+    monkeypatch.setattr("warmstart.diffusers.process._make_engine", lambda: engine)
+    pipelines.image(warmstart.compile(pipe, when="background"))
+    assert in_worker(engine.queue.jobs[0])["nodes"]
 
 
 def test_worker_takes_on_our_precision_flags(order, in_worker):
