@@ -169,7 +169,8 @@ def _tamed(x: Tensor) -> Tensor:
 
 
 def _is_finite(x: Tensor) -> bool:
-    return x.itemsize == 1 or bool(x.isfinite().all())
+    """By its norm, since each other kind of kernel costs a process's first job a module's load."""
+    return x.itemsize == 1 or not x.is_floating_point() or math.isfinite(_norm(x))
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

@@ -22,14 +22,15 @@ _ENGINE = (
 
 def of(device: torch.device, host_version: str) -> dict[str, str]:
     software = {"Warmstart engine": _engine_version(), "host adapter": host_version}
-    return {**machine(device), **software, **dict(precision.flags())}
+    return {**machine(device), **software, **_features(device), **dict(precision.flags())}
 
 
 @functools.cache
 def local_machines() -> list[dict[str, str]]:
     """What is known of each device here without a host: all but its adapter and precision flags."""
     engine = {"Warmstart engine": _engine_version()}
-    return [machine(device) | engine for device in (*devices.accelerators(), torch.device("cpu"))]
+    here = (*devices.accelerators(), torch.device("cpu"))
+    return [machine(device) | engine | _features(device) for device in here]
 
 
 def misfit(built: Mapping[str, str]) -> str | None:
@@ -70,14 +71,20 @@ def machine(device: torch.device) -> dict[str, str]:
         "OS": f"{platform.system()} {platform.machine()}",
     }
     if device.type == "cpu":
-        # Stored code for a CPU is machine code, which may use any instruction that this one has.
-        features = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
-        level = torch.backends.cpu.get_cpu_capability()
-        return facts | {"CPU": f"{level} ({digest(' '.join(features))[:8]})"}
+        return facts | {"CPU": torch.backends.cpu.get_cpu_capability()}
     facts["GPU"] = devices.name(device)
     if device.type == "cuda":
         facts["CUDA"] = str(torch.version.cuda or torch.version.hip)
     return facts | {"Triton": triton_version()}
+
+
+@functools.cache
+def _features(device: torch.device) -> dict[str, str]:
+    """Code for a CPU is stored as machine code, which may use any instruction that this one has."""
+    if device.type != "cpu":
+        return {}
+    present = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    return {"CPU features": digest(" ".join(present))[:12]}
 
 
 @functools.cache
