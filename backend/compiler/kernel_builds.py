@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ import torch
 
 from .. import kernels
 from ..base.errors import NoCode, Unsupported, summary
-from ..base.options import Options
+from ..base.options import SAME_BITS, Options
 from ..host import Host
 from ..kernels.binaries import Binary, Form, Target
 from ..kernels.library import Library
@@ -38,7 +39,8 @@ class KernelBuilds:
         self, host: Host, options: Options, note: Callable[[Job], None] = lambda _: None
     ) -> "RunOrders | None":
         """None if the run waits. `note` is told of each build that the run goes on without."""
-        return RunOrders(self, host, options, note) if options.background else None
+        waits = not options.background or SAME_BITS in os.environ
+        return None if waits else RunOrders(self, host, options, note)
 
 
 class RunOrders:

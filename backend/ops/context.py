@@ -49,7 +49,7 @@ class OperatorContext:
     @property
     def edition(self) -> Hashable:
         """Part of a graph's key, so that no graph keeps the stand-in for what has since come."""
-        return self.orders and self.orders.edition, self.size_is_new
+        return 0 if self.orders is None else self.orders.edition, self.size_is_new
 
     def begin_step(self, model: str, inputs: Iterable[object], planned_steps: int | None) -> None:
         """The first tensor among `inputs` has the step's size. A run that waits has no new ones."""

@@ -72,11 +72,17 @@ class RunKernels:
 
         `use` is called once for each model and `kind`, with kernels that compute nothing.
         """
-        if self._library is not None:
-            known = self._loader.rehearsed.setdefault(model, {})
+        if self._library is None:
+            return
+        known = self._loader.rehearsed.setdefault(model, {})
+        try:
             if kind not in known:
                 known[kind] = kernels.forms_for(use)
             self._require(self._library, known[kind])
+        except Unsupported:
+            raise
+        except Exception as error:  # such as a type that no kernel takes, or no folder to build in
+            raise Unsupported(f"its kernels cannot be built ({summary(error)})") from error
 
     def _require(self, library: Library, forms: list[Form]) -> None:
         if (orders := self._orders) is None:

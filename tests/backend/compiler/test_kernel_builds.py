@@ -11,7 +11,7 @@ from support.processes import python, wait_until
 from support.toys import ToyHost
 from warmstart import kernels
 from warmstart.base.errors import NoCode, Unsupported
-from warmstart.base.options import Options
+from warmstart.base.options import SAME_BITS, Options
 from warmstart.compiler.queue import Cancelled, CompileFailed
 from warmstart.kernels.binaries import Binary, Form, Target
 from warmstart.kernels.library import Library
@@ -135,6 +135,17 @@ def test_nothing_is_ordered_after_a_cancel_or_by_a_run_that_never_compiles(shop)
     assert_refused(require)
     assert_refused(shop.run(on_miss="eager"), NoCode, "the store lacks")
     assert not shop.jobs
+
+
+def test_run_waits_if_told_to_and_in_a_batch(shop, monkeypatch):
+    assert shop.engine.kernel_builds.for_run(ToyHost(CPU), Options()) is None
+    monkeypatch.setenv(SAME_BITS, "1")
+    assert shop.orders() is None
+
+
+def test_any_error_on_the_way_to_a_form_only_turns_the_kernels_off(shop, monkeypatch):
+    monkeypatch.setattr(kernels, "forms_for", lambda _: {}["fp4"])
+    assert_refused(shop.run(), Unsupported, "cannot be built")
 
 
 def backend_for(engine, orders, size_is_new=False):
