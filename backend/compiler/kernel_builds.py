@@ -14,6 +14,7 @@ import torch
 from .. import kernels
 from ..base.errors import NoCode, Unsupported, summary
 from ..base.options import SAME_BITS, Options
+from ..base.status import log
 from ..host import Host
 from ..kernels.binaries import Binary, Form, Target
 from ..kernels.library import Library
@@ -96,6 +97,7 @@ class RunOrders:
         def note_end(_: object) -> None:
             if job.failure is not None and not isinstance(job.failure, Cancelled):
                 builds.failures.update(wanted)
+                log.warning("Warmstart: a kernel was not built or timed: %s.", summary(job.failure))
             builds.ended.append(job)
 
         job.result.add_done_callback(note_end)
