@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -111,6 +112,11 @@ class Structure:
         self.key = digest(f"{self.outline} {self.settings}")
         self._container_watch = Watch(self.containers)
         self._attribute_watch = AttributeWatch(self.watched, host.layers.is_bookkeeping)
+
+    @cached_property
+    def size(self) -> int:
+        """The number of its parameters, those in callouts included."""
+        return sum(weight.shape.numel() for weight in self.root.parameters())
 
     def changed(self) -> bool:
         if self._container_watch.changed() or self.drift.matters():

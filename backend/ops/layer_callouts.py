@@ -7,7 +7,7 @@ result from a twin without the patch, and a check calls the real layer without t
 import base64
 import functools
 import pickle
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.errors import Unsupported
+from ..base.errors import NoCode, Unsupported
 from ..base.override import Override, is_replaced
 from ..torchutil import fakes, modules
 from ..torchutil.arguments import Call, Deferred, Hidden, fill, in_words
@@ -26,6 +26,9 @@ from .callouts import CALL_OUT_LAYER, Callout, Diverged, Exchange, Results
 #: The indices and keys that lead to a value from the block's arguments.
 Place = Sequence[int | str]
 _ABSENT, _SWITCHES = object(), (bool, type(None))
+# A callout takes about 0.3 ms of Python, in which a card of 200 TFLOPS does this much. The launches
+# that compiled code saves pay for the first few.
+_OPERATIONS_A_CALL, _FREE = 6e10, 2
 _A_TENSOR = in_words(("tensor", 0))
 
 
@@ -130,6 +133,15 @@ class LayerCallout(Callout):
         for effect in effects:
             effect((args, kwargs))
         return result
+
+
+def require_a_gain(calls: Iterable[Callout], size: int, inputs: Sequence[Tensor]) -> None:
+    """Raises `NoCode` if a GPU would wait for the Python around a block's patched layers."""
+    if (count := sum(isinstance(callout, LayerCallout) for callout in calls)) > _FREE:
+        tokens = max((x.shape[:-1].numel() for x in inputs[:2]), default=0)
+        if 2 * size * tokens < (count - _FREE) * _OPERATIONS_A_CALL:
+            reason = f"other code patches {count} of its layers, so it is quicker uncompiled"
+            raise NoCode(reason, for_now=True)
 
 
 class Diversion:

@@ -14,7 +14,7 @@ from ..compiler.queue import Cancelled, CompileFailed, CompileQueue, Job
 from ..guards.provenance import Provenance
 from ..model import first_call
 from ..model.structure import CHANGED, Structure
-from ..ops import callouts, context
+from ..ops import callouts, context, layer_callouts
 from ..store.store import Store
 from ..torchutil import compare
 from . import builder
@@ -44,6 +44,10 @@ class Regions:
         """The block's result, and what it depends on. `Unsupported` leaves the inputs untouched."""
         if request.run.diverged and (reason := request.run.diverged.get(request.signature)):
             raise callouts.Diverged(reason)
+        if request.structure.callouts and request.host.device.type != "cpu":
+            layer_callouts.require_a_gain(
+                request.structure.callouts.values(), request.structure.size, request.tensors
+            )
         with self._lock:
             variant = self._ready(request)
         for tensor in (*request.tensors, *request.weights.tensors):

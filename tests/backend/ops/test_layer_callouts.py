@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 from support import toys
 from support.toys import WIDTH, Session, Stack, ToyHost, tokens
+from warmstart.base.errors import NoCode
+from warmstart.ops.layer_callouts import LayerCallout, require_a_gain
 from warmstart.runtime.engine import Engine
 from warmstart.torchutil.arguments import Hidden
 
@@ -234,3 +236,14 @@ def test_parts_of_a_block_whose_forward_is_replaced_are_compiled(quick_engine):
         assert_close(step(tokens()), model(tokens()))
     assert (step.report.compiled_blocks, step.report.blocks) == (3, 4), step.report.uncompiled
     assert step.report.uncompiled == {"other code replaced forward of a Sequential": 1}
+
+
+def test_small_block_with_a_patch_on_every_layer_is_left_to_eager_on_a_gpu():
+    def require(layers, size, *shape):
+        calls = [LayerCallout.of("a layer", nn.Identity(), bool, ())] * layers
+        require_a_gain(calls, size, [torch.empty(shape, device="meta")])
+
+    require(2, 2 * 10**6, 1, 64, 320)
+    require(10, 340 * 10**6, 1, 4096, 3072)  # Flux
+    with pytest.raises(NoCode, match="patches 10 of its layers"):
+        require(10, 35 * 10**6, 2, 1024, 1280)  # SDXL
