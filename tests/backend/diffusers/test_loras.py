@@ -208,7 +208,8 @@ def test_hook_can_change_a_lora_in_the_middle_of_a_step():
 def test_scale_reaches_the_loras_of_blocks_that_run_uncompiled():
     pair = Pair(pipelines.sd15).load()
     pair.change(lambda pipe: pipe.unet.mid_block.resnets[0].norm1.register_forward_hook(_no_hook))
-    pair.compare(call=denoise, **SCALED)
+    pair.compare(compiled=False, call=denoise, **SCALED)
+    assert pair.counted["eager_calls"] == 1 and pair.counted["compiled_calls"] > 0
     report = process.engine().state_of(pair.ours.unet, "", "", torch.device("cpu")).report
     assert report.uncompiled == {"a layer inside has a forward hook": 1}
 
