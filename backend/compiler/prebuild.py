@@ -26,6 +26,7 @@ from .size_guards import meaning
 _KERNELS = {GEGLU: "geglu", ROPE: "rope", QUANTISE: "quantise"}
 _RANKS = (0, 16, 256)  # each form of the kernel that adds a LoRA
 _SIZES = (2, 32)  # for each symbol; with samples and tokens, the second makes many rows
+_on_cpu = partial(torch.empty, device="cpu")
 _Calls = Iterator[tuple[str, Sequence[Any]]]
 
 
@@ -62,7 +63,7 @@ def _calls(node: fx.Node, device: torch.device) -> _Calls:
         rows, layers = int8.arguments_of(*arguments)
         if rows.suit_kernel(layers.group):
             yield "int8_rows", (rows, layers.group)
-            given = torch.empty(2, rows.width, dtype=torch.int8), torch.empty(2, 1)
+            given = _on_cpu(2, rows.width, dtype=torch.int8), _on_cpu(2, 1)
             capability = torch.cuda.get_device_capability(device)
             for few in (False, True):
                 for tiling in int8.tilings(capability, few_rows=few):
@@ -72,13 +73,13 @@ def _calls(node: fx.Node, device: torch.device) -> _Calls:
 
 def _unpackings(name: str, width: int, *types: str) -> _Calls:
     work, dtype = (getattr(torch, kind) for kind in types)
-    data = torch.empty(16, width, dtype=torch.uint8)
+    data = _on_cpu(16, width, dtype=torch.uint8)
     if not name:
-        yield "widen", (data.view(work), torch.empty(()), dtype)
+        yield "widen", (data.view(work), _on_cpu(()), dtype)
         return
     for rank in _RANKS:
         shapes = (16, rank), (rank, BlockType[name].width(data))
-        factors = [torch.empty(shape, dtype=dtype) if rank else None for shape in shapes]
+        factors = [_on_cpu(shape, dtype=dtype) if rank else None for shape in shapes]
         yield "unpack", (data, BlockType[name], work, *factors, dtype)
 
 
@@ -86,4 +87,4 @@ def _empty(node: fx.Node, size: int = _SIZES[0]) -> Tensor:
     """Nothing writes to it, so even a weight takes no RAM."""
     like = value(node)
     sizes = (found if isinstance(found, int) else size for found in map(meaning, like.shape))
-    return torch.empty(list(sizes), dtype=like.dtype)
+    return _on_cpu(list(sizes), dtype=like.dtype)

@@ -9,15 +9,14 @@ import functools
 import itertools
 import struct
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.cuda import _utils
 
+from ..torchutil import devices
 from .binaries import MAP, Binary
 
 _SLOT, _MAP_BYTES = 8, 128
@@ -33,12 +32,6 @@ class Tiled(NamedTuple):
 
     tensor: Tensor
     tile: tuple[int, ...]
-
-
-@functools.cache
-def _driver() -> Any:
-    """NVIDIA's, or AMD's under NVIDIA's names."""
-    return _utils._get_gpu_runtime_library()
 
 
 class _Arguments(threading.local):
@@ -59,8 +52,9 @@ class Function:
         slots = list(map(_slot, binary.parameters))
         self._pack = struct.Struct("<" + "".join(slots[:-2])).pack_into  # the last two stay null
         self._arguments = _Arguments([struct.calcsize(f"<{slot}") for slot in slots])
-        self._handle, module, driver, check = c_void_p(), c_void_p(), _driver(), _utils._check_cuda
-        with _context_of(device):
+        self._handle, module = c_void_p(), c_void_p()
+        driver, check = devices.driver(), devices.check
+        with devices.context_of(device):
             check(driver.cuModuleLoadData(byref(module), binary.image))
             check(driver.cuModuleGetFunction(byref(self._handle), module, binary.name.encode()))
             if binary.shared > _PLAIN_SHARED and torch.version.hip is None:
@@ -75,7 +69,7 @@ class Function:
         try:
             self._launch(x, y, z, stream, values)
         except RuntimeError:  # this thread may have another device's context, or none yet
-            with _context_of(self._device):
+            with devices.context_of(self._device):
                 self._launch(x, y, z, stream, values)
 
     def _launch(self, x: int, y: int, z: int, stream: int, values: Sequence[Any]) -> None:
@@ -85,7 +79,7 @@ class Function:
             self._handle, x, y, z, self._threads, 1, 1, self._shared, c_void_p(stream),
             arguments.addresses, None,
         ):  # fmt: skip
-            _utils._check_cuda(error)
+            devices.check(error)
 
     def _spelt_out(self, values: Sequence[Any]) -> list[Any]:
         result, maps = list[Any](), iter(self._maps)
@@ -103,19 +97,12 @@ def _slot(code: str) -> str:
     return f"{_MAP_BYTES}s" if code == MAP else code + "x" * (_SLOT - struct.calcsize(f"<{code}"))
 
 
-@contextmanager
-def _context_of(device: torch.device) -> Iterator[None]:
-    with torch.cuda.device(device):
-        torch.cuda.mem_get_info(device)  # CUDA's runtime binds a thread to a context on first use
-        yield
-
-
 @functools.lru_cache(maxsize=2048)  # weights stay put, and activations take turns at few addresses
 def _descriptor(
     address: int, dtype: torch.dtype, shape: Sequence[int], box: Sequence[int], swizzle: int
 ) -> tuple[Any, ...]:
     """A map for the copy engine, then the sizes and the strides."""
-    rank, driver, version = len(shape), _driver(), c_int()
+    rank, driver, version = len(shape), devices.driver(), c_int()
     wide, narrow = c_uint64 * rank, c_uint32 * rank
     # The driver counts dimensions from the innermost, and wants the map itself aligned.
     spans = list(itertools.accumulate(reversed(shape), int.__mul__, initial=1))
@@ -126,7 +113,7 @@ def _descriptor(
         wide(*(span * dtype.itemsize for span in spans[1:])), narrow(*reversed(box)),
         narrow(*[1] * rank), 0, swizzle, _PROMOTE_128_BYTES, 0,
     )  # fmt: skip
-    _utils._check_cuda(error or driver.cuDriverGetVersion(byref(version)))
+    devices.check(error or driver.cuDriverGetVersion(byref(version)))
     if version.value <= _FAULTY_DRIVER and spans[-1] * dtype.itemsize < _SMALL_TENSOR:
         words[1] &= ~_FAULTY_BIT
     return bytes(words), *shape, *spans[-2::-1]

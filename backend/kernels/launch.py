@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..torchutil import devices
 from .binaries import Form
 from .driver import Function, Tiled
 
@@ -59,7 +60,7 @@ class Launcher:
         if (function := self._functions.get(key)) is None:
             form = _form(kernel, types, constants, warps, stages)
             function = self._functions[key] = self._obtain(form)
-        function.launch(*grid, torch._C._cuda_getCurrentRawStream(args[0].get_device()), *values)
+        function.launch(*grid, devices.current_stream(args[0].get_device()), *values)
 
 
 class Rehearsal(Launcher):

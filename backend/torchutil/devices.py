@@ -5,8 +5,10 @@ meaning CUDA once a vendor's plug-in is imported. Most of these call the driver,
 another thread's capture.
 """
 
+import functools
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -53,6 +55,30 @@ def select(device: torch.device) -> None:
         torch.cuda.set_device(device)
     elif _is_accelerator(device):
         torch.accelerator.set_device_index(device)
+
+
+@functools.cache
+def driver() -> Any:
+    """NVIDIA's library, or AMD's under NVIDIA's names."""
+    return torch.cuda._utils._get_gpu_runtime_library()
+
+
+def check(status: int) -> None:
+    """Raises what a function of the `driver` has returned, unless that is success."""
+    torch.cuda._utils._check_cuda(status)
+
+
+@contextmanager
+def context_of(device: torch.device) -> Iterator[None]:
+    """Inside it, the `driver` works on that GPU for this thread."""
+    with torch.cuda.device(device):
+        torch.cuda.mem_get_info(device)  # CUDA's runtime binds a thread to a context on first use
+        yield
+
+
+def current_stream(index: int) -> int:
+    """That GPU's, as the `driver` takes it."""
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def free_bytes(device: torch.device) -> float:

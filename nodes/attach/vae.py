@@ -41,6 +41,7 @@ def attach(vae: Any, options: Options, node_id: str | None, *, measure: bool) ->
             reports.note_eager(services.engine, _report(vae), reason)
         Progress(node_id).show(reason)
         return vae
+    Progress(node_id).note_return("VAE", vae.patcher)
     return _sped_up(copy.copy(vae), _Settings(options, node_id, measure))
 
 
@@ -53,6 +54,10 @@ class _Settings:
     def __init__(self, options: Options, node_id: str | None, measure: bool) -> None:
         self.options, self.node_id, self.measure = options, node_id, measure
         self._speedups: dict[bool, VaeRunner] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Settings":
+        """Seamless tiling copies a whole VAE. Its runners belong to the model that it had."""
+        return _Settings(self.options, self.node_id, self.measure)
 
     def speedup(self, model: nn.Module, decodes: bool) -> VaeRunner:
         """Another node may have given a copy of the VAE another model."""
@@ -85,6 +90,7 @@ def _call(vae: FastVAE, method: str, args: Any, kwargs: Any) -> Any:
 
     report, progress = _report(vae), Progress(vae.warmstart.node_id)
     progress.follow(report, vae.patcher, "VAE")
+    progress.note_use("VAE")
     given = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
     what = method.replace("_", " ") + ("" if given is None else f" {size_text(given)}")
     try:

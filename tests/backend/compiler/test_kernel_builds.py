@@ -31,11 +31,12 @@ from unittest import mock
 import torch
 from support.toys import ToyHost
 from warmstart.base.options import Options
-from warmstart.kernels import driver, reference
+from warmstart.kernels import reference
 from warmstart.kernels.binaries import Target
 from warmstart.kernels.library import Library
 from warmstart.ops.own_kernels import RunKernels
 from warmstart.runtime.engine import Engine
+from warmstart.torchutil import devices
 
 launches, x, cpu = [], torch.randn(1, 40, 96).half(), torch.device("cpu")
 def launch(_, *settings):
@@ -45,8 +46,8 @@ def launch(_, *settings):
     return 0
 library = mock.Mock(cuLaunchKernel=launch)
 library.cuModuleLoadData.return_value = library.cuModuleGetFunction.return_value = 0
-driver._driver, driver._context_of = lambda: library, contextlib.nullcontext
-torch._C._cuda_getCurrentRawStream = lambda _: 0
+devices.driver, devices.context_of = lambda: library, contextlib.nullcontext
+devices.current_stream = lambda _: 0
 
 def run(engine):
     orders = engine.kernel_builds.for_run(ToyHost(cpu), Options(background=True))

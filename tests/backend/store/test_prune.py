@@ -219,8 +219,8 @@ def test_four_processes_share_a_store(tmp_path):
     code = """
 import random
 dice = random.Random(sys.argv[2])
-for _ in range(150):
-    name = stores.add(store, dice.randrange(40), 50_000)
+for turn in range(150):
+    name = stores.add(store, dice.randrange(turn // 10 + 2), 50_000)
     store.entry(name).read_code()
     prune.evict(store, 2**30)
     assert not any(item.problem for item in prune.listing(store, verify=dice.random() < 0.1))
