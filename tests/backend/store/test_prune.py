@@ -215,7 +215,9 @@ def test_process_that_is_killed_while_writing_leaves_every_entry_whole(tmp_path)
     assert set(saved) <= set(ids(Store(tmp_path))) and not damage(Store(tmp_path))
 
 
-def test_four_processes_share_a_store(tmp_path):
+def test_four_processes_share_a_store(tmp_path, monkeypatch):
+    # Each eviction also walks the scratch folder, which other tests have filled.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "scratch"))
     code = """
 import random
 dice = random.Random(sys.argv[2])
