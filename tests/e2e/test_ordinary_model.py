@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.comfyui.workflows import COMPILE, error, lora, text_to_image
+from support.comfyui.workflows import COMPILE, Workflow, error, lora, text_to_image
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +106,22 @@ def test_model_that_another_pack_has_made_anew_shows_as_uncompiled(cpu_server, b
     status = cpu_server.status()
     assert any("made a new MODEL" in str(model["uncompiled"]) for model in status["models"])
     assert "made a new MODEL" in status["messages"][-1]
+
+
+def test_vae_keeps_its_speed_when_another_pack_copies_it_or_shows_that_it_lost_it(cpu_server):
+    for way in ("copy", "deep", "wrapper", "anew"):
+        graph = Workflow()
+        vae = graph.add("VAELoader", vae_name="small_wan_vae.safetensors")
+        vae = graph.add(
+            "CopyVae", vae=graph.add("WarmstartVaeSpeedup", vae=vae, measure=False), way=way
+        )
+        latent = graph.add("SeededLatent", shape="1 16 1 2 2", seed=0)
+        graph.add("Nothing", image=graph.add("VAEDecode", samples=latent, vae=vae))
+        counted = cpu_server.run(graph).counted
+        assert (counted["vae_calls"], counted["eager_calls"]) == (
+            (0, 1) if way == "anew" else (1, 0)
+        )
+    assert "made a new VAE" in cpu_server.status()["messages"][-1]
 
 
 def test_patch_of_an_unknown_kind_leaves_blocks_uncompiled(cpu_server, compare):
