@@ -184,14 +184,14 @@ def test_animatediffs_motion_modules_are_compiled(server, mode):
                 model_name=f"{motion.MODULE}.safetensors", **more,
             )  # fmt: skip
 
-        return compare(server, mode, motion.UNET, batch=frames, edit=edit, width=128, height=128)
+        return compare(server, mode, motion.UNET, batch=frames, edit=edit, **settings)
 
-    still = compare(server, mode, motion.UNET, batch=3, width=128, height=128)
-    moving = animated(3)
-    assert error(moving.latent, still.latent) > 5e-2
-    assert moving.counted["compiled_calls"] - still.counted["compiled_calls"] == 2 * 8
-    assert animated(4, window=3, effect=0.5).counted["traces"] == 0
-    assert animated(2).counted["traces"] == 0
+    settings = {"width": 128, "height": 128, "negative": "a grey hen", "steps": 1}
+    moving, weak = animated(3), animated(3, effect=0.1)
+    assert error(moving.latent, weak.latent) > 5e-2
+    assert moving.counted["compiled_calls"] == 5 + 8  # the UNet's own, and the motion modules
+    assert weak.counted["traces"] == animated(2).counted["traces"] == 0
+    assert animated(4, window=3).counted["compiled_calls"] == 2 * (5 + 8)
 
 
 @needs("ComfyUI-Advanced-ControlNet")
