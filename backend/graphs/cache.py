@@ -9,7 +9,8 @@ graph, such as its inputs and its result, is in tensors that were made before.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,7 +26,8 @@ from .statics import Statics
 # Graphs are kept for this many shapes, since CFG, PAG and areas can need several in one run. People
 # come back to sizes and prompt lengths, so more are kept while they take little memory.
 _FEW_SHAPES, _MOST_SHAPES, _LITTLE_MEMORY = 6, 64, 2 * 2**30
-_SHORT_RUN = 4  # steps; too few to pay for a capture, unless the shape comes back
+# Steps. So few do not pay for a capture, unless the shape comes back. Ranges save half as much.
+_SHORT_RUN, _SHORT_RUN_BY_RANGES = 4, 12
 _LONG_WAIT = 32  # steps, for a graph that pays later
 
 
@@ -60,12 +62,10 @@ class Shape:
     wait: int = 1  # in a shape's first step the libraries make their plans, which no capture allows
     pays: bool = False
     refusal: _Refusal | None = None
-    bytes: int = 0  # that the driver took for its graphs
     #: The rest is for `Ranges`. Drafts refer to weights, and so go when the run ends.
     drafts: dict[Hashable, Any] = field(default_factory=dict)
     captures: Counter[Hashable] = field(default_factory=Counter)  # of each range, in this run
     breaks: set[Hashable] = field(default_factory=set)  # the sites at which a range must begin
-    checked: set[Hashable] = field(default_factory=set)  # the kinds whose replay was compared
     buffers: dict[Hashable, Buffers] = field(default_factory=dict)  # by kind
 
 
@@ -79,7 +79,9 @@ class GraphCache:
         self._run = 0
         self._largest_paid = Counter[bool]()  # elements, by `Size.is_whole`
         self._refusal: _Refusal | None = None  # of all captures
+        self.checked: set[Hashable] = set()  # the code whose replay in a range was compared
         self.count = self.bytes = 0
+        self._driver_bytes = 0  # the graphs' working memory, which they share
 
     def begin_run(self) -> None:
         self._run += 1
@@ -112,7 +114,8 @@ class GraphCache:
             if refusal.run in (None, self._run) and not any_changed(refusal.guards):
                 return Outcome(Replay.OFF, refusal.reason)
         planned = host.jobs.planned_steps
-        wait = max(shape.wait, _SHORT_RUN if planned and planned <= _SHORT_RUN else 0)
+        short = _SHORT_RUN if shape.size.is_whole else _SHORT_RUN_BY_RANGES
+        wait = max(shape.wait, short if planned and planned <= short else 0)
         if shape.steps <= wait:
             return Outcome(Replay.WAITING, f"this shape has had {shape.steps} of {wait + 1} steps")
         return None
@@ -161,7 +164,7 @@ class GraphCache:
                 self._refusal = _Refusal(reason, self._run)
             else:
                 shape.refusal = _Refusal(reason, None, guards())
-        self.measure()
+        self._measure()
         return outcome
 
     def capture(self, recording: Recording) -> list[Piece]:
@@ -169,10 +172,23 @@ class GraphCache:
         others = (graph for shape in self._shapes.values() for graph in shape.graphs.values())
         return self._capturer.capture(recording, next((g.pieces[0] for g in others), None))
 
+    def takes_memory(self, shape: Shape) -> bool:
+        """Whether its graphs will need more working memory than the others have."""
+        sizes = (other.size for other in self._shapes.values() if other.graphs)
+        return all(size.elements < shape.size.elements for size in sizes)
+
+    @contextmanager
+    def counting_memory(self, host: Host) -> Iterator[None]:
+        """Around a capture and its first replay, at which the driver takes its share."""
+        before = host.memory.free() + self._own_bytes()
+        yield
+        self._driver_bytes += int(max(before - host.memory.free() - self._own_bytes(), 0))
+        self._measure()
+
     def drop(self, shape: Shape, name: Hashable) -> None:
         with self._capturer.dropping_graphs(name in shape.graphs):
             shape.graphs.pop(name, None)
-        self.measure()
+        self._measure()
 
     def _make_way(self) -> None:
         for key in [key for key, shape in self._shapes.items() if shape.graphs][: 1 - _FEW_SHAPES]:
@@ -185,16 +201,19 @@ class GraphCache:
                 shape = self._shapes.pop(key)  # the step under way may still refer to it
                 for table in (shape.graphs, shape.drafts, shape.buffers):
                     table.clear()
-        self.measure()
+        self._measure()
 
-    def measure(self) -> None:
-        shapes = self._shapes.values()
-        for shape in shapes:
+    def _measure(self) -> None:
+        for shape in self._shapes.values():
             if not shape.graphs:
-                shape.bytes, shape.buffers, shape.checked = 0, {}, set()
-        self.count = sum(len(shape.graphs) for shape in shapes)
-        own = (s.bytes + sum(buffers.bytes for buffers in s.buffers.values()) for s in shapes)
-        self.bytes = self.statics.bytes + sum(own) if self.count else 0
+                shape.buffers.clear()
+        self.count = sum(len(shape.graphs) for shape in self._shapes.values())
+        self._driver_bytes *= bool(self.count)
+        self.bytes = self._driver_bytes + self._own_bytes() if self.count else 0
+
+    def _own_bytes(self) -> int:
+        buffers = (it for shape in self._shapes.values() for it in shape.buffers.values())
+        return self.statics.bytes + sum(it.bytes for it in buffers)
 
 
 def any_changed(guards: Sequence[Provenance]) -> bool:

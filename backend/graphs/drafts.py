@@ -26,7 +26,8 @@ class Launch(NamedTuple):
     """One call of a unit's fast form: a function of tensors, and of weights that stay in place."""
 
     site: Site
-    kind: Hashable  # equal for calls that launch the same kernels, apart from their weights
+    #: Its code, then what else decides which kernels it launches, apart from the weights.
+    kind: tuple[Hashable, Hashable]
     function: Callable[..., Any]
     written: Sequence[int] = ()  # the inputs that it writes to
     #: If it has callouts: the globals of its compiled code.

@@ -42,7 +42,7 @@ class RangeGraph(Graph):
 
 
 def capture(cache: GraphCache, shape: Shape, draft: Draft, given: dict[int, Tensor]) -> RangeGraph:
-    """A kind of block that is new to the shape is checked, on `given`."""
+    """Code that no range has held yet is checked, on `given`."""
     graph = RangeGraph([], draft.members, draft.given, draft.forms, [], {}, [], [])
     positions = {value: position for position, value in enumerate(draft.given)}
     for value, form in enumerate(draft.forms):
@@ -51,14 +51,18 @@ def capture(cache: GraphCache, shape: Shape, draft: Draft, given: dict[int, Tens
         else:
             output = graph.outputs[value] = cache.statics.output(form, graph.outputs.values())
             graph.values.append(output.target)
-    new = {member.kind for member in draft.members} - shape.checked
-    shape.buffers |= {kind: Buffers(cache.device) for kind in new}
+    for number, it in enumerate(draft.launches):
+        if it.scopes and it.kind not in shape.buffers:  # an ordinary pass makes them
+            buffers = {it.kind: Buffers(cache.device)}
+            _launch(graph, number, it, buffers, lambda _, __, stop: _answer(stop, []))
+            shape.buffers |= buffers
+    new = {it.kind[0] for it in draft.launches} - cache.checked
     launch = partial(_launch_all, graph, draft, shape.buffers)
     expected = _rehearse(graph, launch) if new else None
     graph.pieces = cache.capture(partial(_record, graph, launch))
     if expected is not None:
         compare.compare(_replay_without_patches(graph), expected)
-        shape.checked |= new
+        cache.checked |= new
     return graph
 
 
@@ -95,7 +99,7 @@ def _launch(
 
 
 def _rehearse(graph: RangeGraph, launch: Callable[[_AtStop], None]) -> list[Tensor]:
-    """An ordinary pass, which also makes the buffers. Returns all that a replay must repeat."""
+    """An ordinary pass. Returns all that a replay must repeat."""
     seen: list[Tensor] = []
     launch(lambda _, __, stop: _answer(stop, seen))
     for output in graph.outputs.values():

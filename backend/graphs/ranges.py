@@ -7,6 +7,7 @@ without a graph, and from then on a range begins there.
 
 import weakref
 from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
 
@@ -51,7 +52,7 @@ class Ranges:
         self._name: Hashable = None  # of its graph
         self._seen: dict[Site, list[weakref.ref[Tensor]]] = {}  # inputs, in the order of the calls
         self._is_inside = False
-        self._free: float | None = None  # VRAM, before this step's first capture
+        self._counting = ExitStack()  # the memory of its captures, until it ends
 
     def run(self, launch: Launch, inputs: Sequence[Tensor]) -> Any:
         """`launch.function(*inputs)`."""
@@ -80,11 +81,7 @@ class Ranges:
         self._cache.statics.kept |= self._learner.kept()
         if self._replay is not None:
             self._break()
-        if self._free is not None:  # the driver takes its share at a graph's first replay
-            self._shape.bytes += int(
-                max(self._free - self._host.memory.free() - self._cache.bytes, 0)
-            )
-            self._cache.measure()
+        self._counting.close()
 
     def _break(self) -> None:
         assert self._replay is not None and self._replay.expected is not None
@@ -121,7 +118,8 @@ class Ranges:
         watches = ((self._weights.fresh(it.site[0]), it.weights) for it in draft.members)
         given = self._given(draft.given, draft.forms)
         if given is not None and all(now and now.identity == then for now, then in watches):
-            self._free = self._free or self._host.memory.free() + self._cache.bytes
+            if self._cache.takes_memory(self._shape):
+                self._counting.enter_context(self._cache.counting_memory(self._host))
             make = partial(range_graph.capture, self._cache, self._shape, draft, given)
             outcome = self._cache.add(self._shape, name, make, self._host, what="blocks")
             self.hindrance = outcome if outcome.replay is Replay.OFF else None
@@ -138,9 +136,8 @@ class Ranges:
         return given
 
     def _without_graph(self, launch: Launch, inputs: Sequence[Tensor]) -> Any:
-        weights = self._weights.latest(launch.site[0])
-        is_refused = self.hindrance is not None and self.hindrance.replay is Replay.OFF
-        if is_refused or weights is None or not (inputs and all(map(self._suits, inputs))):
+        weights = None if self.hindrance else self._weights.latest(launch.site[0])
+        if weights is None or not (inputs and all(map(self._suits, inputs))):
             self._learner.close()
             return launch.function(*inputs)
         may_follow = weights.sees_writes and launch.site not in self._shape.breaks

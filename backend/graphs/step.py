@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -72,24 +72,24 @@ class StepCapture:
 
     def after(self, call: Call, result: Any) -> Outcome:
         """Just after a real step with these arguments. The first replay must give its result."""
-        make = partial(self._make, call, result)
-        return self._cache.add(
-            self._shape, _WHOLE, make, self._host, what="steps", guards=self._guards
-        )
+        cache, host = self._cache, self._host
+        with ExitStack() as stack:
+            stack.enter_context(self._repeat.lock)
+            if cache.takes_memory(self._shape):
+                devices.synchronize(host.device)  # memory that is in use cannot be returned
+                devices.empty_cache(host.device)  # a step's memory is about to be taken again
+                stack.enter_context(cache.counting_memory(host))
+            make = partial(self._make, call, result)
+            return cache.add(self._shape, _WHOLE, make, host, what="steps", guards=self._guards)
 
     def _make(self, call: Call, result: Any) -> StepGraph:
-        host, output, count = self._host, Call(result), len(call.tensors)
-        with self._repeat.lock:
-            devices.synchronize(host.device)  # memory that is in use cannot be returned
-            devices.empty_cache(host.device)  # a step's memory is about to be taken again
-            forms = (form_of_tensor(torch.empty_like(x)) for x in (*call.tensors, *output.tensors))
-            statics = [self._cache.statics.at(*pair) for pair in enumerate(forms)]
-            inputs, output = statics[:count], output.with_tensors(statics[count:])
-            pieces = self._cache.capture(lambda _: self._record(call, inputs, output))
-            graph = StepGraph(pieces, inputs, output, self._guards(), self._repeat.notes)
-            free = host.memory.free()
-            compare.compare(graph.replay(call.tensors), result)
-            self._shape.bytes = int(max(free - host.memory.free(), 0))
+        output, count = Call(result), len(call.tensors)
+        forms = (form_of_tensor(torch.empty_like(x)) for x in (*call.tensors, *output.tensors))
+        statics = [self._cache.statics.at(*pair) for pair in enumerate(forms)]
+        inputs, output = statics[:count], output.with_tensors(statics[count:])
+        pieces = self._cache.capture(lambda _: self._record(call, inputs, output))
+        graph = StepGraph(pieces, inputs, output, self._guards(), self._repeat.notes)
+        compare.compare(graph.replay(call.tensors), result)
         return graph
 
     def _record(self, call: Call, inputs: list[Tensor], output: Call) -> None:

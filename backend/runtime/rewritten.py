@@ -116,7 +116,7 @@ class RewrittenBlock(Layer):
         if call.hidden:
             return run(args, kwargs)
         template, forms = call.template, map(form_of_tensor, call.tensors)
-        kind = self.structure.key, function, bool(constants), usual_layout, template, *forms
+        kind = (self.structure.key, function), (bool(constants), usual_layout, template, *forms)
         site = step.numbers[self], function
         launch = Launch(site, kind, lambda *inputs: run(*fill(template, inputs)))
         result: Tensor = step.ranges.run(launch, call.tensors)

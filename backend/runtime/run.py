@@ -270,7 +270,8 @@ class Run:
         sizes = [value.shape for value in given if isinstance(value, Tensor)]
         size = Size(False, sum(map(torch.Size.numel, sizes)))
         shape = run.graphs.count_step((step.settings, *sizes), size)
-        ranges = step.ranges = Ranges(run.graphs, shape, held, self._host, run.pacer)
+        ranges = Ranges(run.graphs, shape, held, self._host, run.pacer)
+        step.ranges = ranges if shape.graphs or not ranges.hindrance else None
         step.numbers, real = held.plan.numbers, partial(launch, step, arguments)
         is_timed = not (ranges.hindrance or shape.pays)
         result, payoff = timed(real, run.pacer) if is_timed else (real(), None)

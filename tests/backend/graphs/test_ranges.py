@@ -79,6 +79,16 @@ def test_a_block_that_changes_between_two_steps_is_right_at_once_and_compiled_ag
         assert [assert_right(step, model) for _ in range(4)][-1] == 4
 
 
+@pytest.mark.parametrize(("planned_steps", "first_replay"), [(8, 14), (20, 3)])
+def test_a_short_run_gets_ranges_only_if_its_shape_comes_back(
+    quick_engine, device, planned_steps, first_replay
+):
+    model, host = Looping(Conditioned).to(device), toys.ToyHost(device)
+    host.jobs.planned_steps = planned_steps
+    with Session(quick_engine, model, host=host) as step:
+        assert next(n for n in range(1, 20) if assert_right(step, model)) == first_replay
+
+
 def test_long_ranges_are_divided_and_use_the_same_memory(quick_engine, device, monkeypatch):
     monkeypatch.setattr(drafts, "_MOST_BYTES", tokens().nbytes)
     model = Looping(Conditioned, depth=12).to(device)

@@ -18,7 +18,7 @@ def test_patch_can_be_added_changed_and_removed(compare, server, name):
 @pytest.mark.parametrize("name", ["image_prompt", "override", "attention_inputs", "block_hook"])
 def test_patched_step_is_replayed_by_ranges_of_blocks(compare, server, name):
     scenario = scenarios.PATCHES[name]
-    first, again = (compare(**scenario.settings(v) | {"steps": 5}) for v in scenario.values)
+    first, again = (compare(**scenario.settings(v) | {"steps": 13}) for v in scenario.values)
     assert first.counted["block_replays"] > 0, str(server.status()["messages"])
     assert again.counted["block_replays"] == again.counted["compiled_calls"]
 

@@ -3,11 +3,14 @@
 from plugin.nodes.comfyui.services import services
 from support.comfyui.jobs import STEPS
 from support.simulated.graphs import simulated_graphs
+from warmstart.graphs import cache
 from warmstart.runtime.engine import Engine
 
 
 def test_wans_range_survives_loras_and_an_eviction(jobs_of, card, store, monkeypatch):
     jobs = jobs_of("tiny_wan21")
+
+    monkeypatch.setattr(cache, "_SHORT_RUN_BY_RANGES", 0)
 
     def evict(step):
         card.evict()
