@@ -130,7 +130,7 @@ class BackgroundCompiles:
 
     def _next_job(self, *, in_run: bool) -> Job | None:
         untraced = (job for job in self._queue.jobs if job.state is JobState.UNTRACED)
-        return next((job for job in untraced if in_run or not job.only_in_run), None)
+        return next((job for job in untraced if _has_its_turn(job, in_run)), None)
 
     def _give(self, may_go_on: Callable[[], bool], *, in_run: bool, hold: bool = False) -> bool:
         """False if there was nothing to trace."""
@@ -142,7 +142,7 @@ class BackgroundCompiles:
             if self._paused is None:
                 return False
             job, trace = self._paused
-            if trace.done or (job.only_in_run and not in_run and not job.cancelled):
+            if trace.done or not _has_its_turn(job, in_run):
                 return False
             with other_threads_held(trace) if hold else nullcontext():
                 trace.give(may_go_on)
@@ -168,6 +168,13 @@ class BackgroundCompiles:
                         until(time.monotonic() + _IDLE_SLICE), in_run=False, hold=True
                     )
             time.sleep(_LOOK_EVERY / 20 if gave else _LOOK_EVERY)
+
+
+def _has_its_turn(job: Job, in_run: bool) -> bool:
+    """A run is the last word: a trace that cannot go on there is dropped, and ordered anew."""
+    check = job.can_go_on
+    job.waits_for_run = not (in_run or job.cancelled or check is None or check())
+    return not job.waits_for_run
 
 
 def _backlog_check(device: torch.device) -> Callable[[], bool]:

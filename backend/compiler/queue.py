@@ -66,7 +66,9 @@ class Job:
     #: Bytes of tensors that it needs on the GPU. With none, the GPU is hidden from its worker.
     vram: int = _USUAL_VRAM
     remote: RemoteTrace | None = None  # tried before `prepare`
-    only_in_run: bool = False  # outside a run, its code or settings are different
+    #: Whether `prepare` could begin or resume now. Some code and settings hold only during a run.
+    can_go_on: Callable[[], bool] | None = None
+    waits_for_run: bool = False  # it could not, in the latest pause between jobs
     urgent: bool = False  # a sampler waits for it
     optional: bool = False  # the model is compiled without it, as it is without a timing
     guessed: bool = False  # no run has asked for it yet
@@ -124,9 +126,12 @@ class CompileQueue:
 
     @property
     def compiling(self) -> int:
-        """Without the optional jobs that have been refused VRAM, which may never come."""
-        refused = (job for job in self.jobs if self._allowed.get(job.host.device) == 0)
-        return self.pending - sum(job.optional and job.needs_gpu for job in refused)
+        """Without those that wait for what may never come: a run, or VRAM for an optional job."""
+        refused = {device for device, workers in self._allowed.copy().items() if not workers}
+        return sum(
+            not (job.waits_for_run or (job.optional and job.host.device in refused))
+            for job in self.jobs
+        )
 
     @property
     def worker_pids(self) -> list[int]:
@@ -171,12 +176,13 @@ class CompileQueue:
                     job.task = prepare()
                 except Exception as error:
                     self._end(job, error)
-                job.prepare = None
+                job.prepare = job.can_go_on = None
         self._news.set()
 
     def hurry(self, job: Job) -> None:
         """A sampler waits for it, and may bring more jobs until `rest`."""
         job.urgent = self._pool.sampler_waits = True
+        job.waits_for_run = False
         self.prepare(job)
 
     def rest(self) -> None:
@@ -295,7 +301,8 @@ class CompileQueue:
                 if reply.error is not None:
                     raise Unsupported(reply.error)
                 if job.remote is not None:
-                    job.task, job.prepare = job.remote.accept(reply.code), None
+                    job.task = job.remote.accept(reply.code)
+                    job.prepare = job.can_go_on = None
             except Exception as error:
                 job.started = 0.0
                 if job.guessed:  # it is not worth any of a job's time
@@ -328,7 +335,7 @@ class CompileQueue:
         with self._lock:
             if job not in self._jobs:
                 return
-            job.prepare = job.task = job.remote = None
+            job.prepare = job.can_go_on = job.task = job.remote = None
             try:
                 if isinstance(outcome, Exception):
                     job.result.set_exception(outcome.with_traceback(None))

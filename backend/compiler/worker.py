@@ -158,6 +158,8 @@ def serve(handle: int, card: str) -> None:
         pipe.send(reply)
         if not pipe.poll(_QUIET):
             gc.collect()
+            if not gc.get_freeze_count():
+                gc.freeze()  # the imports, which later collections can skip
             tasks.get_ready(until=pipe.poll)
 
 

@@ -33,8 +33,6 @@ class Builder:
         self._store, self._queue, self._status = store, queue, status
         self._compiled: Counter[Hashable] = Counter()
         self._attempts: Counter[Hashable] = Counter()  # since the last one that succeeded
-        #: Kinds of call whose code or settings are different outside a run.
-        self._only_in_run: set[Hashable] = set()
         self._ordered: set[str] = set()  # keys
         self._guesses: dict[str, Variant] = {}  # by their manifests
 
@@ -47,11 +45,13 @@ class Builder:
             raise NoCode(str(Cancelled()), for_now=True)
         if max(self._compiled[kind], run.traces[kind]) >= MAX_VARIANTS:
             raise NoCode(f"it needed over {MAX_VARIANTS} variants, since a value keeps changing")
+        in_run = Provenance({}, {})
         if siblings:
-            changed = siblings[-1].provenance.changed_state()
+            last = siblings[-1].provenance
+            changed = last.changed_state()
             request.cause = changed or "the code so far is not valid for these sizes"
-            if changed and siblings[-1].stage is not Stage.READY:
-                self._only_in_run.add(kind)
+            if changed:  # perhaps only for as long as a run lasts
+                in_run = Provenance.as_of_now({}, last.reads, last.names, {})
         run.traces[kind] += 1
         self._attempts[kind] += 1
 
@@ -63,7 +63,7 @@ class Builder:
             variant = Variant(Provenance({}, {}))
             variant.fail(f"tracing failed ({summary(error)})")
             return variant
-        variant, job = self._variant(request, source, request.label)
+        variant, job = self._variant(request, source, request.label, in_run)
         self._ordered.add(request.key())
         self._queue.submit(job)
         if job.remote is not None and not siblings and most_workers() >= _WORKERS_TO_GUESS:
@@ -78,7 +78,7 @@ class Builder:
         if (key := other.key()) not in self._ordered and not any(self._store.entries(key)):
             self._ordered.add(key)
             other.cause = "another batch size may follow"
-            variant, job = self._variant(other, source, request.label)
+            variant, job = self._variant(other, source, request.label, Provenance({}, {}))
             if job.remote is not None:
                 job.guessed, self._guesses[repr(_manifest(other))] = True, variant
                 self._queue.submit(job)
@@ -96,27 +96,36 @@ class Builder:
         variant.job.guessed = False
         return variant
 
-    def _variant(self, request: Request, source: TraceInput, label: str) -> tuple[Variant, Job]:
-        """The functions of its job outlive the request, and so must not refer to it."""
+    def _variant(
+        self, request: Request, source: TraceInput, label: str, in_run: Provenance
+    ) -> tuple[Variant, Job]:
+        """`in_run` is state that the block is known to read, as the run has it.
+
+        The functions of the job outlive the request, and so must not refer to it.
+        """
         variant, manifest = Variant(Provenance({}, {})), _manifest(request)
         kind, run, classes, flags = request.kind, request.run, request.classes, request.flags
 
         def is_current() -> bool:
-            return not (job.cancelled or classes.changed() or precision.flags() != flags)
+            changed = classes.changed() or precision.flags() != flags or in_run.changed_state()
+            return not (job.cancelled or changed)
+
+        here = places.TraceHere(source, is_current)
 
         def prepare() -> dict[str, Any]:
             try:
-                return self._task(variant, manifest, *self._trace(source, variant, is_current))
+                return self._task(variant, manifest, *self._trace(here, source, variant))
             except places.Outdated:
                 if job.cancelled:
                     raise Cancelled from None
-                self._only_in_run.add(kind)
                 variant.provenance = Provenance({}, {})
                 cause = "its code or settings changed after the run"
                 raise CompileFailed(cause, retryable=True) from None
 
         def accept(answer: bytes) -> dict[str, Any]:
             traced, provenance = places.accepted(answer, manifest["environment"])
+            if change := in_run.changed_state():  # so it was compared with the wrong state
+                raise Unsupported(change)
             self._status.count({"traces": 1})
             return self._task(variant, manifest, traced, provenance)
 
@@ -124,8 +133,8 @@ class Builder:
         finish = partial(self._finish, variant, request.key(), kind, note)
         job = variant.job = Job(request.host, prepare, finish, vram=0)
         job.retry_after_crash = self._attempts[kind] < _MAX_CRASHES
-        job.only_in_run = kind in self._only_in_run
-        if run.options.background and not job.only_in_run:
+        job.can_go_on = here.can_go_on
+        if run.options.background:
             declined = partial(self._tell_slow, label)
             try:
                 job.remote = RemoteTrace(places.task_for_worker(source), accept, declined)
@@ -147,11 +156,11 @@ class Builder:
         )
 
     def _trace(
-        self, source: TraceInput, variant: Variant, is_current: Callable[[], bool]
+        self, here: places.TraceHere, source: TraceInput, variant: Variant
     ) -> tuple[places.Traced, Provenance]:
         reason = None
         try:
-            traced = places.trace_here(source, is_current)
+            traced = here.run()
         except Exception as error:
             reason = next(iter(source.refusals), summary(error))
             if not source.refusals and not isinstance(error, Unsupported):

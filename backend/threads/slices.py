@@ -4,13 +4,14 @@ A thread that ran freely would take the GIL from a job at every turn. This one s
 pause points, where it holds none of the locks that other code takes, apart from those of imports.
 """
 
+import dis
+import functools
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from . import garbage
@@ -69,9 +70,9 @@ class Sliced(threading.Thread):
         is_ours = self._granted.is_set() and self._may_go_on()
         if is_ours or (importing and _another_waits_for_an_import()):
             return
-        wait: Callable[[], None] = partial(self._wait, importing)
+        wait: Callable[[], None] = functools.partial(self._wait, importing)
         for guard in self._guards:
-            wait = partial(guard, wait)
+            wait = functools.partial(guard, wait)
         wait()
 
     def _wait(self, importing: bool) -> None:
@@ -111,11 +112,13 @@ def guarded(guard: Guard) -> Iterator[None]:
 
 @contextmanager
 def pausing_between_imports() -> Iterator[None]:
-    """Each call that a module makes as it is imported is a pause point."""
+    """It may pause at each call by a module that is being imported, or by what that calls."""
 
     def on_call(frame: FrameType, *_: object) -> None:
         caller = frame.f_back
-        if caller and caller.f_code.co_name == "<module>" and "__spec__" in caller.f_globals:
+        if caller and not _is_module(caller) and _is_module(caller.f_back):
+            caller = None if _may_lock(caller.f_code) else caller.f_back
+        if _is_module(caller):
             pause_point(importing=True)
 
     previous = sys.gettrace()
@@ -125,6 +128,15 @@ def pausing_between_imports() -> Iterator[None]:
         yield
     finally:
         sys.settrace(previous)
+
+
+def _is_module(frame: FrameType | None) -> bool:
+    return bool(frame and frame.f_code.co_name == "<module>" and "__spec__" in frame.f_globals)
+
+
+@functools.lru_cache(maxsize=256)
+def _may_lock(code: CodeType) -> bool:
+    return "acquire" in code.co_names or any("WITH" in i.opname for i in dis.get_instructions(code))
 
 
 def _another_waits_for_an_import() -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 from ...base.errors import Unsupported
 from ...guards import paths
 from ...guards.provenance import Provenance
-from ...guards.recorder import Recorder
 from ...host import Host
 from ...threads import garbage, slices
 from ...torchutil import environment, precision
@@ -83,39 +82,47 @@ def accepted(data: bytes, wanted: dict[str, str]) -> tuple[Traced, Provenance]:
     return answer["trace"], provenance
 
 
-def trace_here(source: TraceInput, is_current: Callable[[], bool]) -> Traced:
-    """On a thread that runs in slices, jobs go on during its pauses, and may change anything."""
-    with slices.pausing_between_imports():
-        from .trace import trace
+class TraceHere:
+    """A trace in this process. If it runs in slices, jobs go on meanwhile and may change anything.
 
-    slices.pause_point()
-    if not is_current():
-        raise Outdated
-    guard = _Pauses(source.recorder, is_current)
-    with garbage.paused(), slices.guarded(guard):
-        try:
-            return asdict(trace(source))
-        finally:
-            if guard.is_outdated:  # the block may have swallowed it
-                raise Outdated
+    No job may see what the trace wrote, and the trace must not go on from what a job has changed.
+    """
 
+    def __init__(self, source: TraceInput, is_current: Callable[[], bool]) -> None:
+        self._source, self._is_current = source, is_current
+        self._read: Provenance | None = None  # during a pause
+        self._is_outdated = False
 
-class _Pauses:
-    """No job may see what a trace wrote, and no trace may go on from what a job has changed."""
+    def can_go_on(self) -> bool:
+        """Before it starts, and during a pause."""
+        if (read := self._read) and (self._source.recorder.has_written() or read.changed_state()):
+            return False
+        return self._is_current()
 
-    def __init__(self, recorder: Recorder, is_current: Callable[[], bool]) -> None:
-        self._recorder, self._is_current = recorder, is_current
-        self.is_outdated = False
+    def run(self) -> Traced:
+        """Raises `Outdated` if it is started or resumed when it cannot go on."""
+        with slices.pausing_between_imports():
+            from .trace import trace
 
-    def __call__(self, wait: Callable[[], None]) -> None:
-        recorder = self._recorder
-        if not self.is_outdated:
+        slices.pause_point()
+        if not self._is_current():
+            raise Outdated
+        # Torch imports more when it first traces.
+        with garbage.paused(), slices.guarded(self._pause), slices.pausing_between_imports():
+            try:
+                return asdict(trace(self._source))
+            finally:
+                if self._is_outdated:  # the block may have swallowed it
+                    raise Outdated
+
+    def _pause(self, wait: Callable[[], None]) -> None:
+        recorder = self._source.recorder
+        if not self._is_outdated:
             if recorder.has_written():
                 raise Unsupported("the code changes a global")  # the recorder says which
-            read = recorder.provenance()
+            self._read = recorder.provenance()
             wait()
-            changed = recorder.has_written() or read.changed_state() is not None
-            self.is_outdated = changed or not self._is_current()
-        if self.is_outdated:
+            self._is_outdated, self._read = not self.can_go_on(), None
+        if self._is_outdated:
             recorder.forget_writes()
             raise Outdated

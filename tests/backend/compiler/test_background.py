@@ -175,17 +175,30 @@ def replaced(owner, name, value):
 )
 def test_what_holds_only_during_a_run_is_traced_during_one(unserved, monkeypatch, change):
     engine, model, x = unserved, Stack(toys.Mixing), tokens()
-    for share in (0, 1e6):
-        monkeypatch.setattr(background, "_SHARE", share)
+    monkeypatch.setattr(background, "_SHARE", 0)
+    for _ in range(2):  # of a global, nothing is known until one trace has read it
         with change(), run(engine, model, LocalHost) as step:
             assert_eager(step, x)
-            job = engine.queue.jobs[-1]
-            while share and job.state is JobState.UNTRACED:
-                assert not engine.background.catch_up()
-                engine.background.begin_job()
-                assert_eager(step, x)
         catch_up(engine)
-    assert job.only_in_run and job.state is JobState.TRACED
+    job = engine.queue.jobs[-1]
+    assert job.state is JobState.UNTRACED and engine.queue.compiling == engine.queue.pending - 1
+    monkeypatch.setattr(background, "_SHARE", 1e6)
+    while job.state is JobState.UNTRACED:
+        engine.background.begin_job()
+        with change(), run(engine, model, LocalHost) as step:
+            assert_eager(step, x)
+        catch_up(engine)
+    assert job.state is JobState.TRACED
+
+
+def test_what_has_changed_for_good_is_traced_between_runs(unserved, monkeypatch):
+    monkeypatch.setattr(background, "_SHARE", 0)
+    for gain in (1.0, 2.0):
+        monkeypatch.setattr(toys, "GAIN", gain)
+        with run(unserved, Stack(), LocalHost) as step:
+            assert_eager(step)
+        catch_up(unserved)
+    assert [job.state for job in unserved.queue.jobs] == [JobState.TRACED] * 2
 
 
 @posix
