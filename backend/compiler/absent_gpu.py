@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 
+from ..torchutil import devices
+
 
 @functools.cache
 def describe(device: torch.device) -> str:
     """Empty for any but NVIDIA's cards."""
     if device.type != "cuda" or torch.version.cuda is None or not torch.cuda.is_available():
         return ""
-    found = torch.cuda.get_device_properties(device)
+    found = devices.properties(device)
     facts = {name: getattr(found, name) for name in dir(found) if not name.startswith("_")}
     properties = {name: value for name, value in facts.items() if type(value) in (int, str, bool)}
     return json.dumps([device.index or 0, properties])
