@@ -284,11 +284,12 @@ class CompileQueue:
                 self._release(job)
                 self._end(job, result)
         except Exception as error:
+            gave_up = worker.process.poll() is not None or (reply is not None and reply.error)
             self._release(job, stop=True)  # its CUDA context may be spoilt
             if task.is_trace and not job.cancelled:
                 self._take_trace(job, Reply(error=summary(error)))
-            elif job.card and reply is not None and reply.error and not job.guessed:
-                logging.debug("Warmstart: a compile needs the GPU (%s).", reply.error)
+            elif job.card and gave_up and not (job.guessed or job.cancelled):
+                logging.debug("Warmstart: a compile needs the GPU (%s).", summary(error))
                 job.card, job.vram, job.started = "", _USUAL_VRAM, 0.0
             else:
                 known = isinstance(error, CompileFailed)

@@ -46,3 +46,12 @@ def test_block_is_traced_and_compiled_for_a_second_card_that_is_not_there(tmp_pa
     assert type(code) is bytes and job.card, code
     assert answers[0]["environment"]["GPU"] == "RTX 3060 (compute 8.6)"
     assert b"\x7fELF" in code and b"sm_86" in code and code.startswith(b'{"wrapper"')
+
+
+def test_job_goes_to_an_ordinary_worker_if_a_card_cannot_be_pretended(monkeypatch):
+    monkeypatch.setattr(absent_gpu, "describe", lambda device: "no description")
+    task = {"run": "builtins:tuple", "device": "cpu"}  # which answers with the task's keys
+    job = Job(ToyHost(torch.device("cpu")), None, lambda *answer: answer[:2], task, vram=0)
+    CompileQueue().submit(job)
+    assert job.result.result(timeout=300) == ("run", "device")
+    assert job.vram and not job.card
