@@ -55,6 +55,13 @@ class Pool:
             idle += self._start(card, low_priority=not urgent)
         return idle[0] if idle and not any(worker.ready for worker in own) else None
 
+    def take_spare(self, card: str) -> Worker | None:
+        """For a job that nobody needs yet. Workers that are starting are for other jobs."""
+        own = [worker for worker in self.workers if worker.card == card]
+        if not own:
+            return self.take(card, 0, urgent=False)
+        return next((worker for worker in own if worker.ready and not worker.busy), None)
+
     def adjust(self, coming: Sequence[str], waiting: Sequence[str]) -> None:
         """Given the cards of the jobs that this process has yet to trace, and of those in line."""
         now = time.monotonic()

@@ -259,7 +259,10 @@ class CompileQueue:
             self._end(job, Cancelled())
         elif (task := remote.task if remote else job.task) is not None and self._has_vram(job, 1):
             try:
-                worker = self._pool.take(job.card, waiting[job.card], urgent=job.urgent)
+                if job.guessed:
+                    worker = self._pool.take_spare(job.card)
+                else:
+                    worker = self._pool.take(job.card, waiting[job.card], urgent=job.urgent)
                 if worker is None:
                     waiting[job.card] += 1
                     return

@@ -72,6 +72,16 @@ def test_worker_stays_while_steps_keep_coming_and_it_costs_nothing(
     assert workers.is_empty != stays
 
 
+def test_guess_starts_no_worker_and_takes_none_that_is_starting(machine):
+    workers = Pool(0, print)
+    workers.expect(["card"] * 2)
+    workers.adjust([], [])
+    assert workers.take_spare("card") is None
+    _, second = workers.workers
+    second.ready = True
+    assert workers.take_spare("card") is second
+
+
 def test_idle_worker_makes_way_for_one_of_another_kind(machine):
     workers = Pool(0, print)
     workers.expect(["card"] * 5)
