@@ -66,7 +66,9 @@ class Job:
     #: Bytes of tensors that it needs on the GPU. With none, the GPU is hidden from its worker.
     vram: int = _USUAL_VRAM
     remote: RemoteTrace | None = None  # tried before `prepare`
-    only_in_run: bool = False  # outside a run, its code or settings are different
+    #: Whether `prepare` could begin or resume now. Some code and settings hold only during a run.
+    can_go_on: Callable[[], bool] | None = None
+    waits_for_run: bool = False  # it could not, in the latest pause between jobs
     urgent: bool = False  # a sampler waits for it
     optional: bool = False  # the model is compiled without it, as it is without a timing
     guessed: bool = False  # no run has asked for it yet
@@ -124,9 +126,12 @@ class CompileQueue:
 
     @property
     def compiling(self) -> int:
-        """Without the optional jobs that have been refused VRAM, which may never come."""
-        refused = (job for job in self.jobs if self._allowed.get(job.host.device) == 0)
-        return self.pending - sum(job.optional and job.needs_gpu for job in refused)
+        """Without those that wait for what may never come: a run, or VRAM for an optional job."""
+        refused = {device for device, workers in self._allowed.copy().items() if not workers}
+        return sum(
+            not (job.waits_for_run or (job.optional and job.host.device in refused))
+            for job in self.jobs
+        )
 
     @property
     def worker_pids(self) -> list[int]:
@@ -171,12 +176,13 @@ class CompileQueue:
                     job.task = prepare()
                 except Exception as error:
                     self._end(job, error)
-                job.prepare = None
+                job.prepare = job.can_go_on = None
         self._news.set()
 
     def hurry(self, job: Job) -> None:
         """A sampler waits for it, and may bring more jobs until `rest`."""
         job.urgent = self._pool.sampler_waits = True
+        job.waits_for_run = False
         self.prepare(job)
 
     def rest(self) -> None:
@@ -253,7 +259,10 @@ class CompileQueue:
             self._end(job, Cancelled())
         elif (task := remote.task if remote else job.task) is not None and self._has_vram(job, 1):
             try:
-                worker = self._pool.take(job.card, waiting[job.card], urgent=job.urgent)
+                if job.guessed:
+                    worker = self._pool.take_spare(job.card)
+                else:
+                    worker = self._pool.take(job.card, waiting[job.card], urgent=job.urgent)
                 if worker is None:
                     waiting[job.card] += 1
                     return
@@ -278,11 +287,12 @@ class CompileQueue:
                 self._release(job)
                 self._end(job, result)
         except Exception as error:
+            gave_up = worker.process.poll() is not None or (reply is not None and reply.error)
             self._release(job, stop=True)  # its CUDA context may be spoilt
             if task.is_trace and not job.cancelled:
                 self._take_trace(job, Reply(error=summary(error)))
-            elif job.card and reply is not None and reply.error and not job.guessed:
-                logging.debug("Warmstart: a compile needs the GPU (%s).", reply.error)
+            elif job.card and gave_up and not (job.guessed or job.cancelled):
+                logging.debug("Warmstart: a compile needs the GPU (%s).", summary(error))
                 job.card, job.vram, job.started = "", _USUAL_VRAM, 0.0
             else:
                 known = isinstance(error, CompileFailed)
@@ -295,7 +305,8 @@ class CompileQueue:
                 if reply.error is not None:
                     raise Unsupported(reply.error)
                 if job.remote is not None:
-                    job.task, job.prepare = job.remote.accept(reply.code), None
+                    job.task = job.remote.accept(reply.code)
+                    job.prepare = job.can_go_on = None
             except Exception as error:
                 job.started = 0.0
                 if job.guessed:  # it is not worth any of a job's time
@@ -328,7 +339,7 @@ class CompileQueue:
         with self._lock:
             if job not in self._jobs:
                 return
-            job.prepare = job.task = job.remote = None
+            job.prepare = job.can_go_on = job.task = job.remote = None
             try:
                 if isinstance(outcome, Exception):
                     job.result.set_exception(outcome.with_traceback(None))
