@@ -89,7 +89,7 @@ class WeightSource:
         return nullcontext()
 
     def divide(self, slots: Sequence[Slot]) -> Division | None:
-        """None if they can only be lent. It may reuse RAM, so no upload must be under way."""
+        """None if they can only be lent. It may reuse RAM, so no upload may be under way."""
         return None
 
     def origins(self, slot: Slot) -> Sequence[Tensor]:

@@ -147,6 +147,7 @@ class Streamer:
         part.failures += 1
         for _ in range(_ATTEMPTS):
             ring.finish_uploads()
+            part.buffer.downloaded.synchronize()  # the host may read what was kept
             if (division := self._host.weights.divide(part.unit.structure.slots)) is None:
                 break
             if (size := _offsets(division.streamed)[-1]) > part.buffer.bytes.nbytes:

@@ -74,7 +74,8 @@ class SlottedLayer:
             if (pin := self._own_pin()) is not None:
                 self._read_file(pin)
         # Under a shortage of RAM, what we kept for a LoRA may be the only pin that the layer gets.
-        self._is_made |= self._kept_pin() is not None and self._own_pin() is None
+        if not self._is_made:
+            self._is_made = self._kept_pin() is not None and self._own_pin() is None
 
     def upload(self, place: Tensor) -> bool:
         return capabilities.attempt(Capability.STREAMING, partial(self._upload, place), False)

@@ -174,9 +174,8 @@ def _agree(first: Any, second: Any, tolerance: float) -> bool:
     if first is None or second is None:
         return first is second
     first, second = (t.dequantize() if formats.is_quantised(t) else t for t in (first, second))
-    first, second = (
-        tensor.flatten()[:: tensor.numel() // 2**16 + 1].float() for tensor in (first, second)
-    )
+    first, second = (t.flatten()[:: t.numel() // 2**16 + 1] for t in (first, second))
+    first, second = first.to(second.dtype).float(), second.float()  # ComfyUI's may be cast already
     return bool((first - second).norm() <= tolerance * second.norm())
 
 
