@@ -26,7 +26,8 @@ from . import casts, formats, gguf, uploads
 from .layers import CAST
 
 _SMALL = 64 * 2**10  # bytes; the driver uploads so few without waiting, pinned or not
-_SPARE_RAM = 0.25  # of all RAM, since ComfyUI does not ask for ours when it reads another model
+#: Shares of RAM that must be free to make a copy, and to keep them. ComfyUI never asks for ours.
+_TO_MAKE, _TO_KEEP = 0.25, 0.125
 
 
 class OffloadedLayer:
@@ -88,7 +89,7 @@ class OffloadedLayers:
             return known
         known = None  # its pins must go before the same memory is pinned again
         self._layers.pop(op, None)
-        if uploads.has_functions(op) and _is_short_of_ram():
+        if uploads.has_functions(op) and _free_ram() < _TO_MAKE:
             return None
         slots = [Slot(op, name) for name in CAST if getattr(op, name) is not None]
         found = {slot.name: casts.as_weight(slot, _merged(slot, patcher), dtype) for slot in slots}
@@ -99,7 +100,7 @@ class OffloadedLayers:
 
     def trim(self) -> None:
         """Drops what ComfyUI has since moved or replaced, and everything if RAM is short."""
-        everything = bool(self._layers) and _is_short_of_ram()
+        everything = bool(self._layers) and _free_ram() < _TO_KEEP
         for op, layer in list(self._layers.items()):
             if everything or not layer.holds(op):
                 del self._layers[op]
@@ -135,9 +136,9 @@ def _merged(slot: Slot, patcher: Any) -> Any:
     return merged.to(stored.device)
 
 
-def _is_short_of_ram() -> bool:
+def _free_ram() -> float:
     ram = psutil.virtual_memory()
-    return bool(ram.available < _SPARE_RAM * ram.total)
+    return float(ram.available / ram.total)
 
 
 def _pin(part: Tensor) -> bool:
