@@ -43,8 +43,8 @@ class _Hold:
     over: threading.Event = field(default_factory=threading.Event)
 
     @property
-    def free(self) -> tuple[int, ...]:
-        return self.holder, *filter(None, [self.spared and self.spared.ident])
+    def free(self) -> tuple[int | None, ...]:
+        return self.holder, None if self.spared is None else self.spared.ident
 
 
 class _Holds:
@@ -110,7 +110,7 @@ class _Holds:
 def _innermost_frames(hold: _Hold) -> dict[int, FrameType]:
     frames = sys._current_frames()
     for thread in (*hold.free, *hold.stopped):
-        frames.pop(thread, None)
+        frames.pop(thread or 0, None)
     return frames
 
 
@@ -133,9 +133,11 @@ def _may_block(frame: FrameType, code: CodeType, offset: int, module: dict[str, 
 
 
 def other_threads_wait() -> bool:
+    """For something other than the end of a hold."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    return all(map(waits.is_waiting, frames.values()))
+    codes = (outer.f_code for frame in frames.values() for outer, _ in traceback.walk_stack(frame))
+    return all(map(waits.is_waiting, frames.values())) and _Holds._stop.__code__ not in codes
 
 
 other_threads_held = _Holds()

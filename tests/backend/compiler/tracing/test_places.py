@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import warmstart
 from support import toys
 from support import travelling_toys as travelling
 from support.processes import wait_until
+from support.seeded import pipelines
 from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.base.errors import Unsupported
 from warmstart.compiler import background
@@ -103,6 +105,15 @@ def test_worker_makes_the_trace_that_we_would(order, in_worker, model):
     assert in_worker(job) == here(engine, job)
 
 
+@pytest.mark.parametrize("family", [pipelines.sd15, pipelines.flux])
+def test_worker_traces_the_blocks_of_diffusers(tmp_path, monkeypatch, in_worker, family):
+    engine, pipe = Engine(tmp_path), family()
+    engine.queue._serve = engine.background._watch = lambda: None
+    monkeypatch.setattr("warmstart.diffusers.process._make_engine", lambda: engine)
+    pipelines.image(warmstart.compile(pipe, when="background"))
+    assert in_worker(engine.queue.jobs[0])["nodes"]
+
+
 def test_worker_takes_on_our_precision_flags(order, in_worker):
     for allowed in (True, False):
         torch.backends.cuda.matmul.allow_fp16_accumulation = allowed
@@ -163,7 +174,9 @@ class Own(toys.Block):
 
 
 def test_other_peoples_code_stays_in_this_process(order):
-    assert order(Stack(Own))[1].state is JobState.UNTRACED
+    engine, job = order(Stack(Own))
+    assert job.state is JobState.UNTRACED
+    assert any("takes longer to compile" in text for text in engine.snapshot()["messages"])
 
 
 def test_sending_a_block_changes_none_of_its_classes(order):
