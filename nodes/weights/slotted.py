@@ -141,7 +141,8 @@ class SlottedLayer:
             return
         _shield(kept, kept.subset)
         rest, is_gpu = max(self.size - pin.nbytes, 0), self._device.type == "cuda"
-        kept.tail = torch.empty(rest, dtype=torch.uint8, pin_memory=is_gpu) if rest else None
+        tail = torch.empty(rest, dtype=torch.uint8, device="cpu", pin_memory=is_gpu and rest > 0)
+        kept.tail = tail if rest else None
         for there, here in self._pieces(pin, place):
             there.copy_(here, non_blocking=True)
         kept.contents = self._contents
