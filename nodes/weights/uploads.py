@@ -44,9 +44,18 @@ def cast(
 
 
 def fill(ops: Sequence[Any], device: torch.device, settings: Settings) -> None:
-    """Has ComfyUI load and patch these layers' slots."""
+    """Has ComfyUI load and patch these layers' slots.
+
+    Each cast's result goes at once. After a merge it is a copy, which would evict other weights.
+    """
+    away = [op for op in ops if op.weight is not None and op.weight.device != device]
+    trial, cast_one = partial(_try_together, away, device, settings), alone
     with ExitStack() as stack:
-        cast(ops, device, settings, stack, dynamic=True)
+        if away and capabilities.confirm(Capability.BLOCK_UPLOADS, trial, True):
+            _fetch_slots(away, device, stack)
+            cast_one = _cast
+        for op in away:
+            cast_one(op, device, settings)
 
 
 def alone(op: Any, device: torch.device, settings: Settings) -> tuple[Any, Any]:
