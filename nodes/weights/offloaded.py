@@ -25,7 +25,7 @@ from ..comfyui.compat import Capability, capabilities
 from . import casts, formats, gguf, uploads
 from .layers import CAST
 
-_SMALL = 64 * 2**10  # bytes; the driver uploads so few without waiting, pinned or not
+_SMALL = 64 * 2**10  # bytes; such a part stays in VRAM for the run, rather than cost a call
 #: Shares of RAM that must be free to make a copy, and to keep them. ComfyUI never asks for ours.
 _TO_MAKE, _TO_KEEP = 0.25, 0.125
 
@@ -36,7 +36,7 @@ class OffloadedLayer:
     def __init__(self, op: Any, in_ram: dict[str, Weight], contents: Hashable) -> None:
         self.contents, self.is_patched = contents, uploads.has_functions(op)
         self._in_ram, self._stored = in_ram, {name: getattr(op, name) for name in in_ram}
-        self._parts = [part.detach() for part in tensors_of(in_ram.values())]
+        self._parts = [t.detach() for t in tensors_of(in_ram.values()) if t.nbytes > _SMALL]
         sizes = (part.nbytes + -part.nbytes % ALIGNMENT for part in self._parts)
         *self._offsets, self.size = accumulate(sizes, initial=0)
         pinned: list[Tensor] = []
@@ -62,7 +62,12 @@ class OffloadedLayer:
         """Its final bytes are in RAM from the start."""
 
     def weights(self, op: Any, place: Tensor) -> dict[Slot, Weight | None]:
-        weights = rebuilt(self._in_ram.values(), self._parts_in(place))
+        large = iter(self._parts_in(place))
+        parts = (
+            next(large) if t.nbytes > _SMALL else t.detach().to(place.device, non_blocking=True)
+            for t in tensors_of(self._in_ram.values())
+        )
+        weights = rebuilt(self._in_ram.values(), parts)
         return dict(zip((Slot(op, name) for name in self._in_ram), weights, strict=True))
 
     def _parts_in(self, place: Tensor) -> list[Tensor]:
@@ -148,7 +153,7 @@ def _pin(part: Tensor) -> bool:
         has_room = mm.TOTAL_PINNED_MEMORY + part.nbytes <= mm.MAX_PINNED_MEMORY
         return bool(has_room and can_watch(part) and mm.pin_memory(part))
 
-    return part.nbytes > _SMALL and capabilities.attempt(Capability.STREAMING, pin, False)
+    return capabilities.attempt(Capability.STREAMING, pin, False)
 
 
 def _unpin(parts: Sequence[Tensor]) -> None:
