@@ -77,8 +77,8 @@ ROWS = {
     "bf16-24": Row(FLUX, PLAIN, False, 24),
     "scaled-lora-8": Row(FLUX, "scaled", True, 8),
     "bf16-16": Row(FLUX, PLAIN, False, 16),
-    "wan-16": Row(WAN, "scaled", True, 16),
     "convrot-8": Row(FLUX, "convrot", False, 8),
+    "wan-16": Row(WAN, "scaled", True, 16),  # last, since it needs the most RAM
 }
 #: Only if asked for. GGUF needs the ComfyUI-GGUF pack in COMFYUI_PACKS.
 MORE_ROWS = {
@@ -153,15 +153,13 @@ class Machine:
             for name in ("gpu_ms", "upload_ms", "upload_bytes")
         )
         floor, slow = max(gpu, upload), moved / SLOW_BUS * 1000
-        # Ours keeps its distance from the floor. Stock's Python could hide behind a slow bus.
-        projected = max(gpu, slow) + max(wall - floor, 0) if side == OURS else max(wall, slow)
         return {
             "gpu_ms": round(gpu, 1),
             "upload_ms": round(upload, 1),
             "upload_mib": round(moved / card.MIB),
             "bus_gb_s": round(moved / upload / 1e6, 1) if upload else None,
             "over_floor": round(wall / floor - 1, 3) if floor else None,
-            "at_16_gb_s_ms": round(projected),
+            "at_16_gb_s_ms": round(max(wall, slow)),  # if uploads overlap as well as they can
         }
 
     def _second_name(self, file):
