@@ -49,6 +49,19 @@ def jobs_of(card, model_folder):
     return partial(Jobs, model_folder, card)
 
 
+@pytest.fixture(
+    params=[
+        pytest.param(("small_flux", None), id="plain"),
+        pytest.param(("small_flux", torch.float8_e4m3fn), id="fp8"),
+        pytest.param(("small_flux", "scaled"), id="scaled"),
+        pytest.param(("tiny_wan21", "convrot"), id="convrot"),
+    ]
+)
+def each_file(request):
+    """A model, and how it is stored."""
+    return request.param
+
+
 @pytest.fixture
 def jobs(jobs_of):
     return jobs_of()

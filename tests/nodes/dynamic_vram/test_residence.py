@@ -5,22 +5,11 @@ import time
 import comfy.model_management as mm
 import comfy.model_prefetch
 import pytest
-import torch
 
 from support.comfyui.jobs import STEPS
 from support.simulated import vram
 
 GIB = 2**30
-each_format = pytest.mark.parametrize(
-    ("name", "stored"),
-    [
-        ("small_flux", None),
-        ("small_flux", torch.float8_e4m3fn),
-        ("small_flux", "scaled"),
-        ("tiny_wan21", "convrot"),
-    ],
-    ids=["plain", "fp8", "scaled", "convrot"],
-)
 
 
 def kept(jobs):
@@ -33,8 +22,8 @@ def no_page_stays_pinned(card):
     assert card.pinned_pages == 0
 
 
-@each_format
-def test_blocks_of_a_model_that_fits_fetch_no_weights(jobs_of, turned_off, name, stored):
+def test_blocks_of_a_model_that_fits_fetch_no_weights(jobs_of, turned_off, each_file):
+    name, stored = each_file
     jobs = jobs_of(name, stored)
     expected, model = jobs.eager(0.7), jobs.model(0.7)
     first, second = jobs.run(model), jobs.run(model)

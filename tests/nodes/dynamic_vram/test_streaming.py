@@ -23,18 +23,8 @@ def halve(card, jobs):
     card.resize(jobs.base.model_size())  # its file has 16 bits, and a CPU computes in 32
 
 
-@pytest.mark.parametrize(
-    ("name", "stored"),
-    [
-        ("small_flux", None),
-        ("small_flux", torch.float8_e4m3fn),
-        ("small_flux", "scaled"),
-        ("tiny_wan21", "convrot"),
-    ],
-    ids=["plain", "fp8", "scaled", "convrot"],
-)
-def test_lora_on_streamed_layers_is_merged_once_for_all_steps_and_jobs(jobs_of, card, name, stored):
-    jobs = jobs_of(name, stored)
+def test_lora_on_streamed_layers_is_merged_once_for_all_steps_and_jobs(jobs_of, card, each_file):
+    jobs = jobs_of(*each_file)
     expected = {strength: jobs.eager(strength) for strength in (0.0, 0.7)}
     card.resize(0)
     for strength in (0.0, 0.7, 0.0):

@@ -9,7 +9,9 @@ from plugin.nodes.host import ComfyHost, unet_rewrites
 from support.toys import Session
 from warmstart.base.errors import Unsupported
 from warmstart.host.weights import Slot
+from warmstart.model.classes import Classes
 from warmstart.model.families import Family
+from warmstart.model.structure import Structure
 from warmstart.runtime.engine import Engine
 
 CPU = torch.device("cpu")
@@ -71,7 +73,7 @@ def test_only_layers_whose_arithmetic_is_unknown_are_called_out_to():
     fast = comfy.ops.fp8_ops.Linear(4, 4)
     assert [HOST.layers.is_opaque(layer) for layer in (linear(), fast, Linear(4, 4))] == [0, 0, 1]
     fast.register_forward_hook(print)
-    assert HOST.layers.is_opaque(fast)
+    assert fast in Structure(torch.nn.Sequential(fast), HOST, Classes(HOST), split=True).callouts
 
 
 def test_changed_internals_are_a_reason_to_run_eagerly(monkeypatch):
