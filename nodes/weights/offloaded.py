@@ -25,8 +25,9 @@ from ..comfyui.compat import Capability, capabilities
 from . import casts, formats, gguf, uploads
 from .layers import CAST
 
-_SMALL = 64 * 2**10  # bytes; the driver uploads so few without waiting, pinned or not
-_SPARE_RAM = 0.25  # of all RAM, since ComfyUI does not ask for ours when it reads another model
+_SMALL = 64 * 2**10  # bytes; such a part stays in VRAM for the run, rather than cost a call
+#: Shares of RAM that must be free to make a copy, and to keep them. ComfyUI never asks for ours.
+_TO_MAKE, _TO_KEEP = 0.25, 0.125
 
 
 class OffloadedLayer:
@@ -35,7 +36,7 @@ class OffloadedLayer:
     def __init__(self, op: Any, in_ram: dict[str, Weight], contents: Hashable) -> None:
         self.contents, self.is_patched = contents, uploads.has_functions(op)
         self._in_ram, self._stored = in_ram, {name: getattr(op, name) for name in in_ram}
-        self._parts = [part.detach() for part in tensors_of(in_ram.values())]
+        self._parts = [t.detach() for t in tensors_of(in_ram.values()) if t.nbytes > _SMALL]
         sizes = (part.nbytes + -part.nbytes % ALIGNMENT for part in self._parts)
         *self._offsets, self.size = accumulate(sizes, initial=0)
         pinned: list[Tensor] = []
@@ -61,7 +62,12 @@ class OffloadedLayer:
         """Its final bytes are in RAM from the start."""
 
     def weights(self, op: Any, place: Tensor) -> dict[Slot, Weight | None]:
-        weights = rebuilt(self._in_ram.values(), self._parts_in(place))
+        large = iter(self._parts_in(place))
+        parts = (
+            next(large) if t.nbytes > _SMALL else t.detach().to(place.device, non_blocking=True)
+            for t in tensors_of(self._in_ram.values())
+        )
+        weights = rebuilt(self._in_ram.values(), parts)
         return dict(zip((Slot(op, name) for name in self._in_ram), weights, strict=True))
 
     def _parts_in(self, place: Tensor) -> list[Tensor]:
@@ -88,7 +94,7 @@ class OffloadedLayers:
             return known
         known = None  # its pins must go before the same memory is pinned again
         self._layers.pop(op, None)
-        if uploads.has_functions(op) and _is_short_of_ram():
+        if uploads.has_functions(op) and _free_ram() < _TO_MAKE:
             return None
         slots = [Slot(op, name) for name in CAST if getattr(op, name) is not None]
         found = {slot.name: casts.as_weight(slot, _merged(slot, patcher), dtype) for slot in slots}
@@ -99,7 +105,7 @@ class OffloadedLayers:
 
     def trim(self) -> None:
         """Drops what ComfyUI has since moved or replaced, and everything if RAM is short."""
-        everything = bool(self._layers) and _is_short_of_ram()
+        everything = bool(self._layers) and _free_ram() < _TO_KEEP
         for op, layer in list(self._layers.items()):
             if everything or not layer.holds(op):
                 del self._layers[op]
@@ -135,9 +141,9 @@ def _merged(slot: Slot, patcher: Any) -> Any:
     return merged.to(stored.device)
 
 
-def _is_short_of_ram() -> bool:
+def _free_ram() -> float:
     ram = psutil.virtual_memory()
-    return bool(ram.available < _SPARE_RAM * ram.total)
+    return float(ram.available / ram.total)
 
 
 def _pin(part: Tensor) -> bool:
@@ -147,7 +153,7 @@ def _pin(part: Tensor) -> bool:
         has_room = mm.TOTAL_PINNED_MEMORY + part.nbytes <= mm.MAX_PINNED_MEMORY
         return bool(has_room and can_watch(part) and mm.pin_memory(part))
 
-    return part.nbytes > _SMALL and capabilities.attempt(Capability.STREAMING, pin, False)
+    return capabilities.attempt(Capability.STREAMING, pin, False)
 
 
 def _unpin(parts: Sequence[Tensor]) -> None:
