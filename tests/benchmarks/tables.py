@@ -49,6 +49,12 @@ LAUNCHES = {
     "sdxl_attention_patch": "with a patch on every block", "sdxl_ip_adapter": "with IPAdapter",
     "sd15_freeu": "SD1.5 with FreeU", "z_image": "Z-Image, 512²", "wan21": "Wan 1.3B, 5 frames",
 }  # fmt: skip
+SMALL_CARDS = {
+    "scaled-lora": "Flux, scaled fp8, a LoRA", "convrot": "Flux, int8 ConvRot",
+    "bf16": "Flux, 16-bit", "gguf-lora": "Flux, GGUF Q8_0, a LoRA",
+    "legacy-lora": "Flux, scaled fp8, a LoRA, no dynamic VRAM",
+    "wan": "Wan 14B, two experts, scaled fp8, a LoRA",
+}  # fmt: skip
 SIDES = {"stock": "ComfyUI", "warmstart": "Warmstart"}
 #: The counters that explain a slow job.
 WORK = ("eager_calls", "traces", "cache_loads", "captures", "switches")
@@ -196,34 +202,70 @@ def slower_jobs(run):
 
 
 def waits(run):
-    model = run.results["model"]
-    for name, title in WAITS.items():
-        row = run.results["rows"].get(name, {})
-        if all(side in row for side in SIDES):
-            stock, ours = ([job["running"] for job in row[side]] for side in SIDES)
-            # Where ours ran more jobs, stock's would have stayed at their usual time.
-            usual = itertools.chain(stock, itertools.repeat(statistics.median(stock[1:])))
-            yield {
-                f"seconds a job, {MODELS.get(model, model)}": title,
-                "ComfyUI": ", ".join(number(seconds, ".2f") for seconds in stock[:3]),
-                "Warmstart": ", ".join(number(seconds, ".2f") for seconds in ours[:3]),
-                "most added to a job": number(max(map(operator.sub, ours, usual)), "+.2f"),
-                "at full speed after": number(row.get("fast_after"), ".0f"),
-                "from then on": number(ours[-1] if "fast_after" in row else None, ".2f"),
-            }
+    model, rows = run.results["model"], run.results["rows"]
+    for name, *jobs in _on_both_sides(rows, WAITS):
+        stock, ours = ([job["running"] for job in side] for side in jobs)
+        # Where ours ran more jobs, stock's would have stayed at their usual time.
+        usual = itertools.chain(stock, itertools.repeat(statistics.median(stock[1:])))
+        yield {
+            f"seconds a job, {MODELS.get(model, model)}": WAITS[name],
+            "ComfyUI": ", ".join(number(seconds, ".2f") for seconds in stock[:3]),
+            "Warmstart": ", ".join(number(seconds, ".2f") for seconds in ours[:3]),
+            "most added to a job": number(max(map(operator.sub, ours, usual)), "+.2f"),
+            "at full speed after": number(rows[name].get("fast_after"), ".0f"),
+            "from then on": number(ours[-1] if "fast_after" in rows[name] else None, ".2f"),
+        }
 
 
 def launches(run):
-    for name, title in LAUNCHES.items():
-        row = run.results["rows"].get(name, {})
-        if all(side in row for side in SIDES):
+    rows = run.results["rows"]
+    for name, stock, ours in _on_both_sides(rows, LAUNCHES):
+        yield {
+            "ms a step (GPU time)": LAUNCHES[name],
+            "ComfyUI": step_time(stock),
+            "Warmstart": step_time(ours),
+            "gain": gain(wall_ms(stock), wall_ms(ours)),
+            "gain over GPU time": gain(stock.get("gpu_ms"), wall_ms(ours)),
+            "difference": number(rows[name].get("difference"), ".1%"),
+        }
+
+
+def small_cards(run):
+    for name, stock, ours in _on_both_sides(run.results):
+        yield {
+            "ms a step (GPU time)": _small_card(name),
+            "ComfyUI": step_time(stock),
+            "Warmstart": step_time(ours),
+            "gain": gain(wall_ms(stock), wall_ms(ours)),
+            "job, s": change(stock, ours, "job_s", ".1f"),
+            "peak MiB": change(stock, ours, "peak_mib", ".0f"),
+            "difference": number(ours.get("from_stock"), ".1%"),
+        }
+
+
+def uploads(run):
+    for name, stock, ours in _on_both_sides(run.results):
+        if "upload_ms" in ours:
             yield {
-                "ms a step (GPU time)": title,
-                **{heading: step_time(row[side]) for side, heading in SIDES.items()},
-                "gain": gain(wall_ms(row["stock"]), wall_ms(row["warmstart"])),
-                "gain over GPU time": gain(row["stock"].get("gpu_ms"), wall_ms(row["warmstart"])),
-                "difference": number(row.get("difference"), ".1%"),
+                "uploads in a step": _small_card(name),
+                "MiB": change(stock, ours, "upload_mib", ".0f"),
+                "ms": milliseconds(ours["upload_ms"]),
+                "GB/s": number(ours.get("bus_gb_s"), ".0f"),
+                "step over its floor": number(ours.get("over_floor"), ".0%"),
+                "ms a step at 16 GB/s, projected": change(stock, ours, "at_16_gb_s_ms", ".0f"),
             }
+
+
+def _small_card(name):
+    stored, _, gib = name.rpartition("-")
+    return f"{SMALL_CARDS.get(stored, stored)}, {gib} GiB"
+
+
+def _on_both_sides(rows, names=None):
+    """The name and the two sides' figures of each row that has both."""
+    for name in names or rows:
+        if all(side in rows.get(name, {}) for side in SIDES):
+            yield name, *(rows[name][side] for side in SIDES)
 
 
 def switching(run):
@@ -261,7 +303,10 @@ def pipeline(run):
 
 _PLAIN = (steps, parts, formats, first_image, waits, launches, switching, vae, pipeline)
 #: What makes the rows of each kind's tables.
-KINDS = {rows.__name__: [rows] for rows in _PLAIN} | {"changing_jobs": [changing_jobs, slower_jobs]}
+KINDS = {rows.__name__: [rows] for rows in _PLAIN} | {
+    "changing_jobs": [changing_jobs, slower_jobs],
+    "small_cards": [small_cards, uploads],
+}
 
 
 def headline():
