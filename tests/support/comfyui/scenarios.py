@@ -121,7 +121,7 @@ PATCHES = {
     ),
     "block_replacement": Scenario((0.2, -1.0), patch("block"), model="small_flux"),
     "block_hook": Scenario((-2.0, 3.0), _hook("block_hook")),
-    "inner_hook": Scenario((-4.0, 6.0), _hook("inner_hook"), uncompiled="forward hook"),
+    "inner_hook": Scenario((-4.0, 6.0), _hook("inner_hook")),
 }  # fmt: skip
 
 
