@@ -12,7 +12,10 @@ def demo(*arguments, cwd):
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8")
 
 
-def test_demo_compares_plain_and_compiled_on_a_given_checkpoint(model_folder, tmp_path):
+def test_demo_compares_plain_and_compiled_on_a_given_checkpoint(model_folder, store, tmp_path):
+    for folder in (store, tmp_path / "out"):
+        folder.mkdir(exist_ok=True)
+    (tmp_path / "out" / "store").symlink_to(store)  # other tests compile the same blocks
     name = "my modèle (v2).safetensors"
     (tmp_path / name).symlink_to(model_folder / "checkpoints" / "small_sd15.safetensors")
     done = demo("--checkpoint", name, "--size", "64", "--steps", "2", "--out", "out", cwd=tmp_path)
