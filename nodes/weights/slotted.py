@@ -74,7 +74,8 @@ class SlottedLayer:
             if (pin := self._own_pin()) is not None:
                 self._read_file(pin)
         # Under a shortage of RAM, what we kept for a LoRA may be the only pin that the layer gets.
-        self._is_made |= self._kept_pin() is not None and self._own_pin() is None
+        if not self._is_made:
+            self._is_made = self._kept_pin() is not None and self._own_pin() is None
 
     def upload(self, place: Tensor) -> bool:
         return capabilities.attempt(Capability.STREAMING, partial(self._upload, place), False)
@@ -140,7 +141,8 @@ class SlottedLayer:
             return
         _shield(kept, kept.subset)
         rest, is_gpu = max(self.size - pin.nbytes, 0), self._device.type == "cuda"
-        kept.tail = torch.empty(rest, dtype=torch.uint8, pin_memory=is_gpu) if rest else None
+        tail = torch.empty(rest, dtype=torch.uint8, device="cpu", pin_memory=is_gpu and rest > 0)
+        kept.tail = tail if rest else None
         for there, here in self._pieces(pin, place):
             there.copy_(here, non_blocking=True)
         kept.contents = self._contents
