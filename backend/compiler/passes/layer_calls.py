@@ -30,7 +30,7 @@ def keep_in_order(graph: fx.Graph) -> None:
             token = graph.call_function(operator.getitem, (node, len(value(node)) - 1))
         token.meta["val"] = value(node)[-1]
     if token is not None:
-        output: Node = next(reversed(graph.nodes))
+        output: Node = graph.output_node()
         output.args = ([*output.args[0], token],)
 
 
