@@ -136,8 +136,9 @@ KJ_PATCHES = {
 @pytest.mark.parametrize("name", KJ_PATCHES)
 def test_kjnodes_patch_runs_inside_compiled_blocks(server, mode, model_folder, name):
     model, kind, others, setting, *values = KJ_PATCHES[name]
-    models.write(model_folder, model)
-    size = {"frames": 17, "negative": "a blurred grey fox"}
+    # NAG takes a model to be in fp16 on any GPU that has that type.
+    models.write(model_folder, model, "_fp16", lambda key, tensor: {key: tensor.half()})
+    size = {"frames": 17, "negative": "a blurred grey fox", "stored": "fp16"}
     base = compare(server, mode, model, **size)
     first, second = (
         compare(server, mode, model, edit=after_compile(kind, **others, **{setting: value}), **size)
@@ -239,3 +240,13 @@ def test_all_keep_their_speed_through_rgthrees_context_and_lora_loader(server, m
     assert error(passed.latent, alone.latent) > 1e-2
     assert passed.counted["compiled_calls"] == alone.counted["compiled_calls"]
     assert (passed.counted["vae_calls"], passed.counted["traces"]) == (1, 0)
+
+
+@pytest.mark.parametrize("way", ["copy", "subclass", "wrapper"])
+@pytest.mark.skipif(not PACKS, reason="test_ordinary_model.py has the case for a CPU")
+def test_model_keeps_its_speed_in_any_mode_when_it_is_copied(server, mode, way):
+    copying = "CopyModel", {"way": way}
+    plain = server.run(text_to_image(nodes=[copying]))
+    ours = server.run(text_to_image(nodes=[COMPILE, copying]))
+    assert error(ours.latent, plain.latent) < tolerance(mode)
+    assert ours.counted["eager_calls"] == 0 < ours.counted["compiled_calls"]

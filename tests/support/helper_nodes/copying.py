@@ -20,6 +20,9 @@ class _Wrapper:
     def __getattr__(self, name):
         return getattr(self.inner, name)
 
+    def __setattr__(self, name, value):
+        setattr(self.inner, name, value)
+
 
 @node("MODEL", model="MODEL", way="STRING")
 def CopyModel(model, way):
@@ -28,6 +31,7 @@ def CopyModel(model, way):
     if way == "wrapper":
         return _Wrapper(model)
     made = _OwnPatcher(model.model, model.load_device, model.offload_device)
+    made.parent = model  # or ComfyUI would take the model for leaked once this patcher is gone
     if way == "subclass":  # the fields that a patcher had before it had wrappers
         made.patches, made.object_patches = dict(model.patches), dict(model.object_patches)
         made.model_options = copy.deepcopy(model.model_options)
