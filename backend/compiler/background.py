@@ -58,7 +58,9 @@ class BackgroundCompiles:
             self._counted_until = None
             return
         host.jobs.run_when_idle(self)
-        if not low_memory:
+        if low_memory:
+            self.give_way(host.device)
+        else:
             self._share_vram(host, idle=False)
         if self._is_paused or self._next_job(in_run=True):
             self._trace_in_run(host.device)

@@ -140,6 +140,7 @@ class CompileQueue:
     def submit(self, job: Job) -> None:
         card = absent_gpu.describe(job.host.device)
         job.card, job.optional = ("", bool(card)) if job.vram else (card, False)
+        self._pool.sampler_waits |= job.urgent  # before its worker is given a priority
         with self._lock:
             self._jobs.append(job)
         try:

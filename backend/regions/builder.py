@@ -132,6 +132,7 @@ class Builder:
         note = partial(self._status.note_compile, label, request.cause, model=run.model)
         finish = partial(self._finish, variant, request.key(), kind, note)
         job = variant.job = Job(request.host, prepare, finish, vram=0)
+        job.urgent = not run.options.background
         job.retry_after_crash = self._attempts[kind] < _MAX_CRASHES
         job.can_go_on = here.can_go_on
         if run.options.background:

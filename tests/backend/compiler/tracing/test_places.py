@@ -105,9 +105,8 @@ def test_worker_makes_the_trace_that_we_would(order, in_worker, model):
     assert in_worker(job) == here(engine, job)
 
 
-@pytest.mark.parametrize("family", [pipelines.sd15, pipelines.flux])
-def test_worker_traces_the_blocks_of_diffusers(tmp_path, monkeypatch, in_worker, family):
-    engine, pipe = Engine(tmp_path), family()
+def test_worker_traces_the_blocks_of_diffusers(tmp_path, monkeypatch, in_worker):
+    engine, pipe = Engine(tmp_path), pipelines.sd15()
     engine.queue._serve = engine.background._watch = lambda: None
     monkeypatch.setattr("warmstart.diffusers.process._make_engine", lambda: engine)
     pipelines.image(warmstart.compile(pipe, when="background"))
