@@ -215,12 +215,14 @@ def test_process_that_is_killed_while_writing_leaves_every_entry_whole(tmp_path)
     assert set(saved) <= set(ids(Store(tmp_path))) and not damage(Store(tmp_path))
 
 
-def test_four_processes_share_a_store(tmp_path):
+def test_four_processes_share_a_store(tmp_path, monkeypatch):
+    # Each eviction also walks the scratch folder, which other tests have filled.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "scratch"))
     code = """
 import random
 dice = random.Random(sys.argv[2])
-for _ in range(150):
-    name = stores.add(store, dice.randrange(40), 50_000)
+for turn in range(150):
+    name = stores.add(store, dice.randrange(turn // 10 + 2), 50_000)
     store.entry(name).read_code()
     prune.evict(store, 2**30)
     assert not any(item.problem for item in prune.listing(store, verify=dice.random() < 0.1))
