@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.errors import Unsupported
+from ..base.errors import NoCode, Unsupported
 from ..kernels import Kernels, references
 from ..kernels.quantised.rounding import Rows, RowStep, Tiling
 from ..torchutil import products
 from . import context, tuning
 from .library import define
-from .own_kernels import NotBuilt
 from .tuning import Candidate, Question
 
 _FEW_ROWS, _SOME_ROWS, _MEASURED_ROWS = 16, 1024, 4096
@@ -82,7 +81,7 @@ def multiply(now: context.OperatorContext, rows: Rows, layers: Layers) -> list[T
     usable = is_nvidia and now.options.uses("int8") and rows.x.numel()
     kernels = now.own_kernels(device) if usable and rows.suit_kernel(layers.group) else None
     if kernels is not None and (tiling := _fastest(now, kernels.own, rows, layers)) is not None:
-        with suppress(NotBuilt):
+        with suppress(Unsupported):  # a form is on order, or cannot be had
             return by_kernels(kernels.own, rows, layers, tiling)
     if now.host_int8 is not None:
         now.host_calls += len(layers.weights)
@@ -117,7 +116,7 @@ def _fastest(
             for name, tiling in own.items():
                 run = partial(by_kernels, kernels, sample, layers, tiling)
                 candidates[name] = Candidate(run, _HEAD_START, _TOLERANCE)
-            with suppress(NotBuilt):
+            with suppress(NoCode):
                 now.tuner.note(question, tuning.measure(candidates))
             now.timing_seconds += time.monotonic() - started
         now.decided[question] = now.tuner.choices.get(question)

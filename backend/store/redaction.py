@@ -34,6 +34,7 @@ def entry(name: str, raw: bytes, code: bytes) -> tuple[str, bytes, bytes]:
     stored = manifests.parse(name, raw)
     code = _with_checksums(_masked(code, _private_spans(code)), code)
     fields = stored if stored.get("digests") is True else _without_values(stored)
+    fields = _without_folders(fields) if _private_spans(raw) else fields
     if (fields := fields | {"code_sha256": digest(code)}) != stored:
         raw = manifests.serialise(fields)
     return manifests.entry_name(name, raw), raw, code
@@ -118,6 +119,25 @@ def _without_values(stored: dict[str, Any]) -> dict[str, Any]:
         "globals": {_pathless(name): digest(value) for name, value in stored["globals"].items()},
         **_output(stored),
     }
+
+
+def _without_folders(fields: dict[str, Any]) -> dict[str, Any]:
+    """A node pack's modules are named by their path. Code whose guards lose one is never used."""
+    masked: dict[str, Any] = _with_masked_texts(fields)
+    if any(masked[name] != fields[name] for name in ("sources", "globals", "output")):
+        masked["environment"] |= {"a node pack's folder": "left out"}
+    return masked
+
+
+def _with_masked_texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict(map(_with_masked_texts, value.items()))
+    if isinstance(value, list | tuple):
+        return list(map(_with_masked_texts, value))
+    if not (isinstance(value, str) and re.search(r"[\\/]", value)):
+        return value
+    data = value.encode(errors="replace")
+    return _masked(data, _private_spans(data)).decode(errors="replace")
 
 
 def _pathless(name: str) -> str:

@@ -1,5 +1,7 @@
 """The choice between our int8 kernels and the host's operator."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -66,3 +68,11 @@ def test_run_that_does_not_wait_uses_the_hosts_until_ours_are_built_and_timed(en
         assert in_background() == (True, 1, False) and not engine.kernel_builds.jobs
     outcomes = [in_background() for _ in range(6)]  # one for each form that no compile has built
     assert outcomes[0] == (True, 1, False) and outcomes[-1] == (True, 0, True)
+
+
+def test_run_that_never_compiles_uses_the_hosts_for_a_form_that_the_store_lacks(engine):
+    orders = engine.kernel_builds.for_run(ToyHost(GPU), Options(background=True, on_miss="eager"))
+    assert multiply(engine.store.root, slow, orders=orders)[1].host_calls == 1
+    assert multiply(engine.store.root, slow)[1].host_calls == 0
+    shutil.rmtree(engine.store.kernel_folder)
+    assert multiply(engine.store.root, slow, orders=orders)[1].host_calls == 1

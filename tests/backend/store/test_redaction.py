@@ -90,6 +90,17 @@ def test_code_and_kernels_name_no_user(source, tmp_path, monkeypatch, home, text
     assert (len(kernel), kernel[-4:]) == (len(data), b" end")
 
 
+@pytest.mark.parametrize("pack", ["/home/Jane/ComfyUI/Pack", r"C:\Users\Jane\ComfyUI\Pack"])
+@pytest.mark.parametrize("field", ["settings", "sources", "globals"])
+def test_manifest_names_no_user_and_loses_no_guard_unnoticed(source, tmp_path, pack, field):
+    texts = {".up:Linear.left": f"{pack}.helper"} if field == "settings" else {pack: "0"}
+    entry = stores.save(source, 0, digests=True, structure=[f".: {pack}.Block"], **{field: texts})
+    target = Store(tmp_path / "target")
+    assert b"Jane" not in send(source, target)
+    built = (it.manifest["environment"] for it in (only(target), entry))
+    assert bool(environment.first_difference(*built)) == (field != "settings")
+
+
 def test_module_that_needs_a_library_of_this_machine_stays_behind(source, tmp_path):
     save_kernel_file(source.kernel_folder, "hip.so", b"\0/home/jane/lib/libamdhip64.so\0")
     save_kernel_file(source.kernel_folder, "cuda.so", b"\0/home/jane/Python.h\0libcuda.so\0")
