@@ -4,7 +4,7 @@ All that passes from one piece to the next lives in buffers of ours, which block
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ class RangeGraph(Graph):
     cuts: list[list[Cut]]  # by member
     #: For each piece, the members whose weights it may read.
     readers: list[Sequence[int]]
+    #: A patch can have the cache released while a replay has pieces to go.
+    buffers: list[Buffers] = field(default_factory=list)
 
     def view(self, wire: Wire) -> Tensor:
         return self.values[wire.value].as_strided(*wire.form[:2], wire.offset)
@@ -56,6 +58,7 @@ def capture(cache: GraphCache, shape: Shape, draft: Draft, given: dict[int, Tens
             buffers = {it.kind: Buffers(cache.device)}
             _launch(graph, number, it, buffers, lambda _, __, stop: _answer(stop, []))
             shape.buffers |= buffers
+    graph.buffers = [shape.buffers[it.kind] for it in draft.launches if it.scopes]
     new = {it.kind[0] for it in draft.launches} - cache.checked
     launch = partial(_launch_all, graph, draft, shape.buffers)
     expected = _rehearse(graph, launch) if new else None

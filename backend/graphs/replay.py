@@ -71,7 +71,8 @@ class RangeReplay:
         for cut in graph.cuts[self._turn]:
             self._call_out(cut, member, inputs)
             self._piece += 1
-            if not self._watch_readers():
+            has_moved = self._weights[self._turn].changed() and not self._fresh(member)
+            if has_moved or not self._watch_readers():
                 raise Unsupported("other code moved weights in the middle of a step")
             graph.pieces[self._piece].replay()
         self._turn += 1
@@ -82,12 +83,15 @@ class RangeReplay:
 
     def _watch_readers(self) -> bool:
         for number in self._graph.readers[self._piece]:
-            member = self._graph.members[number]
-            weights = self._watch(member.site[0])
-            if weights is None or weights.identity != member.weights:
+            if (weights := self._fresh(self._graph.members[number])) is None:
                 return False
             self._weights.append(weights)
         return True
+
+    def _fresh(self, member: Member) -> WeightWatch | None:
+        """None unless its weights are where the graph reads them."""
+        weights = self._watch(member.site[0])
+        return weights if weights is not None and weights.identity == member.weights else None
 
     def _call_out(self, cut: Cut, member: Member, inputs: Sequence[Tensor]) -> None:
         """A patch may keep what it is given, or write to the block's own input."""

@@ -77,15 +77,20 @@ class RewrittenBlock(Layer):
             step.provenances.add(verdict.provenance)
             # Inner blocks may run patches, so they cannot be started again.
             with nullcontext() if nested else recovering_from_memory():
-                return self._fast(step, ops, bound, arguments)
+                return self._fast(step, ops, bound, verdict, arguments)
 
     def _fast(
-        self, step: Step, ops: ChannelsLast, bound: BoundWeights, arguments: Arguments
+        self,
+        step: Step,
+        ops: ChannelsLast,
+        bound: BoundWeights,
+        verdict: Verdict,
+        arguments: Arguments,
     ) -> Tensor:
         step.counts["kernel_calls"] += 1
         step.outcomes.setdefault(id(self.module), None)
         extra = {} if bound.derived is None else {"derived": bound.derived}
-        part = partial(self._part, step, ops, bound)
+        part = partial(self._part, step, ops, bound, verdict)
         if self.rewrite.inner_list is None:
             return part(self.rewrite.forward, *arguments[0], constants=extra, **arguments[1])
         forward = partial(self.rewrite.forward, ops, bound.twin, part=part)
@@ -97,6 +102,7 @@ class RewrittenBlock(Layer):
         step: Step,
         ops: ChannelsLast,
         bound: BoundWeights,
+        verdict: Verdict,
         function: Callable[..., Tensor],
         *args: Any,
         constants: Mapping[str, Tensor] = MappingProxyType({}),
@@ -116,7 +122,8 @@ class RewrittenBlock(Layer):
         if call.hidden:
             return run(args, kwargs)
         template, forms = call.template, map(form_of_tensor, call.tensors)
-        kind = (self.structure.key, function), (bool(constants), usual_layout, template, *forms)
+        # A verdict stands for the structure, and for the functions that the rewrite calls.
+        kind = (verdict, function), (bool(constants), usual_layout, template, *forms)
         site = step.numbers[self], function
         launch = Launch(site, kind, lambda *inputs: run(*fill(template, inputs)))
         result: Tensor = step.ranges.run(launch, call.tensors)

@@ -1,6 +1,7 @@
 """Ranges of blocks are replayed in any model, and no replay hides what happens between blocks."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from torch import nn
 from support import toys
 from support.toys import Session, Stack, tokens
 from warmstart.graphs import drafts
+from warmstart.model.families import Family, Rewrite
+from warmstart.ops.callouts import Callout
+from warmstart.torchutil.arguments import Hidden
 
 
 @pytest.fixture
@@ -198,3 +202,66 @@ def test_an_input_from_an_earlier_range_does_not_end_a_later_one(quick_engine, d
     with Session(quick_engine, model) as step:
         assert [assert_right(step, model, seed) for seed in range(4)] == [0, 0, 4, 4]
     assert step.report.graphs == 3  # the first block's range ends where the prompt first comes
+
+
+class SplittingHost(toys.ToyHost):
+    """Its blocks call a patch."""
+
+    def is_adapter(self, module_name):
+        return module_name == __name__
+
+    def block_arguments(self, block, arguments, exchange):
+        (x, patch), _ = arguments
+        callout = exchange.add(Callout("the patch", lambda y: (patch(y),), lambda y: (y,)))
+        return (x, Hidden("patch", *[lambda y: callout(y)[0]] * 2)), {}
+
+
+def test_a_patch_may_release_the_graphs_or_move_its_own_blocks_weights(engine, device):
+    model, x = Stack(toys.Patched).to(device), tokens(device=device)
+    alive, buffers = [], []
+
+    def releasing(y):
+        for shape in engine._states[model].graphs._shapes.values():
+            buffers.extend(map(weakref.ref, shape.buffers.values()))
+        engine.release(model)
+        alive.append(all(buffer() for buffer in buffers))
+        return -y
+
+    def moving(y):
+        down = model.blocks[1].down.weight
+        with torch.inference_mode(False):
+            old, down.data = down.data, down.clone()
+        old.zero_()  # as whoever gets that memory next might
+        return -y
+
+    with Session(engine, model, host=SplittingHost(device)) as step:
+        expected = model(x.clone(), torch.neg)
+        for patch in (releasing, moving):
+            for _ in range(4):
+                step(x.clone(), torch.neg)
+            assert step.counted["block_replays"] == 2
+            calls = iter([torch.neg] * 2 + [patch] * 2)
+            result = step(x.clone(), lambda y, calls=calls: next(calls)(y))
+            torch.testing.assert_close(result, expected, atol=1e-3, rtol=1e-3)
+    assert buffers and alive == [True, True]
+
+
+def test_a_rewrite_is_not_replayed_once_a_function_that_it_calls_is_replaced(
+    engine, device, monkeypatch
+):
+    class Squashing(nn.Conv2d):
+        def forward(self, x):
+            return toys.activation(super().forward(x))
+
+    host, x = toys.ToyHost(device), torch.randn(2, 8, 4, 4, device=device)
+    host.code.packages |= {__name__}
+    rewrite = Rewrite(lambda _: True, lambda ops, layer, x: toys.activation(ops.conv(layer, x)))
+    model = nn.Sequential(Squashing(8, 8, 1)).requires_grad_(False).to(device)
+    with Session(
+        engine, model, host=host, family=Family("toy", (nn.Identity,), (rewrite,))
+    ) as step:
+        for function in (toys.activation, torch.tanh):
+            monkeypatch.setattr(toys, "activation", function)
+            for _ in range(4):
+                torch.testing.assert_close(step(x), model(x), atol=1e-2, rtol=1e-2)
+            assert step.report.replay.startswith("by block")
