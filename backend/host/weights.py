@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from ..ops.context import HostLinear
@@ -90,6 +91,10 @@ class WeightSource:
 
     def divide(self, slots: Sequence[Slot]) -> Division | None:
         """None if they can only be lent. It may reuse RAM, so no upload may be under way."""
+        return None
+
+    def used_as(self, slot: Slot) -> torch.dtype | None:
+        """The type to which its layer casts a plain weight in each call, if it does."""
         return None
 
     def origins(self, slot: Slot) -> Sequence[Tensor]:

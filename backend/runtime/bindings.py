@@ -4,6 +4,7 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..base.errors import Unsupported, is_out_of_memory, recovering_from_memory, summary
@@ -15,6 +16,7 @@ from ..torchutil.writes import can_watch, storage_start
 from ..weights import narrowing
 from ..weights.copies import WeightCopies, gains_from_repacking
 from ..weights.formats import Weight, hollow, rebuilt, tensors_of
+from . import casting
 from .blocks import BoundWeights, Region, Unit
 from .engine import Engine, ModelState
 from .plan import Plan
@@ -113,9 +115,10 @@ class WeightBindings:
             weights = stack.enter_context(host.weights.lend(unit.structure.slots))
         else:
             # The host's layers leave our buffers alone, but the units inside this one need them.
-            weights, private = bound.given, _has_inner_units(unit)
+            private = _has_inner_units(unit)
             if not (private or in_fp8):
                 return bound
+            weights = bound.widened(host.compute_dtype).given
         if in_fp8:
             weights = narrowing.narrowed(weights, unit.fp8_picks(host))
         if private:
@@ -188,6 +191,7 @@ class _Wanted(NamedTuple):
     position: int  # among the unit's tensors
     tensor: Tensor
     lasts: bool = True  # without that buffer, the unit can still be held
+    cast: torch.dtype | None = None  # the buffer's type, if that is another
 
 
 class Supply:
@@ -217,7 +221,7 @@ class Supply:
         self._copy(self._to_move)
         self._copy(self._to_repack)
         for unit, (like, tensors) in self._lent.items():
-            unit.held = _bound(unit, like, tensors)
+            unit.held = self._bound(unit, like, tensors)
 
     def copy_in_fp8(self, units: Sequence[Unit]) -> None:
         """Our copies take the place of the host's, for as many units as there is room for."""
@@ -246,23 +250,27 @@ class Supply:
         on_device = [t for slot in slots if (t := slot.stored()).device == self._host.device]
         self._origins.watch(unit, [*copied, *(origins or ())], on_device)
         if origins is not None:
-            self._to_repack += [_Wanted(unit, len(tensors), t) for t in _derived(unit, tensors)]
+            used = self._host.weights.used_as(spatial[0]) if spatial else None
+            derived = _derived(unit, tensors, used)
+            self._to_repack += [_Wanted(unit, len(tensors), tensor) for tensor in derived]
 
     def _order_copies(
         self, unit: Unit, slot: Slot, weight: Weight, tensors: list[Tensor], repack: bool
     ) -> list[Tensor]:
         """Adds the weight's tensors to `tensors`. Returns what their copies will depend on."""
         orders: list[tuple[list[_Wanted], _Wanted]] = []
-        in_place = set()
+        in_place, cast = set(), casting.pending_cast(self._host, slot, weight)
         for position, tensor in enumerate(tensors_of([weight]), len(tensors)):
             tensors.append(tensor)
             if repack and _repacks(unit) and gains_from_repacking(tensor):
-                orders.append((self._to_repack, _Wanted(unit, position, tensor)))
+                orders.append((self._to_repack, _Wanted(unit, position, tensor, cast=cast)))
             elif _has_gaps(unit, tensor):
-                orders.append((self._to_move, _Wanted(unit, position, tensor, lasts=False)))
+                orders.append((self._to_move, _Wanted(unit, position, tensor, False, cast)))
             elif self._host.weights.moves_between_runs(slot, tensor):
                 lasts = tensor is weight and tensor.dtype == slot.stored().dtype
-                orders.append((self._to_move, _Wanted(unit, position, tensor, lasts)))
+                orders.append((self._to_move, _Wanted(unit, position, tensor, lasts, cast)))
+            elif repack and cast:  # a UNet's blocks are too short to hide a cast in each call
+                orders.append((self._to_repack, _Wanted(unit, position, tensor, cast=cast)))
             else:
                 in_place.add(storage_start(tensor))
         if not orders:
@@ -283,15 +291,18 @@ class Supply:
         return origins if all(map(can_watch, origins)) else None
 
     def _copy(self, wanted: list[_Wanted]) -> None:
-        places = [((self._numbers[it.unit], it.position), it.tensor) for it in wanted]
+        places = [
+            ((self._numbers[it.unit], it.position), it.tensor, it.cast or it.tensor.dtype)
+            for it in wanted
+        ]
         missing = self._copies.missing_bytes(places)
         if missing and not self._host.memory.find_room(missing):
             self._do_without(wanted)
         else:
-            for it, (place, tensor) in zip(wanted, places, strict=True):
+            for it, place in zip(wanted, places, strict=True):
                 if it.unit in self._lent:
                     _, tensors = self._lent[it.unit]
-                    tensors[it.position : it.position + 1] = [self._copies.copy(place, tensor)]
+                    tensors[it.position : it.position + 1] = [self._copies.copy(*place)]
             self._copies.fill()
         wanted.clear()
 
@@ -314,8 +325,12 @@ class Supply:
             with host.weights.lend(slots) as lent:
                 weights = narrowing.narrowed(lent, picks)
                 sources = [*tensors_of(weights), *_derived(unit, tensors_of(lent))]
-                bound = _bound(unit, weights, self._copies.copy_at_once(number, sources))
+                bound = self._bound(unit, weights, self._copies.copy_at_once(number, sources))
             self._copies.groups[number] = bound.given, bound.derived
+
+    def _bound(self, unit: Unit, like: Sequence[Weight], tensors: Sequence[Tensor]) -> BoundWeights:
+        rest = iter(tensors)
+        return casting.bind(self._host, unit.structure, rebuilt(like, rest), next(rest, None))
 
 
 def unbind(units: Sequence[Unit]) -> None:
@@ -342,13 +357,13 @@ def _derives(unit: Unit) -> bool:
     return isinstance(unit, RewrittenBlock) and unit.rewrite.derive is not None
 
 
-def _derived(unit: Unit, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _derived(
+    unit: Unit, tensors: Sequence[Tensor], used: torch.dtype | None = None
+) -> list[Tensor]:
     if not isinstance(unit, RewrittenBlock) or unit.rewrite.derive is None:
         return []
     (weight,) = (tensor for tensor in tensors if tensor.ndim == 4)
-    return [unit.rewrite.derive(weight).to(weight.dtype)] if weight.dtype.itemsize > 1 else []
-
-
-def _bound(unit: Unit, like: Sequence[Weight], tensors: Sequence[Tensor]) -> BoundWeights:
-    rest = iter(tensors)
-    return BoundWeights(unit.structure, rebuilt(like, rest), next(rest, None))
+    if weight.itemsize == 1:
+        return []
+    weight = weight.to(used or weight.dtype)
+    return [unit.rewrite.derive(weight).to(weight.dtype)]

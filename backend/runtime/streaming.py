@@ -16,6 +16,7 @@ from ..base.errors import Unsupported
 from ..host import Host
 from ..host.weights import Division, StreamedLayer
 from ..weights.ring import ALIGNMENT, BUFFERS, Buffer, Ring, has_streams
+from . import casting
 from .blocks import BoundWeights, Unit
 from .plan import Plan
 
@@ -190,7 +191,7 @@ class Streamer:
             part.division = None
             part.forget_places()
             return None
-        part.bound, part.failures = BoundWeights(part.unit.structure, weights), 0
+        part.bound, part.failures = casting.bind(self._host, part.unit.structure, weights), 0
         part.bound.unlike_host = division.unlike_host
         return part.bound
 

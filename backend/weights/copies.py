@@ -12,7 +12,7 @@ from .formats import Weight
 
 
 class WeightCopies:
-    """Repacked or in fp8 for speed, or kept at one address for replays.
+    """Repacked, cast or in fp8 for speed, or kept at one address for replays.
 
     The buffers outlive a run. Their contents do not: each new epoch overwrites them.
 
@@ -31,16 +31,17 @@ class WeightCopies:
     def bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers.values())
 
-    def missing_bytes(self, tensors: Sequence[tuple[Hashable, Tensor]]) -> int:
-        return sum(tensor.nbytes for place, tensor in tensors if not self._fits(place, tensor))
+    def missing_bytes(self, tensors: Sequence[tuple[Hashable, Tensor, torch.dtype]]) -> int:
+        missing = (it for it in tensors if not self._fits(*it))
+        return sum(tensor.numel() * dtype.itemsize for _, tensor, dtype in missing)
 
-    def copy(self, place: Hashable, source: Tensor) -> Tensor:
+    def copy(self, place: Hashable, source: Tensor, dtype: torch.dtype) -> Tensor:
         """The buffer for this place in the model, channels-last if 4D. `fill` fills it."""
-        if not self._fits(place, source):
+        if not self._fits(place, source, dtype):
             layout = torch.channels_last if source.ndim == 4 else torch.contiguous_format
             with torch.inference_mode(False):  # the next run may be outside inference mode
                 self._buffers[place] = torch.empty(
-                    source.shape, dtype=source.dtype, device=source.device, memory_format=layout
+                    source.shape, dtype=dtype, device=source.device, memory_format=layout
                 )
         self._used.add(place)
         self._pending.append((self._buffers[place], source))
@@ -48,7 +49,7 @@ class WeightCopies:
 
     def copy_at_once(self, number: int, sources: Sequence[Tensor]) -> list[Tensor]:
         """So that the sources need not last until the next `fill`."""
-        copies = [self.copy((number, index), source) for index, source in enumerate(sources)]
+        copies = [self.copy((number, index), it, it.dtype) for index, it in enumerate(sources)]
         self.fill()
         return copies
 
@@ -61,16 +62,21 @@ class WeightCopies:
         pending, self._pending = self._pending, []
         with torch.no_grad():
             # Only copies of one type and layout share a launch.
-            for kind in {(target.ndim == 4, target.dtype) for target, _ in pending}:
-                copy_all([(t, source) for t, source in pending if (t.ndim == 4, t.dtype) == kind])
+            for kind in set(map(_kind, pending)):
+                copy_all([pair for pair in pending if _kind(pair) == kind])
 
     def release(self) -> None:
         self._buffers, self._pending, self._used, self.groups = {}, [], set(), {}
 
-    def _fits(self, place: Hashable, source: Tensor) -> bool:
+    def _fits(self, place: Hashable, source: Tensor, dtype: torch.dtype) -> bool:
         have = self._buffers.get(place)
-        kind = (source.shape, source.dtype, source.device)
+        kind = (source.shape, dtype, source.device)
         return have is not None and (have.shape, have.dtype, have.device) == kind
+
+
+def _kind(pair: tuple[Tensor, Tensor]) -> Hashable:
+    target, source = pair
+    return target.ndim == 4, target.dtype, source.dtype
 
 
 def gains_from_repacking(weight: Tensor) -> bool:

@@ -24,16 +24,14 @@ def held(slot: Slot, device: torch.device, dtype: torch.dtype) -> Weight | None:
     return None if tensor is None or tensor.device != device else as_weight(slot, tensor, dtype)
 
 
-def as_weight(slot: Slot, tensor: Tensor, dtype: torch.dtype) -> Weight | None:
-    """`tensor` has its LoRAs, and the type in which it is kept. None if each call must cast it."""
+def as_weight(slot: Slot, tensor: Tensor, dtype: torch.dtype) -> Weight:
+    """`tensor` has its LoRAs, and the type in which it is kept."""
     op, tensor = slot.module, gguf.unwrapped(tensor)
     if is_packed(op) and slot.name == "weight":
         return in_format(op, tensor, dtype)
     if is_packed(op) or is_cast_anew(slot, dtype):
         return tensor.to(compute_dtype(op, dtype))
-    # A convolution of ComfyUI-GGUF's is never rewritten, so its twin casts it in each call.
-    any_type = not is_cast(slot) or gguf.is_layer(op)
-    return tensor if any_type or tensor.dtype in (compute_dtype(op, dtype), *FP8) else None
+    return tensor
 
 
 def is_cast_anew(slot: Slot, dtype: torch.dtype) -> bool:

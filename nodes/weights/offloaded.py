@@ -61,7 +61,7 @@ class OffloadedLayer:
     def keep(self, place: Tensor) -> None:
         """Its final bytes are in RAM from the start."""
 
-    def weights(self, op: Any, place: Tensor) -> dict[Slot, Weight | None]:
+    def weights(self, op: Any, place: Tensor) -> dict[Slot, Weight]:
         large = iter(self._parts_in(place))
         parts = (
             next(large) if t.nbytes > _SMALL else t.detach().to(place.device, non_blocking=True)
@@ -97,10 +97,7 @@ class OffloadedLayers:
         if uploads.has_functions(op) and _free_ram() < _TO_MAKE:
             return None
         slots = [Slot(op, name) for name in CAST if getattr(op, name) is not None]
-        found = {slot.name: casts.as_weight(slot, _merged(slot, patcher), dtype) for slot in slots}
-        in_ram = {name: weight for name, weight in found.items() if weight is not None}
-        if len(in_ram) < len(found):
-            return None
+        in_ram = {slot.name: casts.as_weight(slot, _merged(slot, patcher), dtype) for slot in slots}
         return self._layers.setdefault(op, OffloadedLayer(op, in_ram, contents))
 
     def trim(self) -> None:

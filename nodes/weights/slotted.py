@@ -113,7 +113,7 @@ class SlottedLayer:
         """Its weight and its bias."""
         return list(comfy.memory_management.interpret_gathered_like(self._forms, place))
 
-    def weights(self, op: Any, place: Tensor) -> dict[Slot, Weight | None]:
+    def weights(self, op: Any, place: Tensor) -> dict[Slot, Weight]:
         slots = zip((Slot(op, name) for name in CAST), self.tensors(place), strict=True)
         return {slot: casts.as_weight(slot, t, self._dtype) for slot, t in slots if t is not None}
 

@@ -90,6 +90,13 @@ class ComfyWeights(WeightSource):
         with casts.borrowing():
             return division.divide(slots, self._patcher, self._device, self._dtype)
 
+    def used_as(self, slot: Slot) -> torch.dtype | None:
+        # A convolution of ComfyUI-GGUF's is never rewritten, so its twin casts it in each call.
+        op = slot.module
+        is_plain = casts.is_cast(slot) and not is_packed(op) and not gguf.is_layer(op)
+        follows_input = not isinstance(op, torch.nn.Embedding)
+        return casts.compute_dtype(op, self._dtype) if is_plain and follows_input else None
+
     def origins(self, slot: Slot) -> list[Tensor]:
         """ComfyUI reads a slotted layer's weight only to fill the slot, which ends the epoch."""
         if casts.is_cast(slot) and hasattr(slot.module, "_v"):

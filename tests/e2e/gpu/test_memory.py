@@ -61,6 +61,12 @@ def test_quantised_format_runs_compiled(compare, server, name):
     assert (base.counted["callouts"] > 0) == (name in ("nvfp4", "mxfp8"))
 
 
+def test_model_that_computes_in_another_type_is_replayed(compare):
+    in_bf16 = ("ModelComputeDtype", {"dtype": "bf16"})
+    for nodes in ([in_bf16], [switch(), in_bf16]):
+        assert compare(before=nodes, tolerance=6e-2).counted["replays"] > 0
+
+
 @pytest.fixture(scope="module")
 def streaming(server, mode, flags, store, model_folder, tmp_path_factory):
     """Settings for `compare` under which most weights arrive anew for each call."""

@@ -55,9 +55,10 @@ def test_weight_patched_on_each_call_is_lent_patched_and_for_one_call():
     assert (lend(layer).mean(), layer.weight.mean()) == (3, 1)
 
 
-def test_weight_that_needs_a_cast_is_lent_for_one_call():
+def test_weight_that_needs_a_cast_is_held_as_it_is_stored():
     layer = linear(torch.float16)
-    assert (in_place(layer), lend(layer).dtype) == (None, torch.float32)
+    assert in_place(layer)[0] is layer.weight
+    assert lend(layer).dtype == HOST.weights.used_as(slots(layer)[0]) == torch.float32
 
 
 def test_norm_of_another_type_is_held_as_a_copy():

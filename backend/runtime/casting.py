@@ -1,0 +1,42 @@
+"""Binds weights that the host keeps in one type and uses in another."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..host import Host
+from ..host.weights import Slot
+from ..model.structure import Structure
+from ..weights.formats import Weight
+from .blocks import BoundWeights
+
+
+class _CastInEachCall(BoundWeights):
+    def __init__(
+        self, structure: Structure, given: Sequence[Weight], types: Sequence[torch.dtype | None]
+    ) -> None:
+        super().__init__(structure, given)
+        self.narrow, self._types = True, types
+
+    def widened(self, dtype: torch.dtype | None) -> BoundWeights:
+        pairs = zip(self.given, self._types, strict=True)
+        cast = [w.to(kind) if kind and isinstance(w, Tensor) else w for w, kind in pairs]
+        return BoundWeights(self._structure, cast).widened(dtype)
+
+
+def pending_cast(host: Host, slot: Slot, weight: Weight) -> torch.dtype | None:
+    """The type that it must still be given. Plain fp8 is left to `BoundWeights.widened`."""
+    if not isinstance(weight, Tensor) or weight.itemsize == 1:
+        return None
+    used = host.weights.used_as(slot)
+    return None if used == weight.dtype else used
+
+
+def bind(
+    host: Host, structure: Structure, weights: Sequence[Weight], derived: Tensor | None = None
+) -> BoundWeights:
+    types = [pending_cast(host, *pair) for pair in zip(structure.slots, weights, strict=True)]
+    if any(types):
+        return _CastInEachCall(structure, weights, types)
+    return BoundWeights(structure, weights, derived)
