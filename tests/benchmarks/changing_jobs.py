@@ -1,14 +1,19 @@
 """SD1.5 jobs that change as a person changes them, from an empty store, beside stock ComfyUI.
 
-    python dev.py benchmark changing_jobs [--jobs 160] [--side-by-side]
+    python dev.py benchmark changing_jobs [--jobs 160] [--sides stock warmstart]
 
-It needs one NVIDIA GPU with 16 GB. `--small` tries it out on a CPU. docs/benchmarks.md has the
-method.
+It needs one NVIDIA GPU with 16 GB. `--small` tries it out on a CPU. A run of one side keeps the
+other's results in `--out`. docs/benchmarks.md has the method.
 """
 
+import json
 import random
-import threading
+import shutil
+import sys
+from pathlib import Path
 from typing import NamedTuple
+
+from safetensors.torch import load_file
 
 from support.comfyui.scenarios import PATCHES
 from support.comfyui.sides import OURS, SIDES, STOCK, bench_for, parser_for
@@ -65,8 +70,11 @@ def workflow(job, seed, scale, ours):
 
 def summary(jobs):
     """Of the jobs that both sides have finished. Only the totals have the pauses between jobs."""
-    both = {number: job for number, job in jobs.items() if "difference" in job}
+    both = {number: job for number, job in jobs.items() if all(side in job for side in SIDES)}
+    if not both:
+        return {}
     totals = {side: round(sum(job[side]["seconds"] for job in both.values()), 2) for side in SIDES}
+    differences = [job["difference"] for job in both.values() if "difference" in job]
 
     def slower(time):
         return [n for n, job in both.items() if job[OURS][time] > SLOWER * job[STOCK][time]]
@@ -77,7 +85,8 @@ def summary(jobs):
         "ratio": round(totals[STOCK] / totals[OURS], 2),
         "slower": slower("running"),
         "slower_with_pauses": slower("seconds"),
-        "largest_difference": max(job["difference"] for job in both.values()),
+        # `max` would pass over a NaN.
+        "largest_difference": max(differences, key=lambda it: (it != it, it), default=None),
     }
 
 
@@ -85,58 +94,73 @@ class ChangingJobs:
     def __init__(self, bench):
         self._bench, self._scale = bench, SMALL if bench.args.small else FULL
         self._jobs = list(random_jobs(bench.args.seed, bench.args.jobs))
-        self._finished, self._lock = {side: [] for side in SIDES}, threading.Lock()
 
     def run(self):
-        bench, scale = self._bench, self._scale
-        sides = {name: bench.start(name) for name in SIDES}
+        bench, scale, names = self._bench, self._scale, self._bench.args.sides
+        bench.results |= {"seed": bench.args.seed, "compiles": [], "jobs": {}}
+        for name in SIDES:
+            if name not in names and bench.args.out.exists():
+                self._keep(name, json.loads(bench.args.out.read_bytes()))
+            else:
+                shutil.rmtree(bench.args.latents / name, ignore_errors=True)
+        sides = [bench.start(name) for name in names]
         write_at_once(bench.args.folder, [scale.model, *scale.loras.values()])
-        for side in sides.values():
+        for side in sides:
             side.server.__enter__()
         bench.wait_for_turn()
-        bench.on_both_sides(lambda name: self._run_side(sides[name]))
-        self._say_slower()
+        for side in sides:
+            with side.server:
+                self._run_side(side)
+        for number in bench.results["summary"].get("slower", ()):
+            bench.say(f"job {number}: {bench.results['jobs'][number]}")
+        bench.say(bench.results["summary"])
+
+    def _keep(self, name, earlier):
+        results = self._bench.results
+        earlier["machine"].pop("note", None)
+        if any(earlier.get(key) != results[key] for key in ("machine", "seed")):
+            sys.exit(f"{self._bench.args.out} is from another machine or seed. Use another --out.")
+        for number, job in earlier["jobs"].items():
+            if name in job:
+                results["jobs"][number] = {key: job[key] for key in ("changed", name)}
+                results["machine"]["note"] = "Each side was measured in a run of its own."
+        if name == OURS:
+            results |= {key: earlier.get(key, []) for key in ("compiles", "messages")}
 
     def _run_side(self, side):
         workflows = (
             workflow(job, seed, self._scale, side.is_ours)
             for seed, (job, _) in enumerate(self._jobs)
         )
-        with side.server:
-            for index, finished in enumerate(side.back_to_back(workflows)):
-                with self._lock:
-                    self._finished[side.name].append(finished)
-                    if side.is_ours:
-                        self._save_status(index + 1, finished)
-                    self._save_job(index, side.name)
-                if finished.ended > self._bench.args.limit:
-                    break
-        self._bench.say(f"{side.name}: {index + 1} jobs in {finished.ended:.1f} s")
+        for number, finished in enumerate(side.back_to_back(workflows), 1):
+            if side.is_ours:
+                self._note_compiles(number, finished)
+            self._save_job(number, side.name, finished)
+            if finished.ended > self._bench.args.limit:
+                break
+        self._bench.say(f"{side.name}: {number} jobs in {finished.ended:.1f} s")
 
-    def _save_job(self, index, name):
-        bench, number = self._bench, str(index + 1)
-        figures = {"changed": self._jobs[index][1], name: self._finished[name][index].figures()}
-        bench.save("jobs", number, **figures)
-        if all(len(finished) > index for finished in self._finished.values()):
-            ours, stock = (self._finished[side][index].latent for side in (OURS, STOCK))
-            bench.save("jobs", number, difference=round(error(ours, stock), 4))
-            bench.save("summary", **summary(bench.results["jobs"]))
+    def _save_job(self, number, name, finished):
+        bench = self._bench
+        job = bench.results["jobs"].setdefault(str(number), {})
+        job |= {"changed": self._jobs[number - 1][1], name: finished.figures()}
+        files = {side: bench.args.latents / side / f"{number}.latent" for side in SIDES}
+        files[name].parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(finished.files[0], files[name])
+        if all(side in job and files[side].exists() for side in SIDES):
+            ours, stock = (load_file(files[side])["latent_tensor"] for side in (OURS, STOCK))
+            job["difference"] = round(error(ours, stock), 4)
+        bench.save(summary=summary(bench.results["jobs"]))
 
-    def _save_status(self, number, finished):
+    def _note_compiles(self, number, finished):
         """A compile counts as ready at the end of the job in which it ended."""
-        known = self._bench.results.get("compiles", [])
-        new = [
+        results = self._bench.results
+        results["messages"] = finished.status["messages"]
+        results["compiles"] += [
             {name: it[name] for name in ("region", "cause", "seconds")}
             | {"ready_in_job": number, "ready_at": round(finished.ended, 1)}
-            for it in finished.status["compiles"][len(known) :]
+            for it in finished.status["compiles"][len(results["compiles"]) :]
         ]
-        self._bench.save(compiles=known + new, messages=finished.status["messages"])
-
-    def _say_slower(self):
-        results = self._bench.results
-        for number in results["summary"]["slower"]:
-            self._bench.say(f"job {number}: {results['jobs'][number]}")
-        self._bench.say(results["summary"])
 
 
 def main():
@@ -144,7 +168,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=160)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--limit", type=float, default=900, help="seconds for each side")
-    parser.add_argument("--side-by-side", action="store_true", help="both at once, to save time")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--latents", type=Path, default=Path(".dev/changing_jobs"), help="folder")
     with bench_for(parser.parse_args()) as bench:
         ChangingJobs(bench).run()
 

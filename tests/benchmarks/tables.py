@@ -56,6 +56,7 @@ SMALL_CARDS = {
     "wan": "Wan 14B, two experts, scaled fp8, a LoRA",
 }  # fmt: skip
 SIDES = {"stock": "ComfyUI", "warmstart": "Warmstart"}
+SLOWER_SHOWN = 6
 #: The counters that explain a slow job.
 WORK = ("eager_calls", "traces", "cache_loads", "captures", "switches")
 CONTENDERS = {"eager": "ComfyUI", **PEERS, "warmstart": "Warmstart"}
@@ -184,17 +185,21 @@ def changing_jobs(run):
         **{title: number(summary[side]) for side, title in SIDES.items()},
         "gain": gain(summary["stock"], summary["warmstart"]),
         "jobs over 15% slower": str(len(summary["slower"])),
-        "compiles ready after": ", ".join(number(seconds, ".0f") for seconds in ready),
+        "compiles": str(len(ready)),
+        "first and last ready after": ready and f"{ready[0]:.0f}, {ready[-1]:.0f}",
         "largest difference": number(summary["largest_difference"], ".1%"),
     }
 
 
 def slower_jobs(run):
-    for name in run.results["summary"]["slower"]:
-        job = run.results["jobs"][name]
+    """Those that lost the most time. The file has them all."""
+    jobs = {name: run.results["jobs"][name] for name in run.results["summary"]["slower"]}
+    lost = {name: it["warmstart"]["running"] - it["stock"]["running"] for name, it in jobs.items()}
+    for name in sorted(jobs, key=lost.get, reverse=True)[:SLOWER_SHOWN]:
+        job = jobs[name]
         counted = job["warmstart"].get("counted", {})
         yield {
-            "slower job": name,
+            "slower jobs, worst first": name,
             "what changed": ", ".join(job["changed"]) or "nothing",
             **{title: number(job[side]["running"], ".2f") for side, title in SIDES.items()},
             "counters": ", ".join(f"`{key}` {counted[key]}" for key in WORK if key in counted),

@@ -1,8 +1,8 @@
 """The jobs in which Warmstart has something to prepare, each beside the same in stock ComfyUI.
 
-    python dev.py benchmark waits [--parts empty restart] [--model sdxl] [--side-by-side]
+    python dev.py benchmark waits [--parts empty restart] [--model sdxl]
 
-It needs one NVIDIA GPU that holds the model twice. `--small` tries it out on a CPU.
+It needs one NVIDIA GPU with 48 GB. `--small` tries it out on a CPU.
 docs/benchmarks.md has the method.
 """
 
@@ -66,7 +66,8 @@ class Waits:
             side.server.__enter__()
         bench.save(model=model.name)
         bench.wait_for_turn()
-        bench.on_both_sides(self._on_a_large_card)
+        for name in SIDES:
+            self._on_a_large_card(name)
         if "full_card" in self._parts:
             self._full_card()
 
@@ -178,7 +179,6 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=usual, help=described)
     parser.add_argument("--model", choices=MODELS, default="sdxl")
     parser.add_argument("--limit", type=float, default=300, help="seconds for each compile")
-    parser.add_argument("--side-by-side", action="store_true", help="both at once, to save time")
     with bench_for(parser.parse_args()) as bench:
         Waits(bench).run()
 

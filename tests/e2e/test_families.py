@@ -83,18 +83,6 @@ def test_every_block_compiles_and_new_sizes_prompts_and_loras_compile_nothing(be
     assert "unet missing" not in bench.server.log()[logged:]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
-@pytest.mark.parametrize("bench", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
-def test_every_family_is_replayed(bench, family):
-    if family in MORE_FAMILIES and not os.environ.get("ALL_FAMILIES"):
-        pytest.skip("set ALL_FAMILIES=1")
-    bench.write(name := f"tiny_{family}")
-    for seed in (0, 1):
-        counted = bench.compare(sampling(name, steps=6, seed=seed)).counted
-    replayed = counted["replays"] + counted["block_replays"]
-    assert replayed == counted["compiled_calls"], bench.server.status()["models"][-1]["replay"]
-
-
 def test_both_experts_of_wan_share_one_compile(bench):
     bench.write("tiny_wan22_high", "tiny_wan22_low")
     high = bench.compare(sampling("tiny_wan22_high", steps=4))

@@ -1,4 +1,8 @@
-"""For benchmarks: stock ComfyUI and Warmstart, each on a machine that has never run anything."""
+"""For benchmarks: stock ComfyUI and Warmstart, each on a machine that has never run anything.
+
+The sides take turns. On a shared card each wait for the GPU costs a time slice, which doubled the
+time of a replayed step and left stock's nearly as it was.
+"""
 
 import argparse
 import itertools
@@ -7,7 +11,6 @@ import tempfile
 import threading
 import time
 from collections import Counter, deque
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,12 +115,6 @@ class Bench:
         while self.args.after and not self.args.after.exists():
             time.sleep(0.1)
 
-    def on_both_sides(self, work):
-        """Calls `work` with each side's name. A failure on one side does not stop the other."""
-        with ThreadPoolExecutor(1 + self.args.side_by_side) as pool:
-            for future in [pool.submit(work, side) for side in SIDES]:
-                future.result()
-
     def say(self, text):
         print(f"{time.monotonic() - self._began:4.0f} s  {text}\n", end="", flush=True)
 
@@ -135,10 +132,7 @@ class Bench:
 
 def _machine(args):
     version = (comfyui_path() / "comfyui_version.py").read_text().split('"')[1]
-    machine = ({"gpu": "CPU"} if args.small else card.describe()) | {"ComfyUI": version}
-    if args.side_by_side:
-        machine["note"] = "The two sides ran at the same time, on the same card."
-    return machine
+    return ({"gpu": "CPU"} if args.small else card.describe()) | {"ComfyUI": version}
 
 
 def parser_for(description, name):
@@ -147,7 +141,6 @@ def parser_for(description, name):
     parser.add_argument("--out", type=Path, default=Path(f".dev/{name}.json"))
     parser.add_argument("--small", action="store_true", help="tiny models on the CPU")
     parser.add_argument("--after", type=Path, help="get ready, then wait until this file exists")
-    parser.set_defaults(side_by_side=False)
     return parser
 
 
