@@ -55,7 +55,7 @@ def capture(cache: GraphCache, shape: Shape, draft: Draft, given: dict[int, Tens
             graph.values.append(output.target)
     for number, it in enumerate(draft.launches):
         if it.scopes and it.kind not in shape.buffers:  # an ordinary pass makes them
-            buffers = {it.kind: Buffers(cache.device)}
+            buffers: dict[Hashable, Buffers] = {it.kind: Buffers(cache.device)}
             _launch(graph, number, it, buffers, lambda _, __, stop: _answer(stop, []))
             shape.buffers |= buffers
     graph.buffers = [shape.buffers[it.kind] for it in draft.launches if it.scopes]

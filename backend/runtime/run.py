@@ -4,7 +4,6 @@ A step is replayed from a CUDA graph if it has one. Otherwise the model's own fo
 unit of `blocks` standing in for each block, and ranges of those may have graphs.
 """
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -76,8 +75,8 @@ class Run:
             Convolutions(engine, model, host, scope).get, engine.verdicts,
             self._weights.release_optional_memory, self._weights.borrow,
         )  # fmt: skip
-        #: The counts of steps for which no block had its code, by the form of their arguments.
-        self._waiting_steps: dict[Hashable, Counter[str]] = {}
+        #: By the form of the steps for which no region had its code: why, for each block.
+        self._waiting_steps: dict[Hashable, list[str]] = {}
         self._last_was_waiting = True
         self._is_steady = False  # the latest step was replayed by ranges, and no unit fell back
 
@@ -125,19 +124,20 @@ class Run:
             return result
 
     def _step_unless_waiting(self, forward: Forward, arguments: Arguments) -> Any:
-        """Where no block has its code, the units note what is needed. Then they only cost time."""
+        """Where no region has its code, the units note what is needed. Then they only cost time."""
         form = None
         may_be_waiting = self._waiting_steps or self._last_was_waiting
         if self._options.background and may_be_waiting and self._policy is None:
             with suppress(RecursionError):  # other nodes can put anything among the arguments
                 form = form_of(arguments)
         if form in self._waiting_steps:
-            self._engine.status.count(self._waiting_steps[form])
+            self._engine.status.count({"eager_calls": len(self._waiting_steps[form])})
+            self._engine.status.note_blocks(self.report, self._waiting_steps[form], 0)
             return forward(*arguments[0], **arguments[1])
         step, result = self._planned_step(forward, arguments)
         self._last_was_waiting = step.is_waiting
         if form is not None and step.is_waiting:
-            self._waiting_steps[form] = step.counts
+            self._waiting_steps[form] = [why or min(step.awaited) for why in step.outcomes.values()]
         return result
 
     def _planned_step(self, forward: Forward, arguments: Arguments) -> tuple[Step, Any]:

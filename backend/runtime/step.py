@@ -102,5 +102,6 @@ class Step:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether no block had its code yet."""
-        return bool(self.outcomes) and self.awaited.issuperset(self.outcomes.values())
+        """Whether no region had its code yet. Rewrites alone gain less than the units cost."""
+        reasons = set(filter(None, self.outcomes.values()))
+        return bool(reasons) and reasons <= self.awaited and not self.counts["compiled_calls"]
