@@ -51,10 +51,12 @@ class Drift:
         """`asked` holds what any code of this outline reads, and grows with each new variant."""
         self._asked[outline] = asked
 
+    def asked(self, outline: str) -> Collection[str]:
+        return self._asked.get(outline, (EVERY,))
+
     def ignore(self, outline: str, attributes: Collection[str]) -> bool:
         """False if one of them may be read."""
-        asked = self._asked.get(outline, (EVERY,))
-        if any(is_asked(attribute, asked) for attribute in attributes):
+        if any(is_asked(attribute, self.asked(outline)) for attribute in attributes):
             return False
         self._ignored[outline].update(attributes)
         return True

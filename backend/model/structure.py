@@ -123,6 +123,12 @@ class Structure:
             return True
         return self._attribute_watch.changed() and not self._go_on_without_changes()
 
+    def may_look_for(self, key: object) -> bool:
+        """In a dictionary. A trace notes the strings of its code, and a setting can hold one."""
+        text = describe(key)
+        is_held = any(text in setting for setting in self.settings.values())
+        return type(key) is not str or is_held or text in self.drift.asked(self.outline)
+
     def _go_on_without_changes(self) -> bool:
         """False if an attribute that matters has another value, has come or has gone."""
         layers, changes = self._host.layers, []
@@ -275,10 +281,7 @@ class Structure:
             self._read(child, path, parent.words, (callout_name, f"{above}.{name}".lstrip(".")))
         elif self._split and self._is_patched(child):
             # A cycle would keep the model's weights in VRAM.
-            owner = weakref.proxy(self)
-            made = LayerCallout.of(
-                f"the patched {label}", child, lambda: owner.changed(), parent.words
-            )
+            made = LayerCallout.of(f"the patched {label}", child, weakref.proxy(self))
             self._read(child, path, parent.words, (self.callouts.setdefault(child, made).name, ""))
         elif self._split and self._host.layers.is_opaque(child):
             callout = self.callouts.setdefault(child, linear_callout(f"the {label}", child))

@@ -7,10 +7,10 @@ result from a twin without the patch, and a check calls the real layer without t
 import base64
 import functools
 import pickle
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,14 @@ def _unpatched(module: nn.Module, method: str, args: Any, kwargs: Any) -> Any:
     return getattr(type(module), name)(module, *args, **kwargs)
 
 
+class Block(Protocol):
+    """The rest of the block, as it was compiled."""
+
+    def changed(self) -> bool: ...
+
+    def may_look_for(self, key: object) -> bool: ...
+
+
 @dataclass(frozen=True)
 class LayerCallout(Callout):
     """Its functions take a method's name and the path of its module, and then the arguments.
@@ -51,22 +59,17 @@ class LayerCallout(Callout):
     """
 
     layer: Any = None
-    #: Whether the rest of the block is no longer what was compiled.
-    has_changed_block: Callable[[], bool] = bool
-    #: The names and strings in the code of the block's classes.
-    words: Collection[str] = ()
+    block: Any = None  # a `Block`
 
     @classmethod
-    def of(
-        cls, name: str, layer: nn.Module, changed: Callable[[], bool], words: Collection[str]
-    ) -> "LayerCallout":
+    def of(cls, name: str, layer: nn.Module, block: Block) -> "LayerCallout":
         def run(method: str, path: str, args: Any, kwargs: Any) -> Results:
             return getattr(layer.get_submodule(path), method)(*args, **kwargs), []
 
         def like(method: str, path: str, args: Any, kwargs: Any) -> Results:
             return _unpatched(layer.get_submodule(path), method, args, kwargs), []
 
-        return cls(name, run, like, False, layer, changed, words)
+        return cls(name, run, like, False, layer, block)
 
     def respond(
         self, exchange: Exchange, site: Any, tensors: list[Tensor], numbers: list[int],
@@ -92,7 +95,7 @@ class LayerCallout(Callout):
             order = [id(tensor) for tensor in Call(arguments).tensors]
             effects.append(functools.partial(_write, order.index(id(copy)), copy))
         for at, now, before in tables:
-            if _is_edited(exchange, self.words, at, now, before):
+            if _is_edited(exchange, self.block, at, now, before):
                 # Eager starts the block again, and must not see the change before this call.
                 effects.append(functools.partial(_refill, now, now.copy()))
                 _refill(now, before)
@@ -100,7 +103,7 @@ class LayerCallout(Callout):
             raise Diverged(f"{self.name} writes to an input that the block uses elsewhere")
         if effects:
             raise Unsupported(f"{self.name} changes the options of its block")
-        if not exchange.is_rehearsal and self.has_changed_block():
+        if not exchange.is_rehearsal and self.block.changed():
             raise Unsupported(f"{self.name} changes the rest of its block")
         nest, results = (_A_TENSOR, [result]) if type(result) is Tensor else _taken_apart(result)
         if nest != site["nest"] or not callouts.have_forms(results, forms, tensors[0].device):
@@ -284,9 +287,7 @@ def _taken_apart(result: object) -> tuple[str, list[Tensor]]:
     return in_words(call.template), call.tensors
 
 
-def _is_edited(
-    exchange: Exchange, words: Collection[str], at: Place, now: Any, before: Any
-) -> bool:
+def _is_edited(exchange: Exchange, block: Block, at: Place, now: Any, before: Any) -> bool:
     """Whether a patch changed what compiled code may have built in. It may leave itself notes."""
     if type(now) is list:
         return len(now) != len(before) or any(a is not b for a, b in zip(now, before, strict=True))
@@ -295,7 +296,7 @@ def _is_edited(
     seen = _at(exchange.prepared, at) if changed else {}
     for key in changed:
         if key not in before or key not in seen:  # the code may have asked whether it is there
-            if key in words or callable(now.get(key)):
+            if block.may_look_for(key) or callable(now.get(key)):
                 return True
         elif key not in now or type(seen[key]) is not Hidden or type(before[key]) in _SWITCHES:
             return True

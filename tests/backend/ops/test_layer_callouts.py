@@ -240,10 +240,41 @@ def test_parts_of_a_block_whose_forward_is_replaced_are_compiled(quick_engine):
 
 def test_small_block_with_a_patch_on_every_layer_is_left_to_eager_on_a_gpu():
     def require(layers, size, *shape):
-        calls = [LayerCallout.of("a layer", nn.Identity(), bool, ())] * layers
+        calls = [LayerCallout.of("a layer", nn.Identity(), None)] * layers
         require_a_gain(calls, size, [torch.empty(shape, device="meta")])
 
     require(2, 2 * 10**6, 1, 64, 320)
     require(10, 340 * 10**6, 1, 4096, 3072)  # Flux
     with pytest.raises(NoCode, match="patches 10 of its layers"):
         require(10, 35 * 10**6, 2, 1024, 1280)  # SDXL
+
+
+BOOST = "boost"
+LOOK_UPS = {
+    "literal": lambda layer, given: given.get("boost", 1.0),
+    "global": lambda layer, given: given.get(BOOST, 1.0),
+    "attribute": lambda layer, given: given.get(layer.key, 1.0),
+}
+
+
+@pytest.mark.parametrize("way", LOOK_UPS)
+def test_option_that_a_patch_adds_reaches_the_code_that_looks_for_it(quick_engine, way):
+    class Layer(nn.Linear):
+        def forward(self, x, given, look_up=LOOK_UPS[way]):
+            return super().forward(x) * look_up(self, given)
+
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = Layer(WIDTH, WIDTH), Layer(WIDTH, WIDTH)
+            self.second.key = BOOST if way == "attribute" else None
+            self.first.key = self.second.key
+
+        def forward(self, x, given):
+            return self.second(self.first(x, given), given)
+
+    model = Stack(Pair)
+    model.blocks[0].first.register_forward_pre_hook(lambda _, args: args[1].update(boost=3.0))
+    with Session(quick_engine, model) as step:
+        assert_close(step(tokens(), {}), model(tokens(), {}))
+    assert step.report.uncompiled == {"the patched layer first changes the options of its block": 1}
