@@ -16,8 +16,9 @@ from typing import Any
 
 from . import garbage
 
-#: It stands around each pause, and calls the function that it is given, which waits.
-Guard = Callable[[Callable[[], None]], None]
+#: It stands around each pause. It is told whether an import is under way, and calls the function
+#: that it is given, which waits.
+Guard = Callable[[bool, Callable[[], None]], None]
 
 _LOOK_EVERY, _MOMENT = 0.01, 0.001  # seconds
 
@@ -72,7 +73,7 @@ class Sliced(threading.Thread):
             return
         wait: Callable[[], None] = functools.partial(self._wait, importing)
         for guard in self._guards:
-            wait = functools.partial(guard, wait)
+            wait = functools.partial(guard, importing, wait)
         wait()
 
     def _wait(self, importing: bool) -> None:

@@ -42,15 +42,19 @@ def serve(task: dict[str, Any]) -> tuple[bytes, str]:
     """In a worker. A block that is refused here is tried again at home, which has the last word."""
     from .trace import trace
 
-    source: TraceInput = portable.loads(base64.b64decode(task["source"]))
-    precision.adopt(task["flags"])  # after the host's import, which may set some
-    host, unguarded = source.host, _noting_plumbing(source.host)
-    answer = {
-        "trace": asdict(trace(source)),
-        "provenance": source.recorder.provenance().fields(),
-        "plumbing": Provenance.as_of_now({}, unguarded, (), {}).fields(),
-        "environment": environment.of(host.device, host.code.version),
-    }
+    usual = precision.flags()
+    try:
+        source: TraceInput = portable.loads(base64.b64decode(task["source"]))
+        precision.adopt(task["flags"])  # after the host's import, which may set some
+        host, unguarded = source.host, _noting_plumbing(source.host)
+        answer = {
+            "trace": asdict(trace(source)),
+            "provenance": source.recorder.provenance().fields(),
+            "plumbing": Provenance.as_of_now({}, unguarded, (), {}).fields(),
+            "environment": environment.of(host.device, host.code.version),
+        }
+    finally:
+        precision.adopt(usual)  # a compile must not depend on which trace came before it
     return json.dumps(answer).encode(), ""
 
 
@@ -115,7 +119,7 @@ class TraceHere:
                 if self._is_outdated:  # the block may have swallowed it
                     raise Outdated
 
-    def _pause(self, wait: Callable[[], None]) -> None:
+    def _pause(self, importing: bool, wait: Callable[[], None]) -> None:
         recorder = self._source.recorder
         if not self._is_outdated:
             if recorder.has_written():
@@ -123,6 +127,7 @@ class TraceHere:
             self._read = recorder.provenance()
             wait()
             self._is_outdated, self._read = not self.can_go_on(), None
-        if self._is_outdated:
-            recorder.forget_writes()
+            if self._is_outdated:
+                recorder.forget_writes()
+        if self._is_outdated and not importing:  # a module that fails halfway may never import
             raise Outdated

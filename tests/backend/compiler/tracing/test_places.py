@@ -1,6 +1,8 @@
 """A worker's trace counts only if it is the one that we would make. Ours survives its pauses."""
 
+import importlib
 import json
+import sys
 import time
 from functools import partial
 
@@ -222,6 +224,17 @@ def test_trace_is_dropped_if_a_job_changes_what_it_has_read(order, monkeypatch, 
         if count == 6:
             monkeypatch.setattr(owner, name, value)
     assert job.task is None and job.failure.retryable
+
+
+def test_cancel_does_not_cut_an_import_short(order, tmp_path, monkeypatch):
+    (tmp_path / "imported_by_a_trace.py").write_text("import os\nos.getenv('A')\nWHOLE = True\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    importing = lambda *_: importlib.import_module("imported_by_a_trace")  # noqa: E731
+    monkeypatch.setattr("warmstart.compiler.tracing.trace.fuse", importing)
+    engine, job = order(Stack())
+    for _ in slices_of(engine, job):
+        job.cancelled |= "imported_by_a_trace" in sys.modules
+    assert "cancelled" in str(job.failure) and sys.modules.pop("imported_by_a_trace").WHOLE
 
 
 def test_what_a_job_writes_during_a_pause_is_not_taken_back(order, monkeypatch):
