@@ -72,7 +72,7 @@ class Streamer:
         if epoch != self._epoch:
             self.close()
             self._epoch = epoch
-        if self._was_asked and not fits:
+        if (self._was_asked or self._turns) and not fits:
             blocks = (unit.structure.slots for unit in plan.units if unit.is_block)
             step_end.enter_context(weights.streamed_step(blocks))
         self._was_asked = False

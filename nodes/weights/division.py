@@ -47,6 +47,8 @@ class ComfyDivision:
     def pin(self) -> bool:
         if self._watch.changed() or not all(it.holds(op) for op, it in self._offloaded.items()):
             return False
+        if any("_prefetch" in vars(op) for op in self._layers):  # a merge would go to its buffer
+            return False
         return capabilities.attempt(Capability.STREAMING, self._pages.pin, False)
 
     def unpin(self) -> None:

@@ -6,7 +6,7 @@ and we keep the result for as long as RAM is plentiful.
 
 import operator
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from itertools import accumulate
 from typing import Any
 
@@ -39,12 +39,19 @@ class OffloadedLayer:
         self._parts = [t.detach() for t in tensors_of(in_ram.values()) if t.nbytes > _SMALL]
         sizes = (part.nbytes + -part.nbytes % ALIGNMENT for part in self._parts)
         *self._offsets, self.size = accumulate(sizes, initial=0)
-        pinned: list[Tensor] = []
-        weakref.finalize(self, _unpin, pinned).atexit = False
-        pinned.extend(filter(_pin, self._parts))
+        self._pinned: list[Tensor] = []
+        weakref.finalize(self, _unpin, self._pinned).atexit = False
+        self.pin()
         stored = self._stored.values()
         origins = [part for tensor in stored for part in formats.parts_of(gguf.unwrapped(tensor))]
         self._watch = TensorWatch(writes=origins, moves=stored)
+
+    def pin(self) -> None:
+        if not self._pinned:
+            self._pinned.extend(filter(_pin, self._parts))
+
+    def unpin(self) -> None:
+        _unpin(self._pinned)
 
     def holds(self, op: Any) -> bool:
         same = all(getattr(op, name) is stored for name, stored in self._stored.items())
@@ -90,8 +97,10 @@ class OffloadedLayers:
         contents = contents, dtype, uploads.has_functions(op)
         if not _has_only_loras(op, patcher):
             return None
-        if (known := self._layers.get(op)) and known.contents == contents and known.holds(op):
-            return known
+        if (known := self._layers.get(op)) and known.contents == contents:
+            known.pin()
+            if known.holds(op):
+                return known
         known = None  # its pins must go before the same memory is pinned again
         self._layers.pop(op, None)
         if uploads.has_functions(op) and _free_ram() < _TO_MAKE:
@@ -101,11 +110,16 @@ class OffloadedLayers:
         return self._layers.setdefault(op, OffloadedLayer(op, in_ram, contents))
 
     def trim(self) -> None:
-        """Drops what ComfyUI has since moved or replaced, and everything if RAM is short."""
+        """Drops what ComfyUI has since moved or replaced, and everything if RAM is short.
+
+        A model that was unloaded keeps its copies, but leaves the pinned RAM to the next one.
+        """
         everything = bool(self._layers) and _free_ram() < _TO_KEEP
         for op, layer in list(self._layers.items()):
             if everything or not layer.holds(op):
                 del self._layers[op]
+            elif not hasattr(op, "prev_comfy_cast_weights"):  # only an offloading load sets it
+                layer.unpin()
 
     def clear(self) -> None:
         self._layers.clear()
@@ -153,6 +167,6 @@ def _pin(part: Tensor) -> bool:
     return capabilities.attempt(Capability.STREAMING, pin, False)
 
 
-def _unpin(parts: Sequence[Tensor]) -> None:
-    for part in parts:
-        mm.unpin_memory(part)
+def _unpin(parts: list[Tensor]) -> None:
+    while parts:
+        mm.unpin_memory(parts.pop())

@@ -46,18 +46,20 @@ class Pages:
     """Those of some layers, which are filled now."""
 
     def __init__(self, ops: Sequence[Any]) -> None:
-        self._slots = [(op._v, bytes(op._v_signature or b"")) for op in ops]
+        self._slots = [(op._v, op._v_signature, op) for op in ops]
         self._pinned = 0  # how many of the slots
 
     def pin(self) -> bool:
-        """False if a page was evicted meanwhile, and then none is pinned."""
+        """False if a slot was evicted, emptied or filled again. Then none is pinned."""
         intact = False
         try:
-            for (vbar, address, size), filled in self._slots:
+            for (vbar, address, size), filled, op in self._slots:
+                if filled is None or op._v_signature is not filled:
+                    return False
                 if (serials := vbar.fault(address, size)) is None:
                     return False
                 self._pinned += 1
-                if bytes(serials) != filled:
+                if bytes(serials) != bytes(filled):
                     return False
             intact = True
         finally:
@@ -67,7 +69,7 @@ class Pages:
 
     def unpin(self) -> None:
         pinned, self._pinned = self._slots[: self._pinned], 0
-        _undo(lambda: [vbar.unpin(address, size) for (vbar, address, size), _ in pinned])
+        _undo(lambda: [vbar.unpin(address, size) for (vbar, address, size), *_ in pinned])
 
 
 @contextmanager

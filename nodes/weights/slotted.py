@@ -183,13 +183,13 @@ class SlottedLayer:
         return pin
 
     def _own_pin(self) -> Tensor | None:
-        """With the file's bytes."""
-        pin: Tensor | None = comfy.pinned_memory.get_pin(self._op, subset=_STREAMED)
-        if pin is None:
-            pin = comfy.pinned_memory.get_pin(self._op, subset=_RESIDENT)
+        """With the file's bytes. No other layer can take it from now on."""
+        for subset in (_STREAMED, _RESIDENT):
+            pin: Tensor | None = comfy.pinned_memory.get_pin(self._op, subset=subset)
             if pin is not None:
-                _shield(self._op, _RESIDENT)
-        return pin
+                _shield(self._op, subset)
+                return pin
+        return None
 
 
 def was_kept(op: Any, contents: Hashable, dtype: torch.dtype) -> bool:

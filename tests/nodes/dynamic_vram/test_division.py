@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
+import comfy.ops
 import psutil
 import pytest
 import torch
@@ -17,8 +18,11 @@ from comfy.model_patcher import ModelPatcher, ModelPatcherDynamic
 from comfy.weight_adapter.lora import LoRAAdapter
 from torch import nn
 
+from plugin.nodes.comfyui import compat
 from plugin.nodes.comfyui.progress import Progress
+from plugin.nodes.comfyui.services import services
 from plugin.nodes.host import ComfyHost
+from plugin.nodes.weights import offloaded
 from support.comfyui.workflows import error
 from support.seeded.quantised import gguf_bytes
 from support.simulated.layers import WIDTH, Loaded
@@ -141,6 +145,50 @@ def test_function_of_another_node_keeps_a_layer_with_comfyui(card, kind):
     units.layers[0].weight_function = [*units.layers[0].weight_function, torch.neg]
     with units.step():
         assert units.call(0) is None
+
+
+def test_layer_that_the_model_has_prefetched_is_left_to_comfyui(card):
+    card.pinnable = 0
+    units = streamed(card)
+    for _ in range(2):
+        units.check()
+    comfy.ops.cast_modules_with_vbar([units.layers[0]], None, CARD, None, False)
+    with units.step():
+        assert units.call(0) is None
+    compat.end_prefetch([units.layers[0]])
+    units.check()
+
+
+def test_slot_that_was_emptied_between_two_steps_is_filled_again(card):
+    units = streamed(card)
+    card.resize(2**30)
+    units.check()
+    expected = [layer(units.x) for layer in units.layers]
+    for layer in units.layers:  # as a load of another clone does
+        layer._v_weight.zero_()
+        layer._v_signature = None
+    units.check(expected=expected)
+
+
+def test_no_layer_can_take_a_pin_that_we_upload_from(card):
+    units = streamed(card)
+    units.check()
+    buckets = units.layers[0]._pin_state["weights"][5].values()
+    assert card.pinned_bytes and not any(entry[-1] for bucket in buckets for entry in bucket)
+
+
+def test_unloaded_model_leaves_its_pinned_ram_to_the_next(card, monkeypatch):
+    units, pinned = streamed(card, kind=ModelPatcher), set()
+    monkeypatch.setattr(offloaded, "can_watch", lambda _: True)
+    monkeypatch.setattr(offloaded.mm, "pin_memory", lambda part: not pinned.add(id(part)))
+    monkeypatch.setattr(offloaded.mm, "unpin_memory", lambda part: pinned.discard(id(part)))
+    units.check()
+    kept, patcher = services.ram_cache(offloaded.OffloadedLayers), units.model.patcher
+    kept.trim()
+    assert len(pinned) == COUNT
+    patcher.detach()
+    kept.trim()
+    assert not pinned
 
 
 @contextmanager
