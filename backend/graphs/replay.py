@@ -78,7 +78,7 @@ class RangeReplay:
         self._turn += 1
         results = [inputs[~v] if v < 0 else self._hand_out(v, member) for v in member.results]
         for index, value in member.written.items():
-            self._show(value, inputs[index].copy_(graph.values[value]))
+            inputs[index].copy_(graph.values[value])
         return fill(member.template, results)
 
     def _watch_readers(self) -> bool:
@@ -109,8 +109,9 @@ class RangeReplay:
 
     def _hand_out(self, value: int, member: Member) -> Tensor:
         output = self._graph.outputs[value]
-        is_kept = member.site in self._statics.kept
-        tensor = output.target.clone() if is_kept else output.hand_out(member.site)
+        tensor = (
+            output.copy() if member.site in self._statics.kept else output.hand_out(member.site)
+        )
         if self._turn < len(self._graph.members):
             self._show(value, tensor)
         return tensor

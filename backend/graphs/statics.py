@@ -27,6 +27,9 @@ class Output:
         self.site = site
         return self._owner.detach()
 
+    def copy(self) -> Tensor:
+        return _empty(self.form).copy_(self.target)
+
     def is_free(self) -> bool:
         return self._state() == self._unused
 
@@ -62,5 +65,5 @@ class Statics:
 
 def _empty(form: Form) -> Tensor:
     sizes, strides, dtype, device = form
-    with torch.inference_mode(False):  # the next run may be outside inference mode
+    with torch.inference_mode(False):  # so that writes are counted, and any run can use it
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)

@@ -48,12 +48,12 @@ def assert_right(step, reference, seed=0, between=(), own=()):
     return step.counted["block_replays"]
 
 
-@pytest.mark.parametrize("block", [Conditioned, toys.InPlace])
-def test_blocks_of_an_unknown_model_share_one_graph(quick_engine, device, block):
+@pytest.mark.parametrize(("block", "graphs"), [(Conditioned, 1), (toys.InPlace, 4)])
+def test_blocks_share_a_graph_unless_they_write_to_inputs(quick_engine, device, block, graphs):
     model = Looping(block, depth=4).to(device)
     with Session(quick_engine, model) as step:
         assert [assert_right(step, model, seed) for seed in range(4)] == [0, 0, 4, 4]
-    assert step.report.replay.startswith("by block") and step.report.graphs == 1
+    assert step.report.replay.startswith("by block") and step.report.graphs == graphs
     with Session(quick_engine, model) as step:
         assert assert_right(step, model) == 4
     assert step.report.graph_bytes > 0
