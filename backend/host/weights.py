@@ -47,10 +47,6 @@ class Division(Protocol):
     @property
     def streamed(self) -> Sequence[StreamedLayer]: ...
 
-    @property
-    def unlike_host(self) -> bool:
-        """A LoRA is rounded into streamed weights, as the host does only for those that stay."""
-
     def pin(self) -> bool:
         """Keeps those that stay in place until `unpin`. False if the division no longer holds."""
 

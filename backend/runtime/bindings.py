@@ -87,7 +87,6 @@ class WeightBindings:
             with recovering_from_memory():
                 bound = unit.held or self._fetch(unit, stack, private)
                 widened = bound.widened(self._host.compute_dtype)
-                widened.unlike_host = bound.unlike_host
             yield widened
 
     def release_optional_memory(self) -> None:
@@ -124,9 +123,7 @@ class WeightBindings:
         if private:
             weights = rebuilt(weights, [tensor.clone() for tensor in tensors_of(weights)])
             stack.close()
-        fetched = BoundWeights(unit.structure, weights)
-        fetched.unlike_host = bound is not None and bound.unlike_host
-        return fetched
+        return BoundWeights(unit.structure, weights)
 
     def _epoch(self, step_end: ExitStack) -> Hashable | None:
         if self.low_memory:

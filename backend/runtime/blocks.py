@@ -46,8 +46,6 @@ Forward = Callable[..., Any]
 class BoundWeights:
     """A block's structure together with the weights that the host has lent it."""
 
-    unlike_host = False  # a LoRA is rounded into them, which the host's streamed layers do not do
-
     def __init__(
         self, structure: Structure, given: Sequence[Weight], derived: Tensor | None = None
     ) -> None:
@@ -156,7 +154,7 @@ class Unit:
     ) -> Block:
         """What a first call is compared with. Blocks in the `inner` lists are left out."""
         replaced: dict[nn.Module, nn.Module] = {blocks: nn.ModuleList() for blocks in inner}
-        if step.options.precision == "fp8" or bound.unlike_host:  # it has no block with those
+        if step.options.precision == "fp8":  # the host has no block with such weights
             return first_call.own_block(bound.twin, bound.twin.forward, replaced)
         replaced |= {layer: self.structure.opaque_twin(layer) for layer in self.structure.callouts}
         return first_call.own_block(self.module, eager, replaced)

@@ -192,7 +192,6 @@ class Streamer:
             part.forget_places()
             return None
         part.bound, part.failures = casting.bind(self._host, part.unit.structure, weights), 0
-        part.bound.unlike_host = division.unlike_host
         return part.bound
 
     def _prefetch(self, ring: Ring, part: _Part) -> None:

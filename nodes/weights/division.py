@@ -15,6 +15,7 @@ from warmstart.weights.formats import Weight, tensors_of
 from ..comfyui.compat import Capability, capabilities, relying_on_internals
 from ..comfyui.services import services
 from . import casts, formats, gguf, pinning, uploads
+from .layers import is_packed
 from .offloaded import OffloadedLayer, OffloadedLayers
 from .slotted import SlottedLayer, was_kept
 
@@ -31,9 +32,6 @@ class ComfyDivision:
     ) -> None:
         self._slots, self._layers, self._device, self._dtype = slots, streamed, device, dtype
         self.streamed = list(streamed.values())
-        self.unlike_host = any(
-            it.is_patched and formats.is_narrow(op.weight) for op, it in streamed.items()
-        )
         self._offloaded = {op: it for op, it in streamed.items() if isinstance(it, OffloadedLayer)}
         staying = [op for op in casts.ops_of(slots) if op not in streamed]
         self._pages = pinning.Pages([op for op in staying if hasattr(op, "_v")])
@@ -85,6 +83,8 @@ def divide(
         return None
     if slotted and not _can_be_divided(slotted, patcher, device):
         return None
+    if any(_stays_unrounded(op, dtype) for op in away):
+        return None
     contents, kept = pinning.contents(patcher), services.ram_cache(OffloadedLayers)
     streamed: dict[Any, Layer] = {}
     for op in away:
@@ -99,9 +99,24 @@ def divide(
     casts.fill_empty(staying, device, dtype)
     # A merge needs VRAM, so only now is it known which layers stay.
     refused = [op for op in slotted if not pinning.is_filled(op)]
+    if any(_stays_unrounded(op, dtype) for op in refused):
+        return None
     describe = partial(_slotted_layers, refused, contents, device, dtype)
     layers = capabilities.attempt(Capability.STREAMING, describe, None)
     return None if layers is None else ComfyDivision(slots, streamed | layers, device, dtype)
+
+
+def _stays_unrounded(op: Any, dtype: torch.dtype) -> bool:
+    """Whether ComfyUI computes with a wider merge than fits the layer's bytes, when it streams it.
+
+    To keep that merge in those bytes would move the picture by several percent.
+    """
+    if not formats.is_narrow(op.weight) or gguf.is_layer(op):
+        return False
+    if not hasattr(op, "_v"):
+        return uploads.has_functions(op)
+    rounds = is_packed(op) and formats.arithmetic_of(op, dtype) is formats.Arithmetic.ROUNDED
+    return uploads.is_patched(op) and not rounds
 
 
 def _can_be_divided(slotted: Sequence[Any], patcher: Any, device: torch.device) -> bool:

@@ -107,7 +107,8 @@ def test_streamed_model_gives_the_picture_of_one_that_fits(server, streaming, mo
     job = {"width": 256, "height": 256, "steps": 5, "stored": stored}
     on = streaming.get("on", server)
     limit = [("KeepInVram", {"mib": 0})] * (mode == "default")
-    for strength in (0.0, 1.0, 1.0, 0.5):
+    # Without dynamic VRAM, ComfyUI rounds a LoRA only into the quantised layers that stay.
+    for strength in (0.0,) if stored and mode == "legacy" else (0.0, 1.0, 1.0, 0.5):
         nodes = [switch("small_flux_lora", strength), COMPILE]
         whole = server.run(text_to_image("small_flux", nodes, **job))
         streamed = on.run(text_to_image("small_flux", nodes + limit, **job))

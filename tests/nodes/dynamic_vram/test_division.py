@@ -71,8 +71,20 @@ def streamed(card, stored=None, kind=ModelPatcherDynamic):
     return units
 
 
-@each_patcher
-@pytest.mark.parametrize("stored", [None, "scaled", "convrot", "mxfp8"])
+@pytest.mark.parametrize(
+    ("kind", "stored"),
+    [(ModelPatcher, "convrot"), (ModelPatcher, "scaled"), (ModelPatcherDynamic, "mxfp8")],
+)
+def test_lora_that_comfyui_leaves_unrounded_is_left_to_comfyui(card, kind, stored):
+    units = streamed(card, stored, kind)
+    with units.step():
+        assert [units.call(number) is None for number in (0, 1)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored"),
+    [(ModelPatcher, None), (ModelPatcherDynamic, None), (ModelPatcherDynamic, "convrot")],
+)
 def test_streamed_layers_compute_as_resident_ones_in_any_order(card, turned_off, kind, stored):
     resident = Loaded(stored, kind=kind, count=COUNT)
     resident.patcher.partially_load(CARD, extra_memory=2**30)

@@ -23,8 +23,15 @@ def halve(card, jobs):
     card.resize(jobs.base.model_size())  # its file has 16 bits, and a CPU computes in 32
 
 
-def test_lora_on_streamed_layers_is_merged_once_for_all_steps_and_jobs(jobs_of, card, each_file):
-    jobs = jobs_of(*each_file)
+def test_lora_that_comfyui_streams_unrounded_gives_comfyuis_picture(jobs_of, card):
+    jobs = jobs_of("small_flux", "scaled")  # a CPU unpacks these
+    card.resize(0)
+    jobs.check(0.7)
+
+
+@pytest.mark.parametrize("file", [("small_flux", None), ("tiny_wan21", "convrot")])
+def test_lora_on_streamed_layers_is_merged_once_for_all_steps_and_jobs(jobs_of, card, file):
+    jobs = jobs_of(*file)
     expected = {strength: jobs.eager(strength) for strength in (0.0, 0.7)}
     card.resize(0)
     for strength in (0.0, 0.7, 0.0):
