@@ -14,6 +14,7 @@ from ..compiler.trace_input import TraceInput
 from ..compiler.tracing import places
 from ..compiler.worker import most_workers
 from ..guards.provenance import Provenance
+from ..model.settings import is_asked
 from ..store import prune
 from ..store.store import Entry, Store
 from ..torchutil import precision, toolchain
@@ -179,7 +180,11 @@ class Builder:
         provenance: Provenance,
     ) -> dict[str, Any]:  # fmt: skip
         variant.provenance = provenance
+        # A setting that no code reads guards nothing, and must not go out in a bundle.
+        settings = manifest["settings"].items()
+        read = {n: text for n, text in settings if is_asked(n.partition(":")[2], provenance.asked)}
         variant.manifest = manifest | provenance.fields() | {
+            "settings": read,
             "digests": True,
             "guards": {"trace": traced["guards"], "compiler": "True"},
             **{name: traced[name] for name in ("size_arguments", "mutated", "output")},

@@ -30,6 +30,7 @@ NEEDS = {
     "attach/vae": "VAE",
     "attach/vae_families": "VAE",
     "comfyui/jobs": "PROGRESS",
+    "panel/lost": "PROGRESS",
     "host/background": "BACKGROUND",
     "host/jobs": "CANCELLING",
     "host/memory": "MAKING_ROOM",

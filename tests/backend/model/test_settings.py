@@ -47,6 +47,13 @@ def test_what_a_patch_left_behind_compiles_nothing_also_after_a_restart(quick_en
         assert (traces_of(step), step.counted["cache_loads"]) == (0, 1)
 
 
+def test_what_no_code_reads_stays_out_of_the_store(quick_engine):
+    with Session(quick_engine, leave_things(Stack(Dropping))) as step:
+        assert traces_of(step) == 1
+    (manifest,) = (path.read_text() for path in quick_engine.store.regions.glob("*.json"))
+    assert "Dropping.strength" in manifest and "unread" not in manifest
+
+
 def gain_of(layer):
     return layer.gain if hasattr(layer, "gain") else 1.0
 
