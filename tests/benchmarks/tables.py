@@ -168,16 +168,6 @@ def formats(run):
                 }
 
 
-def first_image(run):
-    titles = {
-        "eager": "ComfyUI", "empty": "first job", "second_image": "second", "third_image": "third",
-        "restart": "after a restart", "compiled_after": "compiled after",
-    }  # fmt: skip
-    for model in filter(MODELS.__contains__, run.results):
-        seconds = {title: number(run.results[model].get(name)) for name, title in titles.items()}
-        yield {"seconds": MODELS[model], **seconds}
-
-
 def changing_jobs(run):
     summary, ready = run.results["summary"], [it["ready_at"] for it in run.results["compiles"]]
     yield {
@@ -306,7 +296,7 @@ def pipeline(run):
             }
 
 
-_PLAIN = (steps, parts, formats, first_image, waits, launches, switching, vae, pipeline)
+_PLAIN = (steps, parts, formats, waits, launches, switching, vae, pipeline)
 #: What makes the rows of each kind's tables.
 KINDS = {rows.__name__: [rows] for rows in _PLAIN} | {
     "changing_jobs": [changing_jobs, slower_jobs],
