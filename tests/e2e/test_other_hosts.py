@@ -58,6 +58,12 @@ METHODS = {
     f"{_PATCHER}Dynamic.is_dynamic": {"attach/sampler", "weights/pinning"},
     "comfy.model_base.BaseModel.get_dtype_inference": {"attach/sampler"},
     "comfy.model_base.BaseModel.memory_required": {"attach/sampler"},
+    "comfy.model_management.loaded_models": {
+        "attach/controlnet",
+        "attach/kept_memory",
+        "host/memory",
+        "panel/lost",
+    },
     "comfy.model_prefetch.cleanup_prefetched_modules": {"weights/uploads"},
     "comfy.ops.cast_bias_weight": {"lora/refill", "weights/uploads", "weights/casts"},
     "comfy.ops.linear_input_act": {"weights/formats"},
