@@ -4,6 +4,7 @@ The real comfy-kitchen serves where it has the function, and a case skips where 
 """
 
 import comfy.ldm.modules.attention as attention
+import comfy.model_patcher
 import comfy.ops
 import comfy.sd
 import comfy_kitchen as kitchen
@@ -195,6 +196,7 @@ def test_clone_of_a_vae_stays_sped_up(engine, monkeypatch):
     monkeypatch.setattr(vae.vae_families, "family_name", lambda _: "image")
     original = object.__new__(comfy.sd.VAE)
     original.first_stage_model = nn.Module()
+    original.patcher = comfy.model_patcher.ModelPatcher(original.first_stage_model, CPU, CPU)
     fast = vae.attach(original, Options(), None, measure=True)
     assert type(copy := fast.clone()) is vae.FastVAE and copy.warmstart is fast.warmstart
 

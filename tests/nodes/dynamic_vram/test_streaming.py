@@ -56,7 +56,7 @@ def test_layer_that_gets_room_again_is_not_merged_again(jobs, card):
 
 
 def test_merged_weights_take_no_more_ram_than_stock_and_leave_it_its_own(jobs_of, card):
-    jobs = jobs_of(stored="scaled")
+    jobs = jobs_of("tiny_wan21", "convrot")
     expected, plain = jobs.eager(0.7), jobs.eager()
     card.resize(0)
     jobs.base.set_in_use_by_current_prompt(True)
@@ -69,7 +69,7 @@ def test_merged_weights_take_no_more_ram_than_stock_and_leave_it_its_own(jobs_of
 
 @pytest.mark.parametrize("pinnable", [0, 2**20])
 def test_without_ram_for_it_a_lora_is_merged_in_every_step(jobs_of, card, pinnable):
-    jobs = jobs_of(stored="scaled")
+    jobs = jobs_of("tiny_wan21", "convrot")
     expected = jobs.eager(0.7), jobs.eager()
     mm.unload_all_models()
     card.resize(0)
