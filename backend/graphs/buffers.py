@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..base.errors import Unsupported
 from ..ops import callouts
+from ..torchutil.writes import storage_id
 
 
 class Stop(NamedTuple):
@@ -81,15 +82,13 @@ class _Serving(TorchDispatchMode):
             results = [self._buffers.take(t.shape, t.stride(), t.dtype) for t in forms]
             self._at_callout(Stop(site, tensors, numbers, results))
             return results
-        given = {_storage(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        given = {
+            storage_id(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)
+        }
 
         def keep(tensor: Tensor) -> Tensor:
-            if _storage(tensor) in given:
+            if storage_id(tensor) in given:
                 return tensor
             return self._buffers.take(tensor.shape, tensor.stride(), tensor.dtype).copy_(tensor)
 
         return tree_map_only(Tensor, keep, func(*args, **kwargs))
-
-
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)

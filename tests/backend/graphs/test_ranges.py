@@ -8,11 +8,10 @@ import torch
 from torch import nn
 
 from support import toys
+from support.splitting import SplittingHost
 from support.toys import Session, Stack, tokens
 from warmstart.graphs import drafts
 from warmstart.model.families import Family, Rewrite
-from warmstart.ops.callouts import Callout
-from warmstart.torchutil.arguments import Hidden
 
 
 @pytest.fixture
@@ -202,18 +201,6 @@ def test_an_input_from_an_earlier_range_does_not_end_a_later_one(quick_engine, d
     with Session(quick_engine, model) as step:
         assert [assert_right(step, model, seed) for seed in range(4)] == [0, 0, 4, 4]
     assert step.report.graphs == 3  # the first block's range ends where the prompt first comes
-
-
-class SplittingHost(toys.ToyHost):
-    """Its blocks call a patch."""
-
-    def is_adapter(self, module_name):
-        return module_name == __name__
-
-    def block_arguments(self, block, arguments, exchange):
-        (x, patch), _ = arguments
-        callout = exchange.add(Callout("the patch", lambda y: (patch(y),), lambda y: (y,)))
-        return (x, Hidden("patch", *[lambda y: callout(y)[0]] * 2)), {}
 
 
 def test_a_patch_may_release_the_graphs_or_move_its_own_blocks_weights(engine, device):

@@ -11,6 +11,7 @@ import torch
 from plugin.nodes.comfyui.compat import capabilities
 from plugin.nodes.comfyui.services import services
 from support.comfyui.jobs import Jobs
+from support.simulated.graphs import simulated_graphs
 from support.simulated.vram import simulated_vram
 from warmstart.runtime.engine import Engine
 
@@ -65,6 +66,25 @@ def each_file(request):
 @pytest.fixture
 def jobs(jobs_of):
     return jobs_of()
+
+
+@pytest.fixture
+def switch_then_evict(card, store, monkeypatch):
+    """With graphs: the counts of a job after a switch, and of one that is evicted in every step."""
+
+    def run(jobs):
+        def evict(step):
+            card.evict()
+            jobs.weight_range.prioritize()
+
+        with simulated_graphs():
+            monkeypatch.setattr(services, "_engine", Engine(store))  # its code must load in here
+            switched = jobs.check(0.5, 1.0, -0.7)
+            evicted = jobs.run(jobs.model(0.5), evict)
+        jobs.require(evicted, jobs.eager(0.5))
+        return switched, evicted.counted
+
+    return run
 
 
 @pytest.fixture

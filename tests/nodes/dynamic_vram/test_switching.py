@@ -5,10 +5,7 @@ import comfy.model_patcher
 import pytest
 import torch
 
-from plugin.nodes.comfyui.services import services
 from support.comfyui.jobs import STEPS
-from support.simulated.graphs import simulated_graphs
-from warmstart.runtime.engine import Engine
 
 Merge = comfy.model_patcher.LowVramPatch
 
@@ -80,17 +77,9 @@ def test_slot_whose_merge_failed_is_not_taken_for_filled(jobs, turned_off, monke
     assert not failures and turned_off() == {"SWITCHING"}
 
 
-def test_graph_outlasts_a_switch_and_an_eviction(jobs, card, store, monkeypatch):
-    def evict(step):
-        card.evict()
-        jobs.weight_range.prioritize()
-
-    with simulated_graphs():
-        monkeypatch.setattr(services, "_engine", Engine(store))  # its code must load in here
-        switched = jobs.check(0.5, 1.0, -0.7)
-        evicted = jobs.run(jobs.model(0.5), evict)
-    jobs.require(evicted, jobs.eager(0.5))
+def test_graph_outlasts_a_switch_and_an_eviction(jobs, switch_then_evict):
+    switched, evicted = switch_then_evict(jobs)
     assert jobs.report["replay"] == "on"
-    for counted in (switched, evicted.counted):
+    for counted in (switched, evicted):
         assert [counted[name] for name in ("switches", "captures", "replays")] == [1, 0, STEPS]
-    assert evicted.counted["merges"] > 0
+    assert evicted["merges"] > 0
