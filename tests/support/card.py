@@ -1,5 +1,6 @@
 """The GPU as the driver sees it, and a second process that makes it look like a smaller one."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -33,6 +34,19 @@ def describe():
         "cores": psutil.cpu_count(),
         "torch": torch.__version__,
     }
+
+
+@contextmanager
+def turn(*, timed=True):
+    """Lets benchmarks that name one file in CARD_LOCK share a card. Timed work has it alone."""
+    if not (path := os.environ.get("CARD_LOCK")):
+        yield
+        return
+    import fcntl
+
+    with open(path, "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if timed else fcntl.LOCK_SH)
+        yield
 
 
 def used_by(server, *, children=True):
