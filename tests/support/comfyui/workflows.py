@@ -77,13 +77,13 @@ def exact_guidance(graph, inputs):
 def text_to_image(
     model="small_sd15", nodes=(), *, width=64, height=64, batch=1, prompt="a red fox", negative="",
     seed=1, steps=2, cfg=None, sampler="euler", checkpoint=None, decode=False, edit=None,
-    frames=5, stored=None,
+    frames=5, stored=None, pictures=1,
 ):  # fmt: skip
     """`nodes` are (class, inputs) pairs that the MODEL passes through, in order.
 
     `edit(workflow, sampler_inputs)` may rewire the sampler. The result is a saved latent, and with
     a name for `decode` also an image. Any name in `ARCHITECTURES` is a `model` too. `stored` is
-    one of the formats in `quantised`.
+    one of the formats in `quantised`. `pictures` go to a model that takes any.
     """
     graph = Workflow()
     link, clip, vae = _load(graph, model, checkpoint, stored)
@@ -94,9 +94,10 @@ def text_to_image(
 
     def encode(text):
         if architecture:
+            given = architecture.pictures(architecture.latent(height, width, frames), pictures)
             return graph.add(
                 "SeededPrompt", text=text, width=architecture.text, least=architecture.tokens,
-                options=json.dumps(architecture.options),
+                options=json.dumps(architecture.options | given),
             )  # fmt: skip
         if clip is not None:
             return graph.add("CLIPTextEncode", clip=clip, text=text)

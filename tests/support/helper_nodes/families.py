@@ -24,15 +24,24 @@ def NarrowLoader(unet_name, settings):
 def SeededPrompt(text, width, least, options):
     """One token a word and three more, padded to `least`. In a shape, -1 is their number."""
     generator = torch.Generator().manual_seed(zlib.crc32(text.encode()))
-    used = len(text.split()) + 3
+    options, used = json.loads(options), len(text.split()) + 3
+    if shown := options.get(
+        "minimax_token_tags"
+    ):  # each picture has a label, and tokens of its own
+        tags = ([1] * 4 + [0] * shown["tokens"]) * shown["pictures"] + [1] * used
+        options["minimax_token_tags"], used = torch.tensor(tags), len(tags)
     tokens = max(used, least)
 
     def make(name, value):
+        if isinstance(value, dict):
+            return {key: make(key, part) for key, part in value.items()}
         if not isinstance(value, list):
             return value
-        if isinstance(value[0], list):
-            return [make(name, shape) for shape in value]
+        if not isinstance(value[0], int):
+            return [make(name, part) for part in value]
         shape = [tokens if size == -1 else size for size in value]
+        if name == "concat_mask":
+            return torch.ones(shape).index_fill(2, torch.tensor(0), 0)
         if "mask" in name:
             return (torch.arange(shape[1]) < used)[None].long()
         if "lyrics" in name and len(shape) == 2:
@@ -40,7 +49,7 @@ def SeededPrompt(text, width, least, options):
         noise = torch.randn(shape, generator=generator)
         return SimpleNamespace(penultimate_hidden_states=noise) if "vision" in name else noise
 
-    made = {name: make(name, value) for name, value in json.loads(options).items()}
+    made = make("options", options)
     return [[make("text", [1, tokens, width]), {"pooled_output": None} | made]]
 
 

@@ -1,6 +1,7 @@
 """ComfyUI's transformer families, at full size and tiny: their settings, latents and prompts.
 
-Tiny ones keep the real head size. A name with `short_` has the real width and few blocks.
+Tiny ones keep the real head size. A name with `short_` has the real width and few blocks, and one
+such as `h3_4_blocks` says how many.
 """
 
 from collections.abc import Callable
@@ -24,6 +25,12 @@ class Architecture:
     detected: bool = False
     first_frame: bool = False  # it is given, and so has a timestep of its own
     sound: Callable[[int], tuple[int, ...]] | None = None  # a second latent, from the frames
+    #: More `options`, from the latent's shape and the number of pictures that the user gives.
+    pictures: Callable[[tuple[int, ...], int], dict] = lambda latent, count: {}
+    described: bool = False  # its file has the settings in its metadata
+    dense: str = "$^"  # a pattern of the layers that its quantised files leave in 16 bits
+    dtypes: dict = field(default_factory=dict)  # of what is not in bf16, by a pattern of its key
+    rank: int = 4  # of its LoRA
 
 
 def _image(channels, factor=8):
@@ -109,6 +116,107 @@ def _edit(side):
     return {"reference_latents": [(1, 16, 1, side, side)]}
 
 
+def _references(latent, count):
+    return {"reference_latents": [(1, *latent)] * count} if count else {}
+
+
+def _start_picture(latent, count):
+    return {"concat_latent_image": (1, *latent), "concat_mask": (1, 4, *latent[1:])}
+
+
+def _h3_pictures(latent, count):
+    """One is the first frame. More are references, and come with a voice."""
+    channels, _, height, width = latent
+    picture = {"latent": (1, channels, 1, height, width)}
+    options = {"minimax_token_tags": {"pictures": count, "tokens": height * width // 4}}
+    if count == 1:
+        options["minimax_keyframes"] = [picture | {"resolved_frame_index": 0}]
+    elif count:
+        reference = picture | {"kind": "image", "latent_h": height, "latent_w": width}
+        voice = {"kind": "audio", "ref_audio_t": 10, "audio_latent": (1, 32, 2, 10)}
+        options["minimax_refs"] = [*[reference] * count, voice]
+    return options
+
+
+def _h3(blocks, width=5376, heads=56, inner=14336, text=5120):
+    """The pruned form, which has a table in the place of its timestep embedder."""
+    settings = dict(
+        image_model="minimax_h3", num_layers=blocks, hidden_size=width, num_attention_heads=heads,
+        ffn_hidden_size=inner, text_dim=text, adaln_curve_grid=1025, time_embed_dim=8,
+    )  # fmt: skip
+    return Architecture(
+        "MiniMaxH3", settings,
+        lambda h, w, frames: (24, (frames - 5) // 17 * 5 + 2, h // 16, w // 16), text,
+        cfg=1.0, detected=True, sound=lambda frames: (32, 2, round(frames * 40 / 24)),
+        pictures=_h3_pictures, dense="token_refiner",
+        dtypes={"_table|inv_freq|_patch_proj|o_out": "float32", "adaln_proj": "float16"},
+    )  # fmt: skip
+
+
+def _ltx23(blocks, heads=32):
+    settings = dict(
+        image_model="ltxav", num_layers=blocks, attention_head_dim=128, num_attention_heads=heads,
+        audio_num_attention_heads=heads, cross_attention_dim=128 * heads,
+        audio_cross_attention_dim=64 * heads, apply_gated_attention=True,
+        cross_attention_adaln=True, caption_proj_before_connector=True,
+        caption_projection_first_linear=False, connector_num_layers=max(blocks // 6, 2),
+        connector_num_attention_heads=heads, audio_connector_attention_head_dim=64,
+        connector_apply_gated_attention=True, rope_type="split", frequencies_precision="float64",
+        causal_temporal_positioning=True, use_middle_indices_grid=True,
+        av_ca_timestep_scale_multiplier=1000.0,
+    )  # fmt: skip
+    return Architecture(
+        "LTXAV", settings, _video(128, 32, 8), 192 * heads, {"unprocessed_ltxav_embeds": True},
+        cfg=1.0, detected=True, first_frame=True, sound=lambda frames: (8, frames, 16),
+        described=True, dense="connector|to_gate_logits",
+    )  # fmt: skip
+
+
+def _wan22(blocks, width=5120, inner=13824):
+    wan = _wan(width=width, inner=inner, blocks=blocks, in_dim=36)
+    return replace(wan, tokens=512, pictures=_start_picture)
+
+
+def _krea2(blocks):
+    settings = {"image_model": "krea2", "layers": blocks}
+    return Architecture("Krea2", settings, _still(16), 12 * 2560, cfg=1.0, detected=True)
+
+
+def _qwen_edit(blocks, heads=24):
+    return replace(_qwen(heads, blocks), cfg=1.0, pictures=_references)
+
+
+def _flux2(*shape, **settings):
+    return _flux_like(
+        *shape, in_channels=128, out_channels=128, vec_in_dim=None, mlp_ratio=3.0,
+        axes_dim=[32] * 4, patch_size=1, qkv_bias=False, txt_ids_dims=[3], ops_bias=False,
+        global_modulation=True, mlp_silu_act=True, **settings,
+    )  # fmt: skip
+
+
+def _klein(blocks, width=4096, tokens=512):
+    """The 9B model. A quarter of its blocks are double ones."""
+    double = max(blocks // 4, min(blocks // 2, 2))
+    settings = _flux2(
+        width, double, blocks - double, guidance_embed=False, context_in_dim=3 * width
+    )
+    return Architecture(
+        "Flux2", settings, _image(128, 16), 3 * width, tokens=tokens, cfg=5.0, detected=True,
+        pictures=_references,
+    )  # fmt: skip
+
+
+#: The models that most people use: each from a number of blocks, and its real number.
+POPULAR = {
+    "h3": (_h3, 50),
+    "ltx23": (_ltx23, 48),
+    "z_image": (lambda blocks: _z_image(3840, blocks), 30),
+    "wan22": (_wan22, 40),
+    "krea2": (_krea2, 28),
+    "qwen_edit_2509": (_qwen_edit, 60),
+    "klein": (_klein, 32),
+}
+
 _COSMOS = dict(
     max_img_h=240, max_img_w=240, max_frames=128, in_channels=16, out_channels=16, patch_spatial=2,
     patch_temporal=1, model_channels=256, num_blocks=2, num_heads=2, pos_emb_cls="rope3d",
@@ -160,6 +268,11 @@ TINY = {
     "sd35_large": _sd35(4, 0, 64),
     "z_image": _z_image(256, 3),
     "kontext": _kontext(6, 128),
+    "h3": _h3(3, 256, 3, 512, 320),
+    "ltx23": _ltx23(2, 2),
+    "wan22": _wan22(3, 256, 512),
+    "qwen_edit_2509": _qwen_edit(2, 2),
+    "klein": _klein(4, 256, 0),
     "ace_step": Architecture(
         "ACEStep",
         dict(
@@ -225,12 +338,7 @@ TINY = {
         _image(128, 16), 3072,
     ),
     "flux2": Architecture(
-        "Flux2",
-        _flux_like(
-            in_channels=128, out_channels=128, vec_in_dim=None, mlp_ratio=3.0, axes_dim=[32] * 4,
-            patch_size=1, qkv_bias=False, guidance_embed=True, txt_ids_dims=[3], ops_bias=False,
-            global_modulation=True, mlp_silu_act=True,
-        ),
+        "Flux2", _flux2(guidance_embed=True),
         _image(128, 16), 4096, {"guidance": 4.0}, cfg=1.0, detected=True,
     ),
     "hidream": Architecture(
@@ -330,3 +438,8 @@ TINY = {
     ),
 }  # fmt: skip
 ARCHITECTURES = FULL_SIZE | {f"tiny_{name}": tiny for name, tiny in TINY.items()}
+ARCHITECTURES |= {
+    f"{name}_{blocks}_blocks": replace(with_blocks(blocks), rank=64)
+    for name, (with_blocks, real) in POPULAR.items()
+    for blocks in range(2, real + 1)
+}

@@ -147,8 +147,8 @@ def _transformer_lora(architecture):
     for name, shape in _transformer(architecture).items():
         if len(shape) == 2 and re.search(r"\d\..*\.weight$", name):
             stem = f"diffusion_model.{name.removesuffix('.weight')}"
-            lora[f"{stem}.lora_down.weight"] = (4, shape[1])
-            lora[f"{stem}.lora_up.weight"] = (shape[0], 4)
+            lora[f"{stem}.lora_down.weight"] = (architecture.rank, shape[1])
+            lora[f"{stem}.lora_up.weight"] = (shape[0], architecture.rank)
     return lora
 
 
@@ -243,13 +243,24 @@ def _values(file, name, shape, device):
     return noise.mul_((0.5 if "lora_up" in name else 1) / math.sqrt(math.prod(shape[1:])))
 
 
+def _dtype(name, key):
+    others = ARCHITECTURES[name].dtypes if name in ARCHITECTURES else {}
+    found = (getattr(torch, kind) for pattern, kind in others.items() if re.search(pattern, key))
+    return next(found, FILES[name][2])
+
+
+def metadata(name: str) -> dict:
+    if name in ARCHITECTURES and ARCHITECTURES[name].described:
+        return {"config": json.dumps({"transformer": ARCHITECTURES[name].settings})}
+    return {}
+
+
 def seeded(name: str):
     """The shapes of one file of `FILES`, and a function that makes each of its tensors."""
     import_comfyui()
-    _, shapes_of, dtype = FILES[name]
-    shapes, large = shapes_of(), not name.startswith(("small_", "tiny_"))
+    shapes, large = FILES[name][1](), not name.startswith(("small_", "tiny_"))
     device = "cuda" if large and torch.cuda.is_available() else "cpu"
-    return shapes, lambda key: _values(name, key, shapes[key], device).to(dtype)
+    return shapes, lambda key: _values(name, key, shapes[key], device).to(_dtype(name, key))
 
 
 def write(root: Path, name: str, suffix="", pack=lambda key, tensor: {key: tensor}) -> Path:
@@ -258,15 +269,17 @@ def write(root: Path, name: str, suffix="", pack=lambda key, tensor: {key: tenso
     `pack` gives the tensors that are stored for one. It must also take those without values.
     """
     name = SAME_FILE.get(name, name)
-    folder, _, dtype = FILES[name]
-    path = root / folder / f"{name}{suffix}.safetensors"
+    path = root / FILES[name][0] / f"{name}{suffix}.safetensors"
     if path.exists():
         return path
     (shapes, make), header, offset = seeded(name), {}, 0
     for key, shape in shapes.items():
-        for stored, like in pack(key, torch.empty(shape, dtype=dtype, device=_META)).items():
+        blank = torch.empty(shape, dtype=_dtype(name, key), device=_META)
+        for stored, like in pack(key, blank).items():
             place = [offset, offset := offset + like.nbytes]
             header[stored] = dict(dtype=_CODES[like.dtype], shape=like.shape, data_offsets=place)
+    if described := metadata(name):
+        header["__metadata__"] = described
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ import torch
 
 from .. import load_plugin
 from . import models
-from .architectures import SAME_FILE
+from .architectures import ARCHITECTURES, SAME_FILE
 
 
 def _fp8(weight, *, dtype=torch.float8_e4m3fn, input_bound=None, **settings):
@@ -88,10 +88,10 @@ def _is_packed(key, shape):
     return in_block and len(shape) == 2 and shape[1] % 16 == 0
 
 
-def _pack(ways, key, tensor):
+def _pack(ways, key, tensor, dense="$^"):
     layer = re.sub(r"(blocks?|layers)\.\d+", "", key)
     way = ways[zlib.crc32(layer.encode()) % len(ways)]
-    if way is None or not _is_packed(key, tensor.shape):
+    if way is None or re.search(dense, key) or not _is_packed(key, tensor.shape):
         return {key: tensor}
     parts, description = way(tensor.float())
     text = json.dumps(description)
@@ -171,8 +171,11 @@ def write(root: Path, name: str, stored: str) -> None:
     """One file of `models.FILES` in one of the formats here, unless it is there."""
     load_plugin()
     name = SAME_FILE.get(name, name)
-    if stored in FORMATS:
-        models.write(root, name, f"_{stored}", partial(_pack, FORMATS[stored]))
+    if stored == "fp8":  # every tensor, and without scales
+        models.write(root, name, "_fp8", lambda key, it: {key: it.to(torch.float8_e4m3fn)})
+    elif stored in FORMATS:
+        dense = {"dense": ARCHITECTURES[name].dense} if name in ARCHITECTURES else {}
+        models.write(root, name, f"_{stored}", partial(_pack, FORMATS[stored], **dense))
     elif not (path := root / "diffusion_models" / f"{name}_{stored}.gguf").exists():
         _write_gguf(path, name, GGUF[stored])
 
