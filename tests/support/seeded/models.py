@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from .. import import_comfyui
+from . import vaes
 from .architectures import ARCHITECTURES, SAME_FILE
 
 _CODES = {
@@ -217,6 +218,7 @@ FILES = {
     "clip_l": ("text_encoders", lambda: _clip(""), torch.float16),
     "t5xxl": ("text_encoders", _t5, torch.float16),
 }
+FILES |= vaes.FILES
 FILES["sdxl_2"] = FILES["sdxl"]
 FILES["sdxl_controlnet"] = ("controlnet", lambda: _controlnet(*_SDXL, xl=True), torch.float16)
 for _name in ("a", "b"):
@@ -238,6 +240,8 @@ SMALL = [name for name in FILES if name.startswith("small_")]
 def _values(file, name, shape, device):
     generator = torch.Generator(device).manual_seed(zlib.crc32(f"{file} {name}".encode()))
     noise = torch.randn(shape, generator=generator, device=device)
+    if name.endswith(vaes.SPREADS):
+        return 1 + 0.1 * noise
     if len(shape) == 1 or name.endswith("gamma"):
         return 1 + 0.1 * noise if name.endswith(("weight", "scale", "gamma")) else 0.1 * noise
     return noise.mul_((0.5 if "lora_up" in name else 1) / math.sqrt(math.prod(shape[1:])))
@@ -252,7 +256,7 @@ def _dtype(name, key):
 def metadata(name: str) -> dict:
     if name in ARCHITECTURES and ARCHITECTURES[name].described:
         return {"config": json.dumps({"transformer": ARCHITECTURES[name].settings})}
-    return {}
+    return vaes.METADATA.get(name, {})
 
 
 def seeded(name: str):
