@@ -110,9 +110,7 @@ class Learner:
         if not made.hidden and all(map(is_dense, made.tensors)):
             self._draft = draft
             self._note(launch, inputs, weights, wires, made)
-        # Its result is then the model's own tensor. In inference mode that has no count of writes,
-        # and on a GPU the `_foreach_` functions leave its mark on.
-        if launch.written:
+        if launch.written:  # a replay's result is then copied back, and is no value of the range
             self.close()
         return result
 

@@ -1,10 +1,9 @@
 """Notices that a tensor was written to or moved, without reading it or waiting for its device.
 
 Version counters miss writes through `.data`, and inference tensors have none. So a watched storage
-is also marked as copy-on-write. Nothing shares it, so the first write only takes the mark off.
+is marked as copy-on-write. Nothing shares it, so the first write only takes the mark off.
 """
 
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import list_writes
+
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 storage_id = torch._C._storage_address  # type: ignore[attr-defined]
-_version = operator.attrgetter("_version")
 #: Where a tensor's storage begins. `data_ptr` gives the right to write, and so takes the mark off.
 storage_start = torch._C._data_address  # type: ignore[attr-defined]
 
@@ -43,15 +43,11 @@ class Unwritten:
     """Recognises a tensor's storage for as long as nothing writes to it, without keeping it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._mark, self._state = _mark(tensor), _storage_and_version(tensor)
+        self._mark, self._storage = _mark(tensor), storage_id(tensor)
 
     def holds_for(self, tensor: Tensor) -> bool:
         is_marked = self._mark is not None and not self._mark and _is_marked(tensor)
-        return is_marked and _storage_and_version(tensor) == self._state
-
-
-def _storage_and_version(tensor: Tensor) -> tuple[int, int | None]:
-    return storage_id(tensor), None if tensor.is_inference() else tensor._version
+        return is_marked and bool(storage_id(tensor) == self._storage)
 
 
 class TensorWatch:
@@ -67,8 +63,6 @@ class TensorWatch:
         placed = {id(tensor): tensor for tensor in moves}.values()
         plain = [tensor for tensor in placed if not _wraps(tensor)]
         questions: list[tuple[Callable[[Any], object], list[Any]]] = [
-            # On a GPU, optimisers write to many tensors at once, and leave the marks on.
-            (_version, [tensor for tensor in self._marked if not tensor.is_inference()]),
             (Tensor.stride, [tensor for tensor in self._marked if tensor.ndim > 1]),
             (storage_start, plain),
             (Tensor.storage_offset, [t for t in plain if t.nbytes < t.untyped_storage().nbytes()]),
@@ -110,6 +104,8 @@ def _mark(tensor: Tensor) -> _Mark | None:
         return None
     with _marking, suppress(RuntimeError):
         if not _is_marked(tensor):
+            if not tensor.is_cpu:
+                list_writes.reveal()
             _marks.pop(storage_id(tensor), _Mark()).append(True)
             torch._lazy_clone(tensor.detach())
         if _is_marked(tensor):

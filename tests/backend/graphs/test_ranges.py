@@ -128,6 +128,11 @@ def write_all(model, number, x, prompt):
     return x
 
 
+def write_prompt_in_a_list(model, number, x, prompt):
+    torch._foreach_add_([prompt], 1)
+    return x
+
+
 MEDDLING = {
     "writes in place": lambda model, number, x, prompt: x.mul_(0.5),
     "writes through data": write_data,
@@ -136,6 +141,7 @@ MEDDLING = {
     "takes a view": lambda model, number, x, prompt: x.flatten().view_as(x),
     "takes the other input": lambda model, number, x, prompt: prompt + 0,
     "writes to the prompt": write_prompt,
+    "writes to the prompt as an optimiser": write_prompt_in_a_list,
     "writes to a weight": scale_weight,
     "moves a later weight": move_weight,
     "skips": lambda *_: None,

@@ -22,6 +22,7 @@ WRITES = {
     "data": lambda weight: weight.data.mul_(2),
     "one element": lambda weight: weight.data.view(-1)[-1].fill_(9),
     "out": lambda weight: torch.sin(weight + 1, out=weight.data),
+    "list": lambda weight: torch._foreach_mul_([weight.data], 0.5),
     "storage": lambda weight: weight.untyped_storage().fill_(0),
     "other memory": lambda weight: setattr(weight, "data", weight + 1),
     "other strides": lambda weight: setattr(
