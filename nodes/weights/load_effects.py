@@ -1,5 +1,6 @@
 """Shows whether ComfyUI's load of a dynamic model does anything that our shorter way left out."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -14,6 +15,7 @@ from ..comfyui.compat import Differs
 
 SIGNATURE = "_v_signature"
 _DEPTH = 3
+_TABLES = dict, OrderedDict, set
 _READING = ("loaded_size",)  # calls on the pages that change nothing
 
 
@@ -27,9 +29,11 @@ def require_same_effects(
     calls, state = _effects_of(full, patcher)
     if missing := calls - our_calls:
         raise Differs(f"a load also calls {min(missing)}")
-    for place in sorted(our_state.keys() | state.keys()):
-        if our_state.get(place) != state.get(place):
-            raise Differs(f"a load also sets {place[1]} of {place[0] or 'the model'}")
+    for path in sorted(our_state.keys() | state.keys()):
+        before, after = our_state.get(path, {}), state.get(path, {})
+        names = () if before == after else before.keys() | after.keys()
+        if changed := [name for name in names if before.get(name) != after.get(name)]:
+            raise Differs(f"a load also sets {min(changed)} of {path or 'the model'}")
     if any(table[SIGNATURE] is not (None if dirty else ours) for table, ours in signatures):
         raise Differs("a load marks its slots in another way")
     for table, ours in signatures:
@@ -38,7 +42,7 @@ def require_same_effects(
 
 def _effects_of(
     load: Callable[[], object], patcher: Any
-) -> tuple[set[str], dict[tuple[str, str], object]]:
+) -> tuple[set[str], dict[str, dict[str, object]]]:
     """The calls that a load makes on the model's pages, and the attributes that it leaves."""
     calls: set[str] = set()
 
@@ -52,11 +56,16 @@ def _effects_of(
                 if callable(member) and not name.startswith("_") and name not in _READING:
                     stack.enter_context(Override(vbar, name, partial(note, name)))
         load()
-    return calls, {
-        (path, name): _outline(value, _DEPTH)
-        for path, owner in [("its patcher", patcher), *patcher.model.named_modules()]
+    owners = [("its patcher", patcher), *patcher.model.named_modules()]
+    return calls, {path: _attributes_of(owner) for path, owner in owners}
+
+
+def _attributes_of(owner: object) -> dict[str, object]:
+    """Most are scalars or empty tables of hooks, and a model has tens of thousands."""
+    return {
+        name: value if type(value) in SCALARS else _outline(value, _DEPTH)
         for name, value in vars(owner).items()
-        if name != SIGNATURE and "_log_" not in name
+        if name != SIGNATURE and "_log_" not in name and not (type(value) in _TABLES and not value)
     }
 
 
