@@ -84,8 +84,10 @@ def install(python: Path, comfyui: Path) -> None:
         return
     print("Installing torch and ComfyUI's requirements: about 6 GB, once", flush=True)
     (DEV / "requirements.txt").write_text(wanted, encoding="utf-8")
-    run(python, "-m", "pip", "install", "--quiet", "--requirement", DEV / "requirements.txt")
-    run(python, "-m", "pip", "install", "--quiet", "--no-deps", TORCHAUDIO)
+    # Few of their modules are ever imported, and compiling all takes a third of the time.
+    pip = ["-m", "pip", "install", "--quiet", "--no-compile"]
+    run(python, *pip, "--requirement", DEV / "requirements.txt")
+    run(python, *pip, "--no-deps", TORCHAUDIO)
     for old in stamp.parent.glob("installed-*"):
         old.unlink()
     stamp.touch()
@@ -127,6 +129,8 @@ def main(arguments: list[str]) -> None:
 
     path = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {"COMFYUI_PATH": str(comfyui), "PYTHONPATH": os.pathsep.join(path)}
+    # Containers often set it, and each server would then compile torch and ComfyUI anew.
+    env["PYTHONDONTWRITEBYTECODE"] = ""
     if command == "demo":
         run(python, "-m", "support.demo", *rest, env=env, cwd=None)
     elif command == "test":
@@ -135,8 +139,7 @@ def main(arguments: list[str]) -> None:
             if here or rest
             else ["--numprocesses=auto", "--dist=loadfile", "--no-loadscope-reorder"]
         )
-        # Containers often set it, and each server would then compile all of ComfyUI anew.
-        run(python, "-m", "pytest", *parallel, *rest, env=env | {"PYTHONDONTWRITEBYTECODE": ""})
+        run(python, "-m", "pytest", *parallel, *rest, env=env)
     elif command == "benchmark":
         name = rest.pop(0) if rest and not rest[0].startswith("-") else "compile_model"
         scripts = {path.stem: path for path in (ROOT / "tests" / "benchmarks").rglob("*.py")}
