@@ -17,6 +17,7 @@ from ..weights import gguf
 from . import attention, trace_ops
 from .attention import OVERRIDE
 from .families import BasicTransformerBlock, DoubleStreamBlock, SingleStreamBlock
+from .segments import Segments
 from .split_patches import POSITION, Options, Splitter
 
 _PLUGIN = __name__.removesuffix("host.code")  # ComfyUI names the package after its folder
@@ -60,6 +61,7 @@ class ComfyCode(Code):
 
     def __init__(self, patcher: Any) -> None:
         self.packages |= gguf.packages(patcher)
+        self._segments = Segments()
 
     def cannot_be_traced(self, module_name: str) -> bool:
         return module_name.startswith(_LAUNCHING_MODULES)
@@ -103,7 +105,7 @@ class ComfyCode(Code):
         kwargs = {name: gguf.unwrapped(value) for name, value in arguments[1].items()}
         if type(block) in (DoubleStreamBlock, SingleStreamBlock) and len(args) < 6:
             kwargs = {"transformer_options": {}, **kwargs}  # a ControlNet gives its blocks none
-        prepared = _with_options((args, kwargs), prepare)
+        prepared = _with_options(self._segments.joined(block, (args, kwargs)), prepare)
         if not options_seen and _needs_a_callout(block):
             raise Unsupported("SageAttention is on, and the block cannot be split around it")
         return prepared

@@ -1,12 +1,14 @@
 """Tiny models of ComfyUI's families, each beside eager. docs/compatibility.md lists them."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
 from support.comfyui.server import Server
 from support.comfyui.workflows import COMPILE, error, lora, text_to_image, two_experts
 from support.seeded import models
+from support.seeded.popular import JOBS
 
 #: How many blocks each has, and how many compiles they need.
 FAMILIES = {
@@ -29,6 +31,12 @@ OTHERS = [
     {"width": 160, "height": 96, "frames": 9, "prompt": "fox " * 11, "negative": "blur " * 11},
     {"width": 96, "height": 224, "frames": 13, "prompt": "hen " * 40, "negative": "fog " * 40},
 ]
+#: Of the popular ones: the blocks that a step runs, and their compiles.
+POPULAR = {
+    "h3": (3, 1), "ltx23": (2, 1), "z_image": (7, 3), "wan22": (3, 1), "krea2": (6, 3),
+    "qwen_edit_2509": (2, 1), "klein": (4, 2),
+}  # fmt: skip
+ROUNDING = 2e-2  # where a last bit can flip a rounding to 8 bits
 
 
 class Bench:
@@ -39,11 +47,12 @@ class Bench:
         for name in names:
             models.write(self.folder, name)
 
-    def compare(self, workflow, nodes=()):
+    def compare(self, workflow, nodes=(), tolerance=0):
         """`workflow` takes the nodes that the MODEL passes through."""
         ours = self.server.run(workflow([*nodes, COMPILE]))
         assert ours.counted["eager_calls"] == 0 < ours.counted["compiled_calls"], self.messages()
-        assert error(ours.latent, self.server.run(workflow(nodes)).latent) < self.tolerance
+        expected = self.server.run(workflow(nodes)).latent
+        assert error(ours.latent, expected) < max(self.tolerance, tolerance)
         return ours
 
     def messages(self):
@@ -81,6 +90,34 @@ def test_every_block_compiles_and_new_sizes_prompts_and_loras_compile_nothing(be
     assert adapted.counted["traces"] == 0
     assert error(adapted.latent, first.latent) > max(bench.tolerance, 1e-2)  # so the blocks count
     assert "unet missing" not in bench.server.log()[logged:]
+
+
+def popular_files():
+    for family, job in JOBS.items():
+        for stored in dict.fromkeys([None, job.stored, "convrot"]):
+            is_most_used = (family, stored) == ("h3", "convrot")
+            yield pytest.param(family, stored, marks=() if is_most_used else on_request)
+
+
+@pytest.mark.parametrize(("family", "stored"), list(popular_files()))
+def test_popular_model_compiles_once_for_any_size_prompt_lora_and_pictures(bench, family, stored):
+    job, (blocks, compiles) = replace(JOBS[family], stored=stored), POPULAR[family]
+    job.write(bench.folder, job.tiny)
+    tolerance = 0 if stored in (None, "fp8") else ROUNDING
+
+    def compare(nodes=(), **settings):
+        usual = {"frames": 22, "stored": stored, "cfg": job.cfg}
+        return bench.compare(sampling(job.tiny, **usual | settings), nodes, tolerance)
+
+    first = compare()
+    assert first.counted["compiled_calls"] == 2 * blocks  # two steps
+    assert first.counted["compiles"] <= compiles and first.counted["callouts"] == 0
+    adapted = compare([lora(f"{job.tiny}_lora")])
+    assert adapted.counted["traces"] == 0
+    assert error(adapted.latent, first.latent) > 2 * max(bench.tolerance, ROUNDING)
+    for settings, pictures in zip(OTHERS, (3, 0), strict=True):
+        longer = settings | {"frames": settings["frames"] * 4}
+        assert compare(**longer, pictures=pictures).counted["traces"] == 0
 
 
 def test_both_experts_of_wan_share_one_compile(bench):

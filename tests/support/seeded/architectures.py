@@ -121,7 +121,8 @@ def _references(latent, count):
 
 
 def _start_picture(latent, count):
-    return {"concat_latent_image": (1, *latent), "concat_mask": (1, 4, *latent[1:])}
+    given = {"concat_latent_image": (1, *latent), "concat_mask": (1, 4, *latent[1:])}
+    return given if count else {}
 
 
 def _h3_pictures(latent, count):
