@@ -146,6 +146,7 @@ class GraphCache:
         guards: Callable[[], Sequence[Provenance]] = tuple,
     ) -> Outcome:
         """`guards` are what `make` has read, even if it failed. They end its refusal."""
+        host.allocations.end()
         if not shape.graphs:
             self._make_way()
             # Dynamic VRAM waits for the device when it evicts, which would void the capture.

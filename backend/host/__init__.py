@@ -1,10 +1,11 @@
-"""What the engine asks of the program that owns the model, in five small parts.
+"""What the engine asks of the program that owns the model, in six small parts.
 
 Each part's defaults suit plain PyTorch. A host replaces the parts that differ.
 """
 
 import torch
 
+from .allocations import Allocations
 from .code import Code
 from .jobs import Jobs
 from .layers import Layers
@@ -22,7 +23,7 @@ class Host:
         """`compute_dtype` is what the model's layers cast fp8 weights to, if they do."""
         self.device, self.compute_dtype = device, compute_dtype
         self.layers, self.code, self.weights = Layers(), Code(), WeightSource()
-        self.memory, self.jobs = Memory(device), Jobs()
+        self.memory, self.allocations, self.jobs = Memory(device), Allocations(), Jobs()
 
     def worker_settings(self) -> dict[str, dict[str, object]]:
         """What a worker sets before it imports the model's code, by "module:object" and attribute.

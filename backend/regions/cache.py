@@ -181,6 +181,7 @@ class Regions:
         if job.result.done():
             return
         request.host.jobs.show_progress(f"Tracing {request.label}")
+        request.host.allocations.end()
         request.host.memory.make_room_for_compiler()
         self._queue.hurry(job)
         started, shown = time.monotonic(), -1
@@ -203,6 +204,7 @@ def _miss(request: Request, reason: str) -> Exception:
 def _check(variant: Variant, request: Request) -> None:
     if request.own_block is None:
         raise Unchecked("its compiled code has not been checked yet")
+    request.host.allocations.end()
     try:
         with callouts.rehearsing(), context.exact():
             first_call.check(

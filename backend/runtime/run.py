@@ -5,7 +5,7 @@ unit of `blocks` standing in for each block, and ranges of those may have graphs
 """
 
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -73,7 +73,8 @@ class Run:
         self._context = RunContext(
             host, scope, engine.regions, operators, state.graphs, Pacer(host.device),
             Convolutions(engine, model, host, scope).get, engine.verdicts,
-            self._weights.release_optional_memory, self._weights.borrow,
+            partial(_release_optional_memory, host, self._weights),
+            partial(_borrow, host, self._weights),
         )  # fmt: skip
         #: By the form of the steps for which no region had its code: why, for each block.
         self._waiting_steps: dict[Hashable, list[str]] = {}
@@ -117,7 +118,8 @@ class Run:
                 if state.depth > 1:  # the weights and the graphs are in use by the outer call
                     return forward(*arguments[0], **arguments[1])
                 background.before_step(host)
-                result = self._step_unless_waiting(forward, arguments)
+                with host.allocations.model_call():
+                    result = self._step_unless_waiting(forward, arguments)
             finally:
                 state.depth -= 1
             background.after_step(host, low_memory=self._weights.low_memory)
@@ -151,7 +153,7 @@ class Run:
             # Only a step that runs nobody else's code can be run a second time unnoticed.
             if call is None or was_low or not is_out_of_memory(error):
                 raise
-        self._weights.release_optional_memory()
+        self._context.release_optional_memory()
         step = Step(self._context, step.mode, step.usual_layout)
         return step, self._with_weights(plan, step, forward, call.rebuild(), call)
 
@@ -201,9 +203,10 @@ class Run:
         self._context.pacer.begin_step()
         with ExitStack() as stack:
             stack.callback(self._finish, plan, step)
-            weights.hold(plan, stack)
-            repack = self._options.uses("copies") and self._has_convolutions()
-            is_current = weights.refresh(plan, repack=repack, whole=call is not None)
+            with self._host.allocations.aside():
+                weights.hold(plan, stack)
+                repack = self._options.uses("copies") and self._has_convolutions()
+                is_current = weights.refresh(plan, repack=repack, whole=call is not None)
             if not is_current:
                 self._held = None
 
@@ -218,10 +221,11 @@ class Run:
                 self.report.note_replay(Replay.ON)
                 return result
 
-            weights.hand_out(plan, repack=repack)
+            with self._host.allocations.aside():
+                weights.hand_out(plan, repack=repack)
             operators.uncapturable = None
             stack.enter_context(operators.active())
-            renew = partial(weights.renew, plan, repack=repack)
+            renew = partial(self._renew, plan, repack)
             launch = partial(self._launch, plan, forward, renew if call is None else None)
             if call and key and weights.resident:
                 result, outcome = self._whole(step, launch, arguments, call, key)
@@ -318,6 +322,10 @@ class Run:
         results = Call(result)
         return results.with_tensors([tensor.contiguous() for tensor in results.tensors]).rebuild()
 
+    def _renew(self, plan: Plan, repack: bool, unit: Unit) -> None:
+        with self._host.allocations.aside():
+            self._weights.renew(plan, unit, repack=repack)
+
     def _why_no_graphs(self) -> str | None:
         if not self._options.uses("graphs"):
             return "WARMSTART_DISABLE turns graphs off"
@@ -341,6 +349,17 @@ class Run:
             fp8_layers = sum(len(unit.fp8_picks(self._host)) for unit in ran) if fp8 else 0
             outcomes, callouts = step.outcomes.values(), step.callouts.values()
             self._engine.status.note_blocks(self.report, outcomes, fp8_layers, callouts)
+
+
+def _borrow(
+    host: Host, weights: WeightBindings, unit: Unit, private: bool
+) -> AbstractContextManager[Any]:
+    return host.allocations.set_up_aside(weights.borrow(unit, private))
+
+
+def _release_optional_memory(host: Host, weights: WeightBindings) -> None:
+    host.allocations.end()  # a recording does not survive a failed allocation
+    weights.release_optional_memory()
 
 
 def _key(step: Step, call: Call) -> Hashable:

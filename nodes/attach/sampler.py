@@ -6,7 +6,7 @@ puts `Run.step` in place of the innermost forward, so that other nodes' wrappers
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from comfy import patcher_extension
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor, nn
 
+from warmstart.base.errors import Unsupported
 from warmstart.base.options import Options
 from warmstart.base.override import Override
 from warmstart.runtime.plan import Plan
@@ -126,7 +127,9 @@ class Sampling:
                 result = executor(x, *args, **kwargs)
         else:
             in_engine = Override(model, _innermost_forward(model), run.step)
-            with self._progress.timed(run.report, what), in_engine:
+            with self._progress.timed(run.report, what), in_engine, ExitStack() as stack:
+                with suppress(Unsupported):  # the step meets it again, and says so
+                    stack.enter_context(self._runs[model][1].allocations.model_call())
                 result = executor(x, *args, **kwargs)
         self._progress.settle(run.report)
         return result

@@ -4,8 +4,7 @@ A version's number only says whether it is too old. Each capability is confirmed
 ComfyUI's own way, and one that fails goes off alone, with a message. So every use of a name of
 ComfyUI's must fail softly, which tests/e2e/test_other_hosts.py checks.
 
-Releases after 0.33.0, up to 0.45, were read but never run. ComfyUI's own compiler, which records a
-step's allocations, and Qwen-Image 2.1 are not handled.
+Releases after 0.33.0, up to 0.45, were read but never run. `recording` knows their compiler.
 """
 
 import functools
@@ -63,6 +62,7 @@ class Capability(Enum):
     LORA_FILES = "Switch LoRA reads its files as Load LoRA does"
     KEEPING = "nothing is kept in VRAM between runs"
     MAKING_ROOM = "idle models do not make room for CUDA graphs and copies"
+    RECORDING = "ComfyUI's own compiler is off for compiled models"
     PROMPTS = "prompts are uploaded in every step"
     BACKGROUND = "blocks are traced inside a run, not between jobs"
     PROGRESS = "nodes and the panel do not follow the running job"

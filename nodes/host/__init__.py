@@ -10,6 +10,7 @@ from warmstart.torchutil.values import is_plain
 
 from ..weights.layers import ComfyLayers
 from ..weights.source import ComfyWeights
+from .allocations import ComfyAllocations
 from .code import ComfyCode
 from .jobs import ComfyJobs
 from .memory import ComfyMemory
@@ -25,6 +26,7 @@ class ComfyHost(Host):
         self.layers, self.code = ComfyLayers(), ComfyCode(patcher)
         self.weights = ComfyWeights(patcher, self)
         self.memory, self.jobs = ComfyMemory(self.device), ComfyJobs(progress)
+        self.allocations = ComfyAllocations(self.device)
 
     def worker_settings(self) -> dict[str, dict[str, object]]:
         """The command line, from which ComfyUI picks its functions while it is imported."""

@@ -7,10 +7,15 @@ import comfy.model_management as mm
 
 from warmstart.host.memory import Memory
 
+from ..comfyui import recording
 from ..comfyui.compat import Capability, capabilities
 
 
 class ComfyMemory(Memory):
+    def free(self) -> float:
+        """A recording keeps a step's memory for the next, as torch's allocator does."""
+        return super().free() + getattr(recording.current(), "physical_bytes", 0)
+
     def reclaim(self, size: float) -> None:
         capabilities.attempt(Capability.MAKING_ROOM, partial(self._evict_idle, size), None)
 

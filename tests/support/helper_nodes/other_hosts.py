@@ -1,9 +1,15 @@
 """Makes this ComfyUI look to Warmstart like one that it has never seen. ComfyUI itself runs on."""
 
+import functools
+import json
+import logging
 import pkgutil
 import sys
 from contextlib import ExitStack
 from types import ModuleType
+
+import comfy.cli_args
+import comfy.model_management
 
 from . import node
 
@@ -78,3 +84,27 @@ def ChangeHost(path, how, number):
 def Fresh(value, number):
     """What follows it runs again for each number."""
     return value
+
+
+@functools.cache
+def _compiler():
+    from comfy.ldm.minimax import model as h3
+
+    from support.simulated import comfy_compiler
+
+    has_gpu = comfy.model_management.get_torch_device().type == "cuda"
+    compiler = comfy_compiler.on_gpu() if has_gpu else comfy_compiler.on_cpu(setattr)
+    compiler.install(setattr)
+    compiler.around_steps(setattr, h3.MiniMaxH3Model, h3.FinalLayer)
+    compiler.around_block_loops(setattr)
+    return compiler
+
+
+@node("INT", on="BOOLEAN", number="INT")
+def ComfyCompiler(on, number):
+    """From now on ComfyUI has the compiler of later releases. It logs what that has counted."""
+    counted = _compiler().counted
+    logging.info("The compiler counted %s", json.dumps(counted))
+    counted.clear()
+    comfy.cli_args.args.disable_comfy_compiler = not on
+    return number
