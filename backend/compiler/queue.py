@@ -324,7 +324,9 @@ class CompileQueue:
                 f"the compiler ended with status {status}", retryable=job.retry_after_crash
             )
         if time.monotonic() - job.started > self._time_limit:
-            raise CompileFailed(f"no result after {self._time_limit:.0f} s")
+            may_have_starved = job.retry_after_crash and not job.urgent
+            cause = f"no result after {self._time_limit:.0f} s"
+            raise CompileFailed(cause, retryable=may_have_starved)
         if not self._has_vram(job, 0):
             self._release(job, stop=True)
             job.started = 0.0

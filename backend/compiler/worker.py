@@ -27,6 +27,7 @@ from ..store import scratch
 
 _MOST_WORKERS = 6
 _CORES_A_WORKER, _RAM_A_WORKER = 2, 3 * 2**30
+_CORES_TO_IDLE, _BUSY = 4, 0.75  # the latter is a share of the machine's cores
 _QUIET = 0.2  # seconds; the compile of a trace is asked for sooner than that
 _CGROUP = Path("/sys/fs/cgroup")
 # It loads the very package that the parent has, which as a plugin is not on the path.
@@ -75,7 +76,7 @@ class Worker:
             )
         if low_priority and sys.platform != "win32":
             with suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, self.process.pid, 5)
+                _step_back(self.process.pid, host_leaves_cores=bool(card))
         try:
             threading.Thread(target=self._listen, name="warmstart-worker", daemon=True).start()
         except RuntimeError as error:
@@ -112,6 +113,18 @@ class Worker:
                 os.killpg(self.process.pid, signal.SIGKILL)
         with self.process:
             self.process.kill()
+
+
+def _step_back(pid: int, *, host_leaves_cores: bool) -> None:
+    """Each of torch's parallel loops waits for a thread on every core.
+
+    Linux lets a process that is merely nice finish its time slice first, so that a copy of 50 µs
+    takes 3 ms. An idle one yields at once, but gets no time on a machine without a free core.
+    """
+    os.setpriority(os.PRIO_PROCESS, pid, 5)
+    has_room = cores() >= _CORES_TO_IDLE and os.getloadavg()[0] < _BUSY * (os.cpu_count() or 1)
+    if sys.platform == "linux" and host_leaves_cores and has_room:
+        os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
 
 
 def _inheriting(handle: int) -> dict[str, Any]:

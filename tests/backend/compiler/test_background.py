@@ -203,11 +203,11 @@ def test_what_has_changed_for_good_is_traced_between_runs(unserved, monkeypatch)
 
 @posix
 @pytest.mark.parametrize(
-    ("harm", "cause", "tries"), [("SIGKILL", "ended with status", 3), ("SIGSTOP", "no result", 1)]
+    ("harm", "cause"), [("SIGKILL", "ended with status"), ("SIGSTOP", "no result")]
 )
-def test_worker_that_crashes_or_hangs_costs_only_the_speed(tmp_path, harm, cause, tries):
+def test_worker_that_crashes_or_hangs_costs_only_the_speed(tmp_path, harm, cause):
     engine, model = Engine(tmp_path, CompileQueue(time_limit=1)), Stack()
-    for _ in range(tries):
+    for _ in range(3):
         with run(engine, model, LocalHost) as step:
             assert_eager(step)
         catch_up(engine)

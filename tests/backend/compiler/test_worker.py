@@ -1,5 +1,6 @@
 """The processes that compile: how many there are, and that none holds up or outlives its parent."""
 
+import os
 import signal
 import sys
 from types import SimpleNamespace
@@ -28,6 +29,31 @@ def test_a_containers_limit_counts_but_its_file_cache_does_not(
         used = {"anon": 22, "file": 9, "shmem": 3, "anon_thp": 8}
         (tmp_path / "memory.stat").write_text("".join(f"{k} {n * GIB}\n" for k, n in used.items()))
     assert worker.most_workers() == workers
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the policy")
+@pytest.mark.parametrize(
+    ("low_priority", "card", "cores", "load", "is_idle"),
+    [
+        (True, "a card", 8, 2, True),
+        (False, "a card", 8, 2, False),  # a sampler waits for it
+        (True, "", 8, 2, False),  # a sampler on the CPU leaves no core
+        (True, "a card", 2, 0, False),
+        (True, "a card", 8, 8, False),
+    ],
+)
+def test_worker_yields_its_core_at_once_unless_it_would_starve(
+    monkeypatch, low_priority, card, cores, load, is_idle
+):
+    monkeypatch.setattr(worker, "_START", "import time; time.sleep(600)")
+    monkeypatch.setattr(worker, "cores", lambda: cores)
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    monkeypatch.setattr(os, "getloadavg", lambda: (load,) * 3)
+    started = worker.Worker(low_priority=low_priority, card=card)
+    try:
+        assert (os.sched_getscheduler(started.process.pid) == os.SCHED_IDLE) == is_idle
+    finally:
+        started.stop()
 
 
 def test_large_task_for_a_worker_that_never_reads_holds_up_no_cancel(monkeypatch):
