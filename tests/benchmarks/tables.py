@@ -30,7 +30,7 @@ MODELS = {
     "sd35_medium": "SD3.5 Medium", "sd35_large": "SD3.5 Large",
 }  # fmt: skip
 FORMATS = {
-    "bf16": "16-bit", "scaled": "scaled fp8", "convrot": "int8 ConvRot",
+    "bf16": "16-bit", "fp8": "fp8", "scaled": "scaled fp8", "convrot": "int8 ConvRot",
     "gguf_q8": "GGUF Q8_0", "gguf_q4k": "GGUF Q4_K",
 }  # fmt: skip
 PEERS = {
@@ -110,8 +110,8 @@ def milliseconds(value):
     return value and number(value, ".1f" if value < 100 else ".0f")
 
 
-def gain(before, after):
-    return before and after and f"{before / after:.1f}{TIMES}"
+def gain(before, after, form=".1f"):
+    return before and after and f"{before / after:{form}}{TIMES}"
 
 
 def change(before, after, field, form):
@@ -166,6 +166,49 @@ def formats(run):
                     "LoRA change, s": change(stock, ours, "switch_s", ".2f"),
                     "difference": number(ours.get("from_stock"), ".1%"),
                 }
+
+
+def _popular(run):
+    for rows in run.results.values():
+        if "job" in rows:
+            yield rows, *(rows.get(name, {}) for name in ("stock", "by block", "warmstart"))
+
+
+def popular(run):
+    for rows, stock, peer, ours in _popular(run):
+        floor = _floor_ms(rows.get("tera_operations", {}), run.machine["tera_operations_a_second"])
+        yield {
+            "ms a step (GPU time)": rows["job"]["title"],
+            "ComfyUI": step_time(stock),
+            PEERS["blocks"]: step_time(peer) or ("fails" if "peer side" in rows else None),
+            "Warmstart": step_time(ours),
+            "gain": gain(wall_ms(stock), wall_ms(ours), ".2f"),
+            "in GPU time": gain(stock.get("gpu_ms"), ours.get("gpu_ms"), ".2f"),
+            "floor": milliseconds(floor),
+            "over the floor": gain(ours.get("gpu_ms"), floor, ".2f"),
+            "difference": number(ours.get("from_stock"), ".1%"),
+        }
+
+
+def _floor_ms(operations, rates):
+    """All at the rate of the card's largest products. Attention multiplies in 16 bits."""
+    rates = rates | {"attention": rates["16_bit"]}
+    return sum(1000 * count / rates[kind] for kind, count in operations.items())
+
+
+def popular_jobs(run):
+    for rows, stock, _, ours in _popular(run):
+        job, videos = rows["job"], [side.get("long_video", {}) for side in (stock, ours)]
+        size = TIMES.join(str(job[name]) for name in ("width", "height", "frames") if name in job)
+        extras = ["CFG"] * (job["cfg"] > 1) + ["a LoRA"] * job["lora"]
+        yield {
+            "what ran": job["title"],
+            "job": ", ".join([FORMATS[job["stored"] or "bf16"], size, *extras]),
+            "blocks timed": f"{' and '.join(map(str, job['timed']))} of {job['blocks']}",
+            "tensors, MiB": change(stock, ours, "tensors_mib", "d"),
+            "long video, frames": number(videos[1].get("frames"), "d"),
+            "its peak MiB": change(*videos, "peak_mib", "d"),
+        }
 
 
 def changing_jobs(run):
@@ -300,6 +343,7 @@ _PLAIN = (steps, parts, formats, waits, launches, switching, vae, pipeline)
 #: What makes the rows of each kind's tables.
 KINDS = {rows.__name__: [rows] for rows in _PLAIN} | {
     "changing_jobs": [changing_jobs, slower_jobs],
+    "popular": [popular, popular_jobs],
     "small_cards": [small_cards, uploads],
 }
 
