@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -55,6 +56,12 @@ class Bench:
         assert error(ours.latent, expected) < max(self.tolerance, tolerance)
         return ours
 
+    def compare_as_in(self, job, nodes=(), **settings):
+        """The tiny model, with the format, the nodes and the sampler of its template."""
+        usual = {name: job.settings[name] for name in ("stored", "cfg", "sampler", "guider")}
+        workflow = sampling(job.tiny, **usual | {"frames": 22} | settings)
+        return self.compare(workflow, [*nodes, *job.nodes], ROUNDING * (job.stored == "convrot"))
+
     def messages(self):
         return self.server.status()["messages"][-3:]
 
@@ -103,12 +110,7 @@ def popular_files():
 def test_popular_model_compiles_once_for_any_size_prompt_lora_and_pictures(bench, family, stored):
     job, (blocks, compiles) = replace(JOBS[family], stored=stored), POPULAR[family]
     job.write(bench.folder, job.tiny)
-    tolerance = 0 if stored in (None, "fp8") else ROUNDING
-
-    def compare(nodes=(), **settings):
-        usual = {"frames": 22, "stored": stored, "cfg": job.cfg}
-        return bench.compare(sampling(job.tiny, **usual | settings), nodes, tolerance)
-
+    compare = partial(bench.compare_as_in, job)
     first = compare()
     assert first.counted["compiled_calls"] == 2 * blocks  # two steps
     assert first.counted["compiles"] <= compiles and first.counted["callouts"] == 0
@@ -118,6 +120,53 @@ def test_popular_model_compiles_once_for_any_size_prompt_lora_and_pictures(bench
     for settings, pictures in zip(OTHERS, (3, 0), strict=True):
         longer = settings | {"frames": settings["frames"] * 4}
         assert compare(**longer, pictures=pictures).counted["traces"] == 0
+
+
+def without_a_start_picture(graph, inputs):
+    empty = graph[graph.find("KeepFirstFrame")]["inputs"]["latent"]
+    graph[graph.find("LTXVConcatAVLatent")]["inputs"]["video_latent"] = empty
+
+
+def with_a_sound_track(graph, inputs):
+    joined = graph[graph.find("LTXVConcatAVLatent")]["inputs"]
+    kept = graph.add("SolidMask", value=0.0, width=64, height=64)
+    joined["audio_latent"] = graph.add(
+        "SetLatentNoiseMask", samples=joined["audio_latent"], mask=kept
+    )
+
+
+def with_a_clip_to_continue(graph, inputs):
+    joined = graph[graph.find("LTXVConcatAVLatent")]["inputs"]
+    joined["video_latent"] = graph.add("KeepFirstFrame", latent=joined["video_latent"])
+
+
+def with_a_style_reference(graph, inputs):
+    picture = graph.add("SeededLatent", shape="1 16 1 6 10", seed=2)
+    shown = graph.add("ReferenceLatent", conditioning=inputs["positive"], latent=picture)
+    inputs["positive"] = graph.add(
+        "FluxKontextMultiReferenceLatentMethod", conditioning=shown,
+        reference_latents_method="index_timestep_zero",
+    )  # fmt: skip
+
+
+@on_request
+@pytest.mark.parametrize(
+    ("family", "edit", "traces"),
+    [
+        ("h3", with_a_clip_to_continue, 0),
+        ("ltx23", with_a_sound_track, 0),
+        ("ltx23", without_a_start_picture, 1),  # all frames then share a timestep
+        ("krea2", with_a_style_reference, 1),  # its tokens have a timestep of their own
+    ],
+)
+def test_inputs_of_a_models_other_templates_compile_once_at_most(bench, family, edit, traces):
+    job = JOBS[family]
+    job.write(bench.folder, job.tiny)
+    usual, other = bench.compare_as_in(job), bench.compare_as_in(job, edit=edit)
+    assert other.counted["traces"] <= traces
+    assert error(other.latent, usual.latent) > 1e-3  # so the input counts
+    longer = OTHERS[0] | {"frames": 39}
+    assert bench.compare_as_in(job, edit=edit, **longer).counted["traces"] == 0
 
 
 def test_both_experts_of_wan_share_one_compile(bench):

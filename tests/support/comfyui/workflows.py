@@ -77,13 +77,14 @@ def exact_guidance(graph, inputs):
 def text_to_image(
     model="small_sd15", nodes=(), *, width=64, height=64, batch=1, prompt="a red fox", negative="",
     seed=1, steps=2, cfg=None, sampler="euler", checkpoint=None, decode=False, edit=None,
-    frames=5, stored=None, pictures=1,
+    frames=5, stored=None, pictures=1, guider=None,
 ):  # fmt: skip
     """`nodes` are (class, inputs) pairs that the MODEL passes through, in order.
 
     `edit(workflow, sampler_inputs)` may rewire the sampler. The result is a saved latent, and with
     a name for `decode` also an image. Any name in `ARCHITECTURES` is a `model` too. `stored` is
-    one of the formats in `quantised`. `pictures` go to a model that takes any.
+    one of the formats in `quantised`. `pictures` go to a model that takes any. With the class of
+    a `guider`, the sampler is SamplerCustomAdvanced.
     """
     graph = Workflow()
     link, clip, vae = _load(graph, model, checkpoint, stored)
@@ -121,7 +122,7 @@ def text_to_image(
     }  # fmt: skip
     if edit is not None:
         edit(graph, inputs)
-    samples = graph.add("KSampler", **inputs)
+    samples = _custom_sampler(graph, guider, inputs) if guider else graph.add("KSampler", **inputs)
     if architecture and architecture.sound:
         samples = graph.add("LTXVSeparateAVLatent", av_latent=samples)
     graph.add("SaveLatent", samples=samples, filename_prefix="latent")
@@ -132,6 +133,23 @@ def text_to_image(
         else:
             graph.add("SaveImage", images=image, filename_prefix=decode)
     return graph
+
+
+def _custom_sampler(graph, guider, inputs):
+    def given(*names):
+        return {name: inputs[name] for name in names}
+
+    is_basic = guider == "BasicGuider"
+    prompts = (
+        {"conditioning": inputs["positive"]} if is_basic else given("positive", "negative", "cfg")
+    )
+    return graph.add(
+        "SamplerCustomAdvanced", noise=graph.add("RandomNoise", noise_seed=inputs["seed"]),
+        guider=graph.add(guider, **given("model"), **prompts),
+        sampler=graph.add("KSamplerSelect", **given("sampler_name")),
+        sigmas=graph.add("BasicScheduler", **given("model", "scheduler", "steps", "denoise")),
+        **given("latent_image"),
+    )  # fmt: skip
 
 
 def _seeded_latent(graph, architecture, batch, height, width, frames):
@@ -157,7 +175,7 @@ def two_experts(nodes=(), high="tiny_wan22_high", low="tiny_wan22_low", *, steps
         "KSamplerAdvanced", **shared, add_noise="enable", start_at_step=0, end_at_step=steps // 2,
         return_with_leftover_noise="enable",
     )  # fmt: skip
-    link, _, _ = _load(graph, low, None)
+    link, _, _ = _load(graph, low, None, settings.get("stored"))
     for class_type, inputs in nodes:
         link = graph.add(class_type, model=link, **inputs)
     sampler["class_type"] = "KSamplerAdvanced"

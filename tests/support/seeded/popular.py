@@ -24,6 +24,8 @@ class Job:
     cfg: float = 1.0
     sampler: str = "euler"
     lora: bool = False  # the template has one that is turned on
+    nodes: tuple = ()  # that its MODEL passes through after that
+    guider: str | None = None  # of its SamplerCustomAdvanced, if it has no KSampler
 
     @property
     def blocks(self) -> int:
@@ -39,7 +41,7 @@ class Job:
     @property
     def settings(self) -> dict:
         """For `text_to_image`, which also gives the model its start picture or reference."""
-        names = ("stored", "width", "height", "frames", "steps", "cfg", "sampler")
+        names = ("stored", "width", "height", "frames", "steps", "cfg", "sampler", "guider")
         return {name: getattr(self, name) for name in names} | {"prompt": "fox " * self.words}
 
     def write(self, root: Path, model: str, *, lora: bool = True) -> None:
@@ -52,22 +54,25 @@ class Job:
             models.write(root, f"{model}_lora")
 
 
+_SHIFT = ("ModelSamplingAuraFlow", {"shift": 3.0})
 JOBS = {
     job.family: job
     for job in (
         Job("h3", "MiniMax H3", "video_minimax_h3_i2v", "convrot", 640, 640, 20, 300, 124,
-            sampler="res_multistep"),
+            sampler="res_multistep", guider="BasicGuider"),
         # Its second stage. The first has 8 steps at half the width and height.
-        Job("ltx23", "LTX-2.3", "video_ltx2_3_i2v", "scaled", 1280, 720, 3, 150, 126, lora=True),
+        Job("ltx23", "LTX-2.3", "video_ltx2_3_i2v", "scaled", 1280, 720, 3, 150, 126, lora=True,
+            guider="CFGGuider"),
         Job("z_image", "Z-Image Turbo", "image_z_image_turbo", None, 1024, 1024, 8, 30,
-            sampler="res_multistep"),
+            sampler="res_multistep", nodes=(_SHIFT,)),
         # Each of its two experts takes half the steps.
-        Job("wan22", "Wan 2.2 14B", "video_wan2_2_14B_i2v", "scaled", 640, 640, 20, 40, 81, 3.5),
+        Job("wan22", "Wan 2.2 14B", "video_wan2_2_14B_i2v", "scaled", 640, 640, 20, 40, 81, 3.5,
+            nodes=(("ModelSamplingSD3", {"shift": 5.0}),)),
         Job("krea2", "Krea 2", "image_krea2_turbo_t2i", "scaled", 1024, 1024, 8, 200),
         # Its text encoder also makes about 200 tokens of the picture.
         Job("qwen_edit_2509", "Qwen-Image Edit", "image_qwen_image_edit_2509", "fp8", 1024, 1024, 4,
-            220, lora=True),
+            220, lora=True, nodes=(_SHIFT, ("CFGNorm", {"strength": 1.0}))),
         Job("klein", "Flux 2 klein 9B", "image_flux2_klein_image_edit_9b_base", "scaled", 1024,
-            1024, 20, 40, cfg=5.0),
+            1024, 20, 40, cfg=5.0, guider="CFGGuider"),
     )
 }  # fmt: skip
