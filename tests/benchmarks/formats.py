@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from steps import PEER_ENV, PEER_FLAGS, PEERS, parse, record
 
-from support import card, comfyui_path
+from support import card, comfyui_version
 from support.comfyui.workflows import COMPILE, error, lora, switch, text_to_image
 from support.seeded import quantised
 from support.seeded.models import write_at_once
@@ -162,8 +162,7 @@ def main():
     parser.add_argument("--strengths", nargs="+", type=float, default=[0, 1], help="of the LoRA")
     parser.add_argument("--kernels", type=int, default=12, help="how many of the longest to list")
     args = parse(parser, ".dev/formats.json")
-    version = (comfyui_path() / "comfyui_version.py").read_text().split('"')[1]
-    results = {"machine": card.describe() | {"ComfyUI": version, "tokens": args.tokens}}
+    results = {"machine": card.describe() | {"ComfyUI": comfyui_version(), "tokens": args.tokens}}
     record(args, results, lambda start: run(args, start))
 
 

@@ -16,6 +16,10 @@ def comfyui_path() -> Path:
     return path
 
 
+def comfyui_version() -> str:
+    return (comfyui_path() / "comfyui_version.py").read_text().split('"')[1]
+
+
 def load_plugin() -> None:
     """Import the checkout as `plugin`, as ComfyUI would. That makes `warmstart` importable."""
     if "plugin" not in sys.modules:

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,10 +12,13 @@ import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from torch.nn.attention import SDPBackend
 
-from . import NODE_CLASS_MAPPINGS, _set, _wrapped, node
+from . import NODE_CLASS_MAPPINGS, _before_each_step, _set, _wrapped, node
 from .serving import services
 
-_BLOCKS = ("TransformerBlock", "StreamBlock", "AttentionBlock", "JointBlock", "ResBlock")
+_BLOCKS = (
+    "TransformerBlock", "StreamBlock", "AttentionBlock", "JointBlock", "ResBlock", "DiTBlock",
+    "TextFusionBlock",
+)  # fmt: skip
 
 
 def _with_cudnn_first(executor, *args, **kwargs):
@@ -71,6 +74,7 @@ def TimeSteps(model, path, profile):
     """Writes the time from each step's start to the next, and with `profile` that of its kernels.
 
     The profile leaves out the first two steps. It slows Python down, also after it has ended.
+    It also writes the most VRAM that torch's tensors took.
     """
     on_gpu = model.load_device.type == "cuda"
     marks, activities = [], torch.profiler.ProfilerActivity
@@ -87,18 +91,78 @@ def TimeSteps(model, path, profile):
 
     def sample(executor, *args, **kwargs):
         marks.clear()
-        result, kernels = executor(*args, **kwargs), Counter()
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        result, launches = executor(*args, **kwargs), defaultdict(list)
         synchronize()
         if profile:
             profiler.stop()
-            for event in profiler.profiler.kineto_results.events():
+            events = profiler.profiler.kineto_results.events()
+            for event in sorted(events, key=lambda event: event.start_ns()):
                 if "CUDA" in str(event.device_type()) and "HtoD" not in event.name():
-                    kernels[event.name()[:90]] += event.duration_ns() / 1e6 / (len(marks) - 2)
+                    launches[event.name()[:90]].append(event.duration_ns() / 1e6)
+        kernels = {name: sum(times) / (len(marks) - 2) for name, times in launches.items()}
         steps = [start.elapsed_time(end) for start, end in pairwise(marks)]
-        Path(path).write_text(json.dumps({"steps": steps, "kernels": kernels}))
+        peak = torch.cuda.max_memory_allocated() if on_gpu else 0
+        timed = {"steps": steps, "kernels": kernels, "launches": launches, "tensor_bytes": peak}
+        Path(path).write_text(json.dumps(timed))
         return result
 
     return _wrapped(model, sample=sample, predict=predict)
+
+
+@node("MODEL", model="MODEL", first_step="INT")
+def TakeTurn(model, first_step):
+    """Has the card alone from that step on. Earlier steps wait only for others' timed work."""
+    from support import card
+
+    synchronize, steps = torch.get_device_module(model.load_device).synchronize, []
+
+    def take(_, step, stack):
+        steps[:] = [step]
+        if step == first_step:
+            stack.enter_context(card.turn())
+            stack.callback(synchronize)
+
+    def predict(executor, *args, **kwargs):
+        if steps[0] >= first_step:
+            return executor(*args, **kwargs)
+        with card.turn(timed=False):
+            result = executor(*args, **kwargs)
+            synchronize()
+        return result
+
+    return _wrapped(_before_each_step(model, take), predict=predict)
+
+
+@node("MODEL", model="MODEL", path="STRING")
+def CountOperations(model, path):
+    """Writes how many a job's linear layers and attention do, by the bits that they multiply in."""
+    counts = Counter()
+
+    def linear(layer, _, result):
+        is_narrow = getattr(layer, "layout_type", None) and not layer._full_precision_mm
+        counts["8_bit" if is_narrow else "16_bit"] += 2 * result.numel() * layer.in_features
+
+    def attention(function, q, k, *args, **kwargs):
+        counts["attention"] += 4 * q.numel() * k.shape[-2]
+        return function(q, k, *args, **kwargs)
+
+    def through_the_layer(layer, x, activation):
+        return layer(comfy.ops.INPUT_ACT_EAGER[activation](x))
+
+    def begin(inner_model, step, stack):
+        if step == 0:
+            counts.clear()
+            stack.callback(lambda: Path(path).write_text(json.dumps(counts)))
+            stack.enter_context(_set(comfy.ops, "linear_input_act", through_the_layer))
+            for layer in inner_model.diffusion_model.modules():
+                if hasattr(layer, "in_features"):
+                    stack.enter_context(layer.register_forward_hook(linear))
+
+    clone = _before_each_step(model, begin)
+    clone.model_options["transformer_options"]["optimized_attention_override"] = attention
+    return clone
 
 
 class NoteStatus:

@@ -20,6 +20,18 @@ def NarrowLoader(unet_name, settings):
         return nodes.UNETLoader().load_unet(unet_name, "default")[0]
 
 
+@node("MODEL", unet_name="STRING", settings="STRING")
+def ShallowLoader(unet_name, settings):
+    """The stock loader, with settings that leave out a file's later blocks."""
+    detect = comfy.model_detection.detect_unet_config
+
+    def with_settings(*args, **kwargs):
+        return detect(*args, **kwargs) | json.loads(settings)
+
+    with _set(comfy.model_detection, "detect_unet_config", with_settings):
+        return nodes.UNETLoader().load_unet(unet_name, "default")[0]
+
+
 @node("CONDITIONING", text="STRING", width="INT", least="INT", options="STRING")
 def SeededPrompt(text, width, least, options):
     """One token a word and three more, padded to `least`. In a shape, -1 is their number."""

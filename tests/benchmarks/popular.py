@@ -1,0 +1,270 @@
+"""A step of the seven most used models, each in the format and the size of its official template.
+
+    python dev.py benchmark popular [--models h3 z_image] [--sides own peer] [--parallel 4]
+
+It needs one NVIDIA GPU with 40 GB. Each model has its real width. Most are timed at two depths with
+few blocks, and the line through those gives the real depth. `--all-blocks` times that itself. A
+model's results replace its earlier ones in `--out`. docs/benchmarks.md has the method.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import queue
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple
+
+import torch
+from steps import PEER_ENV, PEER_FLAGS, PEERS, parse, record
+
+from support import card, comfyui_version, import_comfyui, load_plugin
+from support.comfyui.workflows import COMPILE, error, lora, text_to_image
+from support.seeded.architectures import ARCHITECTURES
+from support.seeded.popular import JOBS
+
+
+class Trial(NamedTuple):
+    depths: tuple[int, ...]  # two numbers of blocks, or the real one
+    steps: int = 4  # that are timed
+    long_frames: int = 0  # of a long video, for its VRAM
+    slow: bool = False  # Python is far ahead of its GPU, so a profiled job gives the wall time too
+
+
+#: Those that take longest come first.
+TRIALS = {
+    "ltx23": Trial((2, 6), 3, 361),
+    "z_image": Trial((30,)),
+    "h3": Trial((2, 6), 3, 362, slow=True),
+    "krea2": Trial((4, 10)),
+    "wan22": Trial((2, 4), 3, 121, slow=True),
+    "klein": Trial((8, 16), 3, slow=True),
+    "qwen_edit_2509": Trial((3, 9)),
+}
+WARM_STEPS = 2  # which `TimeSteps` leaves out of a profile
+KERNELS_SHOWN = 24
+_UNTIMED = ("TakeTurn", {"first_step": 99})
+
+
+class Step(NamedTuple):
+    wall_ms: float
+    kernels: Counter  # of milliseconds
+    tensors_mib: int
+    latent: torch.Tensor
+
+
+class Contender:
+    def __init__(self, family, name, server, nodes):
+        self.name, self._server, self._nodes = name, server, nodes
+        self._job, self._trial = JOBS[family], TRIALS[family]
+        self._path = server.base / "timed.json"
+
+    def _sample(self, depth, last, **settings):
+        """The job's result, and what the `last` nodes wrote."""
+        job, model = self._job, self._job.full_width(self._trial.depths[-1])
+
+        def load_fewer_blocks(graph, _):
+            loader = graph[graph.find("UNETLoader")]
+            wanted = json.dumps(ARCHITECTURES[job.full_width(depth)].settings)
+            loader["inputs"] = {"unet_name": loader["inputs"]["unet_name"], "settings": wanted}
+            loader["class_type"] = "ShallowLoader"
+
+        nodes = [*[lora(f"{model}_lora")] * job.lora, *job.nodes, *self._nodes, *last]
+        settings = job.settings | {"negative": "fog " * job.words, "seed": 1} | settings
+        edit = load_fewer_blocks if depth < self._trial.depths[-1] else None
+        result = self._server.run(text_to_image(model, nodes, edit=edit, **settings))
+        if COMPILE in nodes:
+            counted = result.counted
+            assert counted["eager_calls"] == 0 < counted["compiled_calls"], self._server.status()
+        return result, json.loads(self._path.read_bytes())
+
+    def _timer(self, *, profile=False):
+        return "TimeSteps", {"path": str(self._path), "profile": profile}
+
+    def first_job(self):
+        result, timed = self._sample(self._trial.depths[0], [self._timer()], steps=3)
+        return {"first_job_s": round(result.seconds), "first_job_tensors_mib": _mib(timed)}
+
+    def timed(self, depth, *, profile):
+        """It takes the quickest step, since other work on the machine can only add to one."""
+        last = [self._timer(profile=profile), ("TakeTurn", {"first_step": WARM_STEPS})]
+        steps = self._trial.steps + (not profile)
+        result, timed = self._sample(depth, last, steps=WARM_STEPS + steps)
+        kernels = Counter({name: _in_a_step(it, steps) for name, it in timed["launches"].items()})
+        return Step(min(timed["steps"][WARM_STEPS:]), kernels, _mib(timed), result.latent)
+
+    def operations(self, depth):
+        counter = ("CountOperations", {"path": str(self._path)})
+        return Counter(self._sample(depth, [counter, _UNTIMED], steps=1)[1])
+
+    def long_video(self):
+        self._server.free()  # or the VRAM of the job before would count
+        depth, frames = self._trial.depths[0], self._trial.long_frames
+        with card.peak_of(self._server, children=False) as peak:
+            result, timed = self._sample(depth, [self._timer(), _UNTIMED], steps=1, frames=frames)
+        figures = {"frames": frames, "peak_mib": peak[0] // card.MIB, "tensors_mib": _mib(timed)}
+        return figures | {"compiles": result.counted["compiles"]}
+
+
+def _mib(timed):
+    return timed["tensor_bytes"] // card.MIB
+
+
+def _in_a_step(times, steps):
+    """One kernel's milliseconds. Each launch counts as in the step where it was quickest."""
+    each, rest = divmod(len(times), steps)
+    return sum(times) / steps if rest else sum(min(times[place::each]) for place in range(each))
+
+
+def at_real_depth(family, by_depth):
+    if (real := JOBS[family].blocks) in by_depth:
+        return by_depth[real]
+    (few, low), (more, high) = sorted(by_depth.items())
+    return low + (high - low) / (more - few) * (real - few)
+
+
+def each_at_real_depth(family, counters):
+    names = {name for counter in counters.values() for name in counter}
+    return Counter({
+        name: at_real_depth(family, {depth: it[name] for depth, it in counters.items()})
+        for name in names
+    })  # fmt: skip
+
+
+def measure(family, team, latents):
+    """Yields a row and figures for it. The order loads each depth as seldom as it can."""
+    trial, ours = TRIALS[family], team[-1]
+    yield ours.name, ours.first_job()
+    walls, kernels, operations = {it: {} for it in team}, {it: {} for it in team}, {}
+    # Profiles come last, since the profiler leaves Python slower.
+    passes = [(False, depth) for depth in trial.depths if not trial.slow]
+    passes += [(True, depth) for depth in (trial.depths if trial.slow else trial.depths[::-1])]
+    for profile, depth in passes:
+        for it in team:
+            step, figures = it.timed(depth, profile=profile), {}
+            if depth not in walls[it]:
+                walls[it][depth], latents[family, it.name] = step.wall_ms, step.latent
+                figures = {"tensors_mib": step.tensors_mib, f"wall_ms_at_{depth}": step.wall_ms}
+            if profile:
+                kernels[it][depth] = step.kernels
+                figures[f"gpu_ms_at_{depth}"] = step.kernels.total()
+            yield it.name, {name: round(figure, 2) for name, figure in figures.items()}
+        if profile and team[0].name == "stock":
+            operations[depth] = team[0].operations(depth)
+    for it in team:
+        whole = each_at_real_depth(family, kernels[it])
+        yield it.name, {
+            "wall_ms": round(at_real_depth(family, walls[it]), 1),
+            "gpu_ms": round(whole.total(), 1),
+            "kernels": {name: round(ms, 2) for name, ms in whole.most_common(KERNELS_SHOWN)},
+        }  # fmt: skip
+    if operations:
+        whole = each_at_real_depth(family, operations)
+        yield "tera_operations", {kind: round(count / 1e12, 2) for kind, count in whole.items()}
+        for it in team if trial.long_frames else ():
+            yield it.name, {"long_video": it.long_video()}
+
+
+def rates():
+    """Tera operations a second in the card's large products, from which a step's floor comes."""
+    from triton.testing import do_bench
+
+    side, one = 8192, torch.ones((), device="cuda")
+    a, b = torch.randn(2, side, side, device="cuda", dtype=torch.bfloat16)
+    a8, b8 = (x.to(torch.float8_e4m3fn) for x in (a, b))
+    products = {
+        "16_bit": lambda: a @ b.T,
+        "8_bit": lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype),
+    }
+    for product in products.values():
+        product()
+    with card.turn():
+        times = {
+            kind: do_bench(it, 200, 200, return_mode="median") for kind, it in products.items()
+        }
+    return {kind: round(2 * side**3 / ms / 1e9) for kind, ms in times.items()}
+
+
+def team_of(family, side, start):
+    """Stock and Warmstart share a server with default flags."""
+    flags = ["--cpu"] * (not torch.cuda.is_available())
+    if side == "own":
+        server, nodes = start(family, *flags), {"stock": [], "warmstart": [COMPILE]}
+    else:
+        server = start(f"{family}-peer", *(flags or PEER_FLAGS), **PEER_ENV)
+        nodes = {"by block": [PEERS["blocks"]]}
+    return server, [Contender(family, name, server, it) for name, it in nodes.items()]
+
+
+def described(family):
+    job = JOBS[family]
+    names = ("title", "template", "stored", "width", "height", "cfg", "lora", "blocks")
+    frames = {"frames": job.frames} if TRIALS[family].long_frames else {}
+    return {name: getattr(job, name) for name in names} | frames | {"timed": TRIALS[family].depths}
+
+
+def run(args, start):
+    """Each side of each model has a server of its own, and `--parallel` of them run at once."""
+    rows, latents, deadline = queue.Queue(), {}, time.monotonic() + args.limit
+    writer, files = ThreadPoolExecutor(2), {}
+    for family in args.models:
+        job = JOBS[family]
+        model = job.full_width(TRIALS[family].depths[-1])
+        files[family] = writer.submit(job.write, args.folder, model, lora=job.lora)
+
+    def work(family, side):
+        try:
+            assert time.monotonic() < deadline, "there was no time left"
+            server, team = team_of(family, side, start)
+            with server:
+                files[family].result()
+                rows.put((family, "job", described(family)))
+                for row in measure(family, team, latents):
+                    rows.put((family, *row))
+        except Exception as failure:  # the other rows are still worth having
+            rows.put((family, f"{side} side", {"failed": str(failure)[-3000:]}))
+        rows.put(None)
+
+    tasks = list(itertools.product(args.sides, args.models))
+    pool = ThreadPoolExecutor(args.parallel)
+    for side, family in tasks:
+        pool.submit(work, family, side)
+    if torch.cuda.is_available():
+        wait(files.values())  # which are made on the card
+        yield "machine", "tera_operations_a_second", rates()
+    for _ in tasks:
+        for family, name, figures in iter(rows.get, None):
+            if "kernels" in figures:
+                yield from differences(family, latents)
+            yield family, name, figures
+
+
+def differences(family, latents):
+    for name in ("warmstart", "by block"):
+        if (family, name) in latents and (family, "stock") in latents:
+            distance = error(latents[family, name], latents[family, "stock"])
+            yield family, name, {"from_stock": round(distance, 4)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", nargs="+", choices=TRIALS, default=list(TRIALS))
+    parser.add_argument("--sides", nargs="+", choices=["own", "peer"], default=["own", "peer"])
+    parser.add_argument("--parallel", type=int, default=1, help="how many servers run at once")
+    parser.add_argument("--all-blocks", action="store_true", help="needs 80 GB, and 110 of disk")
+    args = parse(parser, ".dev/popular.json")
+    os.environ.setdefault("CARD_LOCK", str(args.out.resolve().with_suffix(".lock")))
+    for family, trial in TRIALS.items() if args.all_blocks else ():
+        TRIALS[family] = trial._replace(depths=(JOBS[family].blocks,))
+    import_comfyui()
+    load_plugin()
+    results = json.loads(args.out.read_bytes()) if args.out.exists() else {}
+    results["machine"] = card.describe() | {"ComfyUI": comfyui_version()}
+    results |= {family: {} for family in args.models}
+    record(args, results, lambda start: run(args, start))
+
+
+if __name__ == "__main__":
+    main()
