@@ -29,5 +29,8 @@ class Allocations:
         """`manager` begins and ends `aside`. What runs between the two is recorded."""
         return manager
 
+    def after_block(self) -> None:
+        """Before anything is freed. It ends a recording if an allocation has outlived its block."""
+
     def end(self) -> None:
         """Nothing more is recorded in this call of the model. Tensors that were stay valid."""

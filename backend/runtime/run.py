@@ -302,6 +302,7 @@ class Run:
         def call(unit: Unit, eager: Forward, args: Any, kwargs: Any) -> Any:
             if self._state.depth > 1:
                 return eager(*args, **kwargs)
+            self._host.allocations.after_block()
             if renew is not None:
                 renew(unit)
             return unit.call(step, eager, args, kwargs)
@@ -317,6 +318,7 @@ class Run:
         handler = call if step.position is None else ask_policy
         with together(Override(u.module, "forward", partial(handler, u)) for u in plan.units):
             result = forward(*arguments[0], **arguments[1])
+        self._host.allocations.after_block()
         if not self._family.rewrites:
             return result
         results = Call(result)

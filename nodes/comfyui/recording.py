@@ -49,6 +49,11 @@ def current_if_open() -> Any:
     return graph if (graph := current()) is not None and graph._comfy_active else None
 
 
+def rogues() -> int:
+    """How many of its allocations have outlived their block or their step."""
+    return 0 if (graph := current()) is None else int(graph.rogue_count)
+
+
 def discard() -> None:
     """Its tensors that are still in use become ordinary ones, and the rest of its memory goes."""
     if current() is not None:
@@ -65,7 +70,7 @@ def try_stepping_aside(device: torch.device, other: torch.cuda.Stream) -> None:
         with graph.use_stream(other):
             aside = torch.empty(1, device=device)
         was_aside, recorded = not graph.peak_used, torch.empty_like(aside)
-        is_as_expected = was_aside and graph.peak_used
+        is_as_expected = was_aside and graph.peak_used and not rogues()
     finally:
         _host().cleanup_malloc_graph()
     del recorded

@@ -23,10 +23,10 @@ class ComfyHost(Host):
     def __init__(self, patcher: Any, dtype: torch.dtype | None, progress: "Progress") -> None:
         super().__init__(patcher.load_device, dtype)
         self.family = family_name(patcher)
-        self.layers, self.code = ComfyLayers(), ComfyCode(patcher)
+        self.allocations = ComfyAllocations(self.device)
+        self.layers, self.code = ComfyLayers(), ComfyCode(patcher, self.allocations)
         self.weights = ComfyWeights(patcher, self)
         self.memory, self.jobs = ComfyMemory(self.device), ComfyJobs(progress)
-        self.allocations = ComfyAllocations(self.device)
 
     def worker_settings(self) -> dict[str, dict[str, object]]:
         """The command line, from which ComfyUI picks its functions while it is imported."""

@@ -16,6 +16,7 @@ from ..comfyui.compat import Capability, capabilities
 
 _Value = TypeVar("_Value")
 COOPERATES = False
+_MOST_OUTLIVED = 3  # recordings in a run. Libraries make their workspaces in the first.
 
 
 class ComfyAllocations(Allocations):
@@ -23,6 +24,7 @@ class ComfyAllocations(Allocations):
         self._device = device
         self._call: ExitStack | None = None  # while the host may record
         self._has_ended = False
+        self._rogues = self._outlived = 0
 
     @contextmanager
     def model_call(self) -> Iterator[None]:
@@ -48,6 +50,12 @@ class ComfyAllocations(Allocations):
     ) -> AbstractContextManager[_Value]:
         return manager if self._call is None else self._with_ends_aside(manager)
 
+    def after_block(self) -> None:
+        """Freeing such a tensor would fail the job, unless the recording has handed it over."""
+        if self._call and recording.current_if_open() and recording.rogues() > self._rogues:
+            self._outlived += 1
+            self.end()
+
     def end(self) -> None:
         if (call := self._call) is not None:
             self._call, self._has_ended = None, self._has_ended or recording.current() is not None
@@ -55,6 +63,8 @@ class ComfyAllocations(Allocations):
 
     def _can_cooperate(self) -> bool:
         if not COOPERATES or recording.turned_off.is_ours or not recording.suits_us():
+            return False
+        if self._outlived >= _MOST_OUTLIVED:
             return False
         trial = partial(recording.try_stepping_aside, self._device, self._idle_stream)
         return capabilities.confirm(Capability.RECORDING, trial)
@@ -65,7 +75,7 @@ class ComfyAllocations(Allocations):
             self._has_ended = False
             devices.synchronize(self._device)
             devices.empty_cache(self._device)
-        self._call = stack
+        self._call, self._rogues = stack, recording.rogues()
         try:
             with garbage.paused():  # the collector would free a tensor in any block
                 yield

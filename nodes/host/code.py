@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from warmstart.base.errors import Unsupported
+from warmstart.host.allocations import Allocations
 from warmstart.host.code import Code
 from warmstart.ops.callouts import Exchange
 from warmstart.torchutil.arguments import Arguments, Call, Deferred, Hidden
@@ -59,9 +60,9 @@ class ComfyCode(Code):
     packages = frozenset({"comfy", "comfy_extras"})
     version = source_digest(*_SOURCES)
 
-    def __init__(self, patcher: Any) -> None:
+    def __init__(self, patcher: Any, allocations: Allocations | None = None) -> None:
         self.packages |= gguf.packages(patcher)
-        self._segments = Segments()
+        self._segments = Segments(allocations)
 
     def cannot_be_traced(self, module_name: str) -> bool:
         return module_name.startswith(_LAUNCHING_MODULES)

@@ -5,14 +5,15 @@ come, each number of segments would be a compile, and each segment a few kernels
 takes a row for each token, so a single segment can stand for any list of them.
 """
 
-import operator
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from warmstart.host.allocations import Allocations
 from warmstart.torchutil.arguments import Arguments
-from warmstart.torchutil.writes import TensorWatch
+from warmstart.torchutil.writes import Unwritten
 
 from ..comfyui.compat import class_named
 
@@ -22,9 +23,10 @@ _Segment = tuple[int, int, int | Tensor]  # its start, its end, and its row or e
 
 
 class Segments:
-    """It keeps its last answer, since all blocks of a step are asked the same."""
+    """It keeps its last rows, since all blocks of a step ask for the same."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocations: Allocations | None = None) -> None:
+        self._allocations = allocations or Allocations()
         self._last: _Joined | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -38,27 +40,39 @@ class Segments:
         x, times, segments, *rest = args
         if not (_is_matrix(x) and _is_matrix(times) and type(segments) is list):
             return arguments
-        if self._last is None or not self._last.serves(x, times, segments):
-            if not _cover(segments, len(x), len(times) * _ROWS_FOR_A_TIMESTEP):
-                return arguments
-            self._last = _Joined(x, times, segments)
-        return (x, self._last.times, [(None, None, self._last.rows)], *rest), kwargs
+        if not _cover(segments, len(x), len(times) * _ROWS_FOR_A_TIMESTEP):
+            return arguments
+        if self._last is None or not self._last.serves(segments):
+            with self._allocations.aside():
+                self._last = _Joined(x, segments)
+        # Video and sound share their first timestep, and a size of 1 would need code of its own.
+        times = times.expand(2, -1) if len(times) == 1 else times
+        return (x, times, [(None, None, self._last.rows)], *rest), kwargs
 
 
 class _Joined:
-    def __init__(self, x: Tensor, times: Tensor, segments: list[_Segment]) -> None:
-        self._given = [times, *segments]
-        self._watch = TensorWatch(writes=[row for *_, row in segments if isinstance(row, Tensor)])
-        # Video and sound share their first timestep, and a size of 1 would need code of its own.
-        self.times = times.expand(2, -1) if len(times) == 1 else times
+    """It keeps none of the step's tensors, which a host's recording expects to go with the step."""
+
+    def __init__(self, x: Tensor, segments: list[_Segment]) -> None:
+        self._outline = _outline(segments)
+        self._given = [(weakref.ref(row), Unwritten(row)) for row in _tensors(segments)]
         self.rows = torch.empty(len(x), dtype=torch.long, device=x.device)
         for start, end, row in segments:
             self.rows[start:end] = row
 
-    def serves(self, x: Tensor, times: Tensor, segments: list[_Segment]) -> bool:
-        given = [times, *segments]
-        is_same = len(given) == len(self._given) and all(map(operator.is_, given, self._given))
-        return is_same and len(x) == len(self.rows) and not self._watch.changed()
+    def serves(self, segments: list[_Segment]) -> bool:
+        return _outline(segments) == self._outline and all(
+            given() is row and mark.holds_for(row)
+            for row, (given, mark) in zip(_tensors(segments), self._given, strict=True)
+        )
+
+
+def _outline(segments: list[_Segment]) -> list[tuple[int, int | None]]:
+    return [(end, row if isinstance(row, int) else None) for _, end, row in segments]
+
+
+def _tensors(segments: list[_Segment]) -> list[Tensor]:
+    return [row for *_, row in segments if isinstance(row, Tensor)]
 
 
 def _is_matrix(value: object) -> bool:

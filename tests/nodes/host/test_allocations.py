@@ -124,13 +124,21 @@ def test_all_steps_but_that_of_a_first_call_are_recorded(sample, compiler, weigh
     assert compiler.counted["bytes"] and not capabilities.off
 
 
-def test_without_stepping_aside_the_recording_fails(sample):
+def test_tensor_that_outlives_its_block_ends_the_recording_before_it_is_freed(sample, compiler):
     def careless(host):
         streamed(host)
         host.allocations.aside = nullcontext
 
+    def reckless(host):
+        careless(host)
+        host.allocations.after_block = lambda: None
+
+    sample(streamed)
+    recorded = compiler.counted["steps"]
+    assert sample(careless).counted["compiled_calls"] == 4
+    assert compiler.counted["steps"] == recorded
     with pytest.raises(RuntimeError, match="memory compile error"):
-        sample(careless)
+        sample(reckless)
 
 
 @pytest.mark.parametrize("around_step", [False, True])

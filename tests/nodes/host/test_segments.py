@@ -1,6 +1,7 @@
 """MiniMax H3's own block gives the same result for joined segments as for its usual ones."""
 
 import pickle
+import weakref
 
 import comfy.ops
 import pytest
@@ -74,4 +75,7 @@ def test_blocks_share_the_rows_until_a_patch_changes_a_segment(block):
     assert rows().tolist() == [2] * 8 + [0] * 4
     each += 3
     assert rows().tolist() == [2] * 8 + [3] * 4
+    given, kept = None, weakref.ref(each)
+    del segments, each
+    assert kept() is None
     assert pickle.dumps(joiner) == pickle.dumps(Segments())
