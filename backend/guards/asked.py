@@ -1,11 +1,9 @@
 """Notes which attributes traced code may ask a module for. All others stay out of its guards."""
 
 import types
-from typing import Any
 
 from torch import nn
 
-from ..torchutil.values import describe
 from . import allowed
 from .allowed import Use
 from .bytecode import Line, lines_of
@@ -18,26 +16,16 @@ class Asked:
     """A name comes as "Class.name" where a method reads it from `self`, and otherwise alone.
 
     So a dropout's `inplace` does not make a setting of what a patch left under that name elsewhere.
-    The strings that the code holds are noted too, as digests. It may look for them in a dictionary.
     """
 
     def __init__(self) -> None:
         self.names: set[str] = set()
-        self._begun: set[types.CodeType] = set()
 
     def by_line(self, frame: types.FrameType, line: Line) -> None:
         """It is about to run. Whoever follows it finds out whether it may read any attribute."""
         self._by_name(frame, line)
         held = (frame.f_locals.get(holder) for holder in line.name_holders)
         self.names.update(name for name in held if type(name) is str)
-        values: list[Any] = [frame.f_globals.get(chain[0]) for chain in line.globals]
-        values += frame.f_locals.values()
-        if frame.f_code not in self._begun:
-            self._begun.add(frame.f_code)
-            values += frame.f_code.co_consts
-        for value in values:
-            parts = value if type(value) in (tuple, frozenset) else (value,)
-            self.names.update(describe(part) for part in parts if type(part) is str)
 
     def by_function(self, frame: types.FrameType, *, is_hosts: bool) -> None:
         """One whose lines are not followed begins. It reads only the modules that it is given.

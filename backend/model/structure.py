@@ -123,12 +123,6 @@ class Structure:
             return True
         return self._attribute_watch.changed() and not self._go_on_without_changes()
 
-    def may_look_for(self, key: object) -> bool:
-        """In a dictionary. A trace notes the strings of its code, and a setting can hold one."""
-        text = describe(key)
-        is_held = any(text in setting for setting in self.settings.values())
-        return type(key) is not str or is_held or text in self.drift.asked(self.outline)
-
     def _go_on_without_changes(self) -> bool:
         """False if an attribute that matters has another value, has come or has gone."""
         layers, changes = self._host.layers, []

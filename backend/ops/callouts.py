@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..base.errors import Unsupported, is_out_of_memory
 from ..base.override import Override, together
-from ..torchutil.arguments import Arguments, Call, fill
+from ..torchutil.arguments import Arguments, Call, Hidden, fill
 from .library import Holding, define
 
 Results = tuple[Any, ...]
@@ -29,6 +29,15 @@ _ALIGNMENT = 16  # bytes; compiled kernels count on it
 
 class Diverged(Unsupported):
     """A callout's results are not what the code was compiled for, so eager must finish the call."""
+
+
+class Editing(tuple[Any, ...]):
+    """The results of a callout that has changed its block's options, which only eager can follow.
+
+    The change is taken back. Eager repeats it with `redo`, when it comes to the same call.
+    """
+
+    redo: Callable[[Any], None]
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,8 @@ class Exchange:
 
     def add(self, callout: Callout) -> Callout:
         """One that the block reaches through a stand-in among its prepared arguments."""
+        if callout.name in self.callouts:
+            raise Unsupported(f"it is given {callout.name} twice")
         self._has_stand_ins = True
         self.callouts[callout.name] = callout
         return callout
@@ -125,6 +136,8 @@ class Exchange:
             raise Diverged(f"{callout.name} failed") from None
         if not callout.repeatable:
             self.answers[number] = results
+        if type(results) is Editing:
+            raise Unsupported(f"{callout.name} changes the options of its block")
         return results
 
     def next_number(self) -> int:
@@ -216,6 +229,23 @@ def linear_callout(name: str, layer: Any) -> Callout:
         return (torch.cat([x] * math.ceil(out / x.shape[-1]), -1)[..., :out].contiguous(),)
 
     return Callout(name, lambda x: (layer(x),), like, repeatable=True)
+
+
+def is_edited(now: dict[Any, Any], before: dict[Any, Any], traced: Callable[[], Any]) -> bool:
+    """Only an option that the `traced` ones have as `Hidden` may get another value.
+
+    None may come or go: code can ask for any name, and no trace shows which it has asked for.
+    """
+    if now.keys() != before.keys():
+        return True
+    changed = [name for name, value in now.items() if value is not before[name]]
+    seen = traced() if changed else {}
+    return any(
+        type(hidden := seen.get(name)) is not Hidden
+        or hidden.stand_in is not None
+        or type(now[name]) in (bool, type(None))
+        for name in changed
+    )
 
 
 def encode(site: dict[str, Any]) -> str:

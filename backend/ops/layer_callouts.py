@@ -25,7 +25,6 @@ from .callouts import CALL_OUT_LAYER, Callout, Diverged, Exchange, Results
 
 #: The indices and keys that lead to a value from the block's arguments.
 Place = Sequence[int | str]
-_ABSENT, _SWITCHES = object(), (bool, type(None))
 # A callout takes about 0.3 ms of Python, in which a card of 200 TFLOPS does this much. The launches
 # that compiled code saves pay for the first few.
 _OPERATIONS_A_CALL, _FREE = 6e10, 2
@@ -47,8 +46,6 @@ class Block(Protocol):
     """The rest of the block, as it was compiled."""
 
     def changed(self) -> bool: ...
-
-    def may_look_for(self, key: object) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,7 @@ class LayerCallout(Callout):
             order = [id(tensor) for tensor in Call(arguments).tensors]
             effects.append(functools.partial(_write, order.index(id(copy)), copy))
         for at, now, before in tables:
-            if _is_edited(exchange, self.block, at, now, before):
+            if _is_edited(exchange, at, now, before):
                 # Eager starts the block again, and must not see the change before this call.
                 effects.append(functools.partial(_refill, now, now.copy()))
                 _refill(now, before)
@@ -287,17 +284,8 @@ def _taken_apart(result: object) -> tuple[str, list[Tensor]]:
     return in_words(call.template), call.tensors
 
 
-def _is_edited(exchange: Exchange, block: Block, at: Place, now: Any, before: Any) -> bool:
-    """Whether a patch changed what compiled code may have built in. It may leave itself notes."""
+def _is_edited(exchange: Exchange, at: Place, now: Any, before: Any) -> bool:
+    """Whether a patch changed what compiled code may have built in."""
     if type(now) is list:
         return len(now) != len(before) or any(a is not b for a, b in zip(now, before, strict=True))
-    keys = now.keys() | before.keys()
-    changed = [key for key in keys if now.get(key, _ABSENT) is not before.get(key, _ABSENT)]
-    seen = _at(exchange.prepared, at) if changed else {}
-    for key in changed:
-        if key not in before or key not in seen:  # the code may have asked whether it is there
-            if block.may_look_for(key) or callable(now.get(key)):
-                return True
-        elif key not in now or type(seen[key]) is not Hidden or type(before[key]) in _SWITCHES:
-            return True
-    return False
+    return callouts.is_edited(now, before, lambda: _at(exchange.prepared, at))

@@ -1,13 +1,14 @@
 """Turns the attention patches that touch a block into callouts, around which it is split."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import comfy.ldm.modules.attention as attention
 from torch import Tensor, nn
 
 from warmstart.base.errors import Unsupported
-from warmstart.ops.callouts import Callout, Exchange, Results
+from warmstart.ops.callouts import Callout, Editing, Exchange, Results, is_edited
 from warmstart.torchutil.arguments import Hidden
 from warmstart.torchutil.values import Sealed
 
@@ -41,7 +42,7 @@ class Splitter:
 
     def __getstate__(self) -> dict[str, Any]:
         """For a trace in a worker, where all options but the switches are sealed."""
-        switches = {n: v for n, v in self._options.items() if v is None or type(v) is bool}
+        switches = {n: v for n, v in self._options.items() if _is_switch(v)}
         return {"_kind": self._kind, "_options": switches}
 
     def patch(self, name: str, patches: Sequence[Callable[..., Any]]) -> Hidden:
@@ -70,10 +71,10 @@ class Splitter:
         def run(name: str, args: Any, kwargs: Options, added: Options) -> Results:
             options = {**self._options, **added} if added else self._options
             if not name:
-                args = (*map(_Container, args[:3]), *args[3:])
-                return (override.container_function(*args, **kwargs, transformer_options=options),)
-            function = getattr(attention, name).__wrapped__
-            return (override(function, *args, **kwargs, transformer_options=options),)
+                call = partial(override.container_function, *map(_Container, args[:3]), *args[3:])
+            else:
+                call = partial(override, getattr(attention, name).__wrapped__, *args)
+            return _watching(options, partial(call, **kwargs, transformer_options=options))
 
         def like(name: str, args: Any, kwargs: Options, added: Options) -> Results:
             return (attention.attention_pytorch(*args, **kwargs),)
@@ -82,11 +83,13 @@ class Splitter:
             name = function.__name__
             if getattr(getattr(attention, name, None), "__wrapped__", None) is not function:
                 raise Unsupported(f"it has an attention function of its own ({name})")
-            return callout(name, args, kwargs, self._added(transformer_options))[0]
+            results = callout(name, args, kwargs, self._added(transformer_options))
+            return _result(results, transformer_options)
 
         def with_containers(*args: Any, transformer_options: Options, **kwargs: Any) -> Any:
             args = (*(container.take() for container in args[:3]), *args[3:])
-            return callout("", args, kwargs, self._added(transformer_options))[0]
+            results = callout("", args, kwargs, self._added(transformer_options))
+            return _result(results, transformer_options)
 
         callout = self._exchange.add(Callout("an attention override", run, like))
         if not hasattr(override, "container_function"):
@@ -129,16 +132,23 @@ class Splitter:
         return stand_in
 
     def _on_wan_tokens(self, name: str, patches: Sequence[Any]) -> Callable[..., Any]:
-        """Wan adds nothing to the options, and its patches leave each other notes in them."""
+        """Wan adds nothing to the options, and never reads the notes that its patches leave."""
 
-        def run(given: Options) -> Results:
+        def in_turn(given: Options) -> Any:
             x = given["x"]
             for patch in patches:
                 x = patch(given | {"x": x, "transformer_options": self._options})
-            return (x,)
+            return x
+
+        def run(given: Options) -> Results:
+            return _watching(self._options, partial(in_turn, given), ("patches", OVERRIDE))
+
+        def stand_in(seen: Options) -> Any:
+            results = callout({k: v for k, v in seen.items() if k in ("x", "q", "k")})
+            return _result(results, seen["transformer_options"])
 
         callout = self._exchange.add(Callout(name, run, lambda given: (given["x"],)))
-        return lambda seen: callout({k: v for k, v in seen.items() if k in ("x", "q", "k")})[0]
+        return stand_in
 
     def _added(self, seen: Options) -> Options:
         return {
@@ -157,6 +167,48 @@ class Splitter:
                 self._extra.pop("patches", None)
                 self._extra.pop("patches_replace", None)
         return self._extra
+
+
+def _watching(
+    options: Options, patch: Callable[[], Any], read: Collection[str] | None = None
+) -> Results:
+    """Runs a patch that has the block's own options. `read` is all that a known block asks for."""
+
+    def part() -> Options:
+        return options.copy() if read is None else {n: options[n] for n in read if n in options}
+
+    def traced() -> Options:
+        return {
+            n: Hidden(n, it) for n, it in before.items() if n not in _OURS and not _is_switch(it)
+        }
+
+    def redo(seen: Options) -> None:
+        _edit(options, before, after)
+        _edit(seen, before, after)
+
+    before, result = part(), patch()
+    if not is_edited(after := part(), before, traced):
+        return (result,)
+    _edit(options, after, before)
+    results = Editing([result])
+    results.redo = redo
+    return results
+
+
+def _edit(options: Options, before: Options, after: Options) -> None:
+    for name in before.keys() - after.keys():
+        options.pop(name, None)
+    options.update({n: it for n, it in after.items() if n not in before or it is not before[n]})
+
+
+def _result(results: Results, seen: Options) -> Any:
+    if type(results) is Editing:
+        results.redo(seen)
+    return results[0]
+
+
+def _is_switch(value: object) -> bool:
+    return value is None or type(value) is bool
 
 
 def _same(*args: Any) -> Results:

@@ -98,7 +98,7 @@ def guiding(strength):
         def forward(x, count, **kwargs):
             layer.strength, layer.guide, layer.calls = strength, torch.ones(1), len(seen)
             seen.append(count * kwargs["options"]["not for blocks"])
-            kwargs["options"]["a note"] = len(seen)
+            kwargs["options"]["secret"] = len(seen)
             return Mixer.forward(layer, x * strength * len(seen), count, **kwargs)
 
         layer.forward = forward
@@ -254,6 +254,9 @@ LOOK_UPS = {
     "literal": lambda layer, given: given.get("boost", 1.0),
     "global": lambda layer, given: given.get(BOOST, 1.0),
     "attribute": lambda layer, given: given.get(layer.key, 1.0),
+    "built inline": lambda layer, given: given.get(f"b{'o' * layer.weight.ndim}st", 1.0),
+    "by its start": lambda layer, given: 1.0 + sum(name[:2] == "bo" for name in given),
+    "counted": lambda layer, given: 1.0 + len(given),
 }
 
 
