@@ -25,7 +25,7 @@ from ..base.errors import Unsupported
 from ..base.packages import LIBRARIES, package_of
 from ..host import Host
 from ..torchutil import modules
-from ..torchutil.values import Sealed, is_bound_builtin, is_made_of_parts, is_plain
+from ..torchutil.values import Sealed, SealedFunction, is_bound_builtin, is_made_of_parts, is_plain
 from . import allowed, paths
 from .allowed import Use
 from .paths import EVERY, MISSING, PARTS, PRESENT, join
@@ -172,6 +172,8 @@ class ReachableState:
         self._visit(value, path)
 
     def _visit(self, value: Any, path: str | None) -> None:
+        if type(value) is SealedFunction:
+            value = SealedFunction.opened(value)
         if path is None and issubclass(type(value), _LEAVES):
             return
         if value is MISSING or allowed.is_constant(value) or isinstance(value, _SLOTS):

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import Enum
-from types import FunctionType, MemberDescriptorType
+from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ..base.errors import Unsupported
 from ..base.packages import LIBRARIES, package_of
-from .values import SCALARS, Sealed, describe
+from .values import SCALARS, Sealed, SealedFunction, code_digest, describe
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 #: A node's kind, then its contents. Kinds are strings, since manifests hold templates as JSON.
@@ -41,6 +42,16 @@ class Deferred(NamedTuple):
 
     key: Hashable
     make: Callable[[], object]
+
+
+class Closure(NamedTuple):
+    """A function among the arguments, taken apart so that what it holds counts as arguments too.
+
+    Traced code may call it, and do nothing else with it.
+    """
+
+    function: FunctionType
+    held: list[object]  # its defaults by position and by name, and then what its cells hold
 
 
 class Layout(NamedTuple):
@@ -85,6 +96,9 @@ class Call:
         if kind is Hidden:
             self.hidden.append(value)
             return ("hidden", value.name)
+        if kind is Closure:
+            home = sys.modules[value.function.__globals__["__name__"]]
+            return ("closure", home, value.function.__code__, self._flatten(value.held))
         if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
             return ("dataclass", kind, self._flatten(vars(value)))
         if fields := _slots(kind):
@@ -108,7 +122,7 @@ class Call:
     ) -> Any:
         """The call as traced code sees it. Each use of a hidden value is added to `uses`."""
         seals = [Sealed(h.name, uses) if h.stand_in is None else h.stand_in for h in self.hidden]
-        return fill(self.template, tensors, ints, seals)
+        return fill(self.template, tensors, ints, seals, uses)
 
     def is_like(self, other: "Call") -> bool:
         """Whether both hold the very same leaves, in the same places."""
@@ -129,6 +143,10 @@ def in_words(node: Template) -> str:
         return f"{kind}({', '.join(map(in_words, rest[0]))})"
     if kind in ("dataclass", "record"):
         return " ".join([describe(rest[0]), in_words(rest[1]), *map(describe, rest[2:])])
+    if kind == "closure":
+        home, code, held = rest
+        names = " ".join((*code.co_varnames, *code.co_freevars))
+        return f"{home.__name__}.{code.co_name}#{code_digest(code)}({names}) {in_words(held)}"
     return describe(rest[0]) if kind == "constant" else " ".join(map(str, node))
 
 
@@ -146,11 +164,18 @@ def fill(
     tensors: Sequence[Tensor],
     ints: Iterable[Any] = (),
     hidden: Iterable[object] = (),
+    uses: list[str] | None = None,
 ) -> Any:
-    return _fill(template, tensors, {"int": iter(ints), "hidden": iter(hidden)})
+    """With `uses`, closures are sealed, and note there any use but a call."""
+    return _fill(template, tensors, {"int": iter(ints), "hidden": iter(hidden)}, uses)
 
 
-def _fill(node: Template, tensors: Sequence[Tensor], leaves: dict[str, Iterator[Any]]) -> Any:
+def _fill(
+    node: Template,
+    tensors: Sequence[Tensor],
+    leaves: dict[str, Iterator[Any]],
+    uses: list[str] | None,
+) -> Any:
     kind = node[0]
     if kind == "tensor":
         return tensors[node[1]]
@@ -159,17 +184,22 @@ def _fill(node: Template, tensors: Sequence[Tensor], leaves: dict[str, Iterator[
     if kind in leaves:
         return next(leaves[kind])
     if kind == "dict":
-        return {key: _fill(item, tensors, leaves) for key, item in node[1]}
+        return {key: _fill(item, tensors, leaves, uses) for key, item in node[1]}
     if kind == "dataclass":
         instance = object.__new__(node[1])
-        vars(instance).update(_fill(node[2], tensors, leaves))
+        vars(instance).update(_fill(node[2], tensors, leaves, uses))
         return instance
     if kind == "record":
         instance = object.__new__(node[1])
-        for name, value in _fill(node[2], tensors, leaves).items():
+        for name, value in _fill(node[2], tensors, leaves, uses).items():
             object.__setattr__(instance, name, value)  # it may be frozen
         return instance
-    return _SEQUENCES[kind]([_fill(item, tensors, leaves) for item in node[1]])
+    if kind == "closure":
+        defaults, named, *cells = _fill(node[3], tensors, leaves, uses)
+        made = FunctionType(node[2], vars(node[1]), None, defaults, tuple(map(CellType, cells)))
+        made.__kwdefaults__ = named
+        return made if uses is None else SealedFunction(made, uses)
+    return _SEQUENCES[kind]([_fill(item, tensors, leaves, uses) for item in node[1]])
 
 
 def dense_strides(sizes: Sequence[Any], order: Sequence[int]) -> list[Any]:

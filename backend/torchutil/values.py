@@ -180,6 +180,23 @@ for _name in (
     setattr(Sealed, f"__{_name}__", Sealed.refuse)
 
 
+class SealedFunction(Sealed):
+    """A copy of a function, which has neither the identity nor the attributes of the original."""
+
+    def __init__(self, function: types.FunctionType, uses: list[str]) -> None:
+        Sealed.__init__(self, f"the function {function.__name__} itself", uses)
+        object.__setattr__(self, "function", function)
+
+    def opened(self) -> Any:
+        return object.__getattribute__(self, "function")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return SealedFunction.opened(self)(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        return True
+
+
 class Positive(Sealed):
     """A sealed integer of which the key says only that it is above 0. So code may ask that."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -17,6 +18,7 @@ from warmstart.torchutil.environment import source_digest
 from ..weights import gguf
 from . import attention, trace_ops
 from .attention import OVERRIDE
+from .closures import Handed
 from .families import BasicTransformerBlock, DoubleStreamBlock, SingleStreamBlock
 from .segments import Segments
 from .split_patches import POSITION, Options, Splitter
@@ -86,28 +88,24 @@ class ComfyCode(Code):
     def block_arguments(
         self, block: nn.Module, arguments: Arguments, exchange: Exchange
     ) -> Arguments:
-        options_seen = False
+        deferred: dict[int, Deferred] = {}  # a closure may hold the options that the block gets
 
         def prepare(options: Options) -> Deferred:
-            nonlocal options_seen
-            options_seen = True
-            split = _split(block, options, Splitter(block, options, exchange))
-            switches = [v if v is None or type(v) is bool else ... for v in options.values()]
-            key = (
-                type(block) is BasicTransformerBlock,
-                tuple(options),
-                tuple(switches),
-                Call(split).template,
-            )
-            return Deferred(key, lambda: _for_block(block, options) | split)
+            if id(options) not in deferred:
+                deferred[id(options)] = _deferred(block, options, exchange)
+            return deferred[id(options)]
 
-        # What a wrapped GGUF weight computes is wrapped too.
-        args = tuple(map(gguf.unwrapped, arguments[0]))
-        kwargs = {name: gguf.unwrapped(value) for name, value in arguments[1].items()}
+        def take(value: object) -> object:
+            if type(value) is not FunctionType:
+                return gguf.unwrapped(value)  # what a wrapped GGUF weight computes is wrapped too
+            return Handed(block, self.packages, _is_options, prepare).taken(value, exchange)
+
+        args = tuple(map(take, arguments[0]))
+        kwargs = {name: take(value) for name, value in arguments[1].items()}
         if type(block) in (DoubleStreamBlock, SingleStreamBlock) and len(args) < 6:
             kwargs = {"transformer_options": {}, **kwargs}  # a ControlNet gives its blocks none
         prepared = _with_options(self._segments.joined(block, (args, kwargs)), prepare)
-        if not options_seen and _needs_a_callout(block):
+        if not deferred and _needs_a_callout(block):
             raise Unsupported("SageAttention is on, and the block cannot be split around it")
         return prepared
 
@@ -140,6 +138,13 @@ class ComfyCode(Code):
 
 def options_among(arguments: Arguments) -> Iterator[Options]:
     return filter(_is_options, (*arguments[0], *arguments[1].values()))
+
+
+def _deferred(block: nn.Module, options: Options, exchange: Exchange) -> Deferred:
+    split = _split(block, options, Splitter(block, options, exchange))
+    switches = tuple(v if v is None or type(v) is bool else ... for v in options.values())
+    key = type(block) is BasicTransformerBlock, tuple(options), switches, Call(split).template
+    return Deferred(key, lambda: _for_block(block, options) | split)
 
 
 def _for_block(block: nn.Module, options: Options) -> Options:
