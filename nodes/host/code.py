@@ -21,7 +21,7 @@ from .attention import OVERRIDE
 from .closures import Handed
 from .families import BasicTransformerBlock, DoubleStreamBlock, SingleStreamBlock
 from .segments import Segments
-from .split_patches import POSITION, Options, Splitter
+from .split_patches import POSITION, REFERENCES, Options, Splitter
 
 _PLUGIN = __name__.removesuffix("host.code")  # ComfyUI names the package after its folder
 # These packages decide what a trace of a block sees.
@@ -148,6 +148,8 @@ def _deferred(block: nn.Module, options: Options, exchange: Exchange) -> Deferre
 
 
 def _for_block(block: nn.Module, options: Options) -> Options:
+    if type(block).__module__.startswith("comfy."):
+        options = {REFERENCES: [], **options}
     # A UNet block only uses its position to look for a patch.
     positions = POSITION if type(block) is BasicTransformerBlock else {}
     return {

@@ -25,7 +25,9 @@ Options = dict[str, Any]
 
 # A split block stands at this one place, whatever its real one, so that all share their code.
 POSITION = {"block": ("", 0), "block_index": 0}
-_OURS = frozenset({"patches", "patches_replace", OVERRIDE, *POSITION})
+# It comes and goes with reference pictures. Only patches read it, so ComfyUI's blocks all get it.
+REFERENCES = "reference_image_num_tokens"
+_OURS = frozenset({"patches", "patches_replace", OVERRIDE, REFERENCES, *POSITION})
 _FLUX_FIELDS = ("q", "k", "v", "pe", "attn_mask")
 
 
