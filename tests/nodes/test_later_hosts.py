@@ -3,6 +3,8 @@
 The real comfy-kitchen serves where it has the function, and a case skips where it has not.
 """
 
+from functools import partial
+
 import comfy.ldm.modules.attention as attention
 import comfy.model_patcher
 import comfy.ops
@@ -87,6 +89,23 @@ def test_attention_that_a_file_picks_is_compiled_and_only_a_users_override_outra
     assert distance < 1e-5 and (step.counted["compiled_calls"], step.counted["callouts"]) == (2, 0)
     distance, step = run(engine, Choosing, **{OVERRIDE: lambda f, *a, **k: f(*a, **k) * 2})
     assert distance < 1e-5 and step.counted["compiled_calls"] == step.counted["callouts"] == 2
+
+
+def sparse(q, k, v, heads, *, tau):
+    return kitchen.sol_attn(*(x.repeat(1, 1, 2)[:, :, None] for x in (q, k, v)), tau)[:, :, 0, :64]
+
+
+class Sparse(Choosing):
+    def __init__(self):
+        super().__init__()
+        self.choice.function = partial(sparse, tau=0.5)
+        self.choice.config = {"tau": 0.5}
+
+
+@needs("sol_attn")
+def test_sparse_attention_that_a_file_picks_is_compiled(engine):
+    distance, step = run(engine, Sparse)
+    assert distance < 1e-5 and (step.counted["compiled_calls"], step.counted["callouts"]) == (2, 0)
 
 
 class Launching(Block):

@@ -186,6 +186,14 @@ def two_experts(nodes=(), high="tiny_wan22_high", low="tiny_wan22_low", *, steps
     return graph
 
 
+def with_cached_prefix(nodes=(), *, cached=True, channels=256, depth=3, **settings):
+    """Samples the model in the form of Qwen-Image 2.1."""
+    graph = text_to_image("small_flux", nodes, **settings)
+    inputs = {"width": channels, "depth": depth, "cached": cached}
+    graph[graph.find("UNETLoader")] = {"class_type": "CachedPrefixModel", "inputs": inputs}
+    return graph
+
+
 def _load(graph, model, checkpoint, stored=None):
     stem = SAME_FILE.get(model, model) + (f"_{stored}" if stored else "")
     file = f"{stem}.safetensors"

@@ -9,7 +9,13 @@ from contextlib import ExitStack
 from types import ModuleType
 
 import comfy.cli_args
+import comfy.latent_formats
+import comfy.model_base
 import comfy.model_management
+import comfy.model_patcher
+import comfy.supported_models_base
+import torch
+from comfy.patcher_extension import WrappersMP
 
 from . import node
 
@@ -108,3 +114,44 @@ def ComfyCompiler(on, number):
     counted.clear()
     comfy.cli_args.args.disable_comfy_compiler = not on
     return number
+
+
+@node("MODEL", width="INT", depth="INT", cached="BOOLEAN")
+def CachedPrefixModel(width, depth, cached):
+    """Loaded as ComfyUI loads a file. It takes the latents and prompts of Flux."""
+    from support.seeded import cached_prefix
+
+    device = comfy.model_management.get_torch_device()
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    config = comfy.supported_models_base.BASE({})
+    config.unet_config = {"width": width, "depth": depth, "dtype": dtype}
+    config.latent_format = comfy.latent_formats.Flux()
+    base = comfy.model_base.BaseModel(
+        config, comfy.model_base.ModelType.FLUX, unet_model=cached_prefix.Model
+    )
+    patcher = comfy.model_patcher.CoreModelPatcher(base, device, torch.device("cpu"))
+    weights = cached_prefix.weights(**config.unet_config)
+    base.load_model_weights(weights, assign=patcher.is_dynamic())
+
+    def with_new_caches(executor, *args, **kwargs):
+        base.diffusion_model.caches = [] if cached else None
+        try:
+            return executor(*args, **kwargs)
+        finally:
+            base.diffusion_model.caches = None
+
+    patcher.add_wrapper(WrappersMP.OUTER_SAMPLE, with_new_caches)
+    return patcher
+
+
+@node("MODEL", model="MODEL")
+def KeepAcrossBlocks(model):
+    """Lets go of each block's result of attention in the next, which no recording survives."""
+
+    def attend(function, *args, **kwargs):
+        kept[:] = [function(*args, **kwargs) * 0.5]
+        return kept[0]
+
+    clone, kept = model.clone(), []
+    clone.model_options["transformer_options"]["optimized_attention_override"] = attend
+    return clone

@@ -173,6 +173,16 @@ def _ltx23(blocks, heads=32):
     )  # fmt: skip
 
 
+def _ltx25(blocks, heads):
+    """With each switch that ComfyUI 0.33.0 adds for it. Which of them its file sets is a guess."""
+    ltx23 = _ltx23(blocks, heads)
+    switches = dict(
+        ff_bias=False, audio_ff_bias=False, use_prompt_adaln_single=False,
+        use_keyframes_abs_pos_embedding=True,
+    )  # fmt: skip
+    return replace(ltx23, settings=ltx23.settings | switches)
+
+
 def _wan22(blocks, width=5120, inner=13824):
     wan = _wan(width=width, inner=inner, blocks=blocks, in_dim=36)
     return replace(wan, tokens=512, pictures=_start_picture)
@@ -271,6 +281,7 @@ TINY = {
     "kontext": _kontext(6, 128),
     "h3": _h3(3, 256, 3, 512, 320),
     "ltx23": _ltx23(2, 2),
+    "ltx25": _ltx25(2, 2),
     "wan22": _wan22(3, 256, 512),
     "qwen_edit_2509": _qwen_edit(2, 2),
     "klein": _klein(4, 256, 0),
