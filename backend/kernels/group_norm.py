@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Launcher, ceil_div, power_of_two
+from .mirror import source_row
 
 _TILE_ROWS, _TILE_CHANNELS = 32, 64
 _MERGED = 2048  # moments at a time
@@ -132,7 +133,7 @@ def _gn_merge(
     tl.store(affine + channels, scale, used)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "line"])
 def _gn_apply(
     x: tl.tensor,
     out: tl.tensor,
@@ -140,7 +141,9 @@ def _gn_apply(
     bias: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
+    line: tl.tensor,
     SILU: tl.constexpr,
+    MIRRORED: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
@@ -150,14 +153,18 @@ def _gn_apply(
     channel = tl.program_id(0) % columns * CHANNELS + tl.arange(0, CHANNELS)
     used = channel < channels
     mask = (row < rows)[:, None] & used[None, :]
-    offsets = (sample * rows + row)[:, None] * channels + channel[None, :]
+    pixel = sample * rows + row
+    out += pixel[:, None] * channels + channel[None, :]
+    if MIRRORED:
+        pixel = source_row(pixel, rows, line)
+    x += pixel[:, None] * channels + channel[None, :]
     affine += sample * 2 * channels + channel[None, :]
-    value = tl.load(x + offsets, mask).to(tl.float32) - tl.load(affine, used[None, :])
+    value = tl.load(x, mask).to(tl.float32) - tl.load(affine, used[None, :])
     value *= tl.load(affine + channels, used[None, :])
     value += tl.load(bias + channel[None, :], used[None, :]).to(tl.float32)
     if SILU:
         value *= tl.sigmoid(value)
-    tl.store(out + offsets, value.to(out.dtype.element_ty), mask)
+    tl.store(out, value.to(out.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["rows", "eps", "by_channel", "by_sample", "silu"])
@@ -224,11 +231,13 @@ def group_norm(
     channel_shift: Tensor | None = None,
     sample_shift: Tensor | None = None,
     moments: Tensor | None = None,
-    in_place: bool = False,
+    out: Tensor | None = None,
+    mirrored: bool = False,
 ) -> Tensor:
     x, weight, bias = x.contiguous(), weight.contiguous(), bias.contiguous()
     samples, rows, channels = x.shape
-    width, out = channels // groups, x if in_place else torch.empty_like(x)
+    width, is_new = channels // groups, out is None
+    out = torch.empty_like(x) if out is None else out
     tile_width = max(16, power_of_two(width))
     shifts = (
         weight if channel_shift is None else channel_shift.contiguous(),
@@ -236,7 +245,7 @@ def group_norm(
     )
     shifted = channel_shift is not None, sample_shift is not None
     is_small = rows * ceil_div(samples * groups, _GROUPS_AT_ONCE) <= _SMALL_ROWS
-    if is_small and moments is None and not in_place:
+    if is_small and moments is None and is_new:
         launch(
             _gn_small, (groups, samples, 1), x, out, weight, bias, *shifts, rows, channels,
             float(eps), *map(int, (*shifted, silu)), warps=16,
@@ -254,10 +263,11 @@ def group_norm(
         CHANNEL_SHIFT=shifted[0], SAMPLE_SHIFT=shifted[1],
         CHUNKS=max(_MERGED // tile_width, 1), WIDTH=tile_width,
     )  # fmt: skip
+    rows, line = (out.shape[1] * out.shape[2], out.shape[2]) if mirrored else (rows, 0)
     tiles = ceil_div(rows, _TILE_ROWS) * ceil_div(channels, _TILE_CHANNELS)
     launch(
-        _gn_apply, (tiles, samples, 1), x, out, affine, bias, rows, channels,
-        SILU=silu, ROWS=_TILE_ROWS, CHANNELS=_TILE_CHANNELS,
+        _gn_apply, (tiles, samples, 1), x, out, affine, bias, rows, channels, line,
+        SILU=silu, MIRRORED=mirrored, ROWS=_TILE_ROWS, CHANNELS=_TILE_CHANNELS,
     )  # fmt: skip
     return out
 

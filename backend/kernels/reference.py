@@ -20,12 +20,14 @@ def group_norm(
     channel_shift: Tensor | None = None,
     sample_shift: Tensor | None = None,
     moments: Tensor | None = None,
-    in_place: bool = False,
+    out: Tensor | None = None,
+    mirrored: bool = False,
 ) -> Tensor:
     """GroupNorm of `x + channel_shift + sample_shift`, then SiLU if asked for.
 
     The shifts are (channels,) and (samples, channels): a convolution's bias and a time embedding.
-    `moments` are those of `x`, or of the whole image that `x` is a strip of.
+    `moments` are those of `x`, or of the whole image that `x` is a strip of. `out` is contiguous,
+    and may be `x`. If `mirrored`, it is (samples, rows, columns, channels) with a border of one.
     """
     count, mean, spread = pooled(gather_moments(x) if moments is None else moments)[:, 0].unbind(1)
     shift = torch.zeros_like(mean)
@@ -38,7 +40,7 @@ def group_norm(
     centred = _wide(x) - (mean - shift[:, None])
     result = torch.addcmul(bias, centred, weight * torch.rsqrt(spread / count + eps))
     result = F.silu(result, inplace=True) if silu else result
-    return x.copy_(result) if in_place else result.to(x.dtype)
+    return result.to(x.dtype) if out is None else _write(result, out, mirrored)
 
 
 def gather_moments(x: Tensor) -> Tensor:
@@ -61,9 +63,10 @@ def pooled(chunks: Tensor) -> Tensor:
     return torch.stack([count, mean, spread], 2).to(chunks.dtype)
 
 
-def residual_add(x: Tensor, skip: Tensor, bias: Tensor) -> Tensor:
-    """`x + bias + skip`, rounded once."""
-    return (_wide(x) + bias + skip).to(x.dtype)
+def residual_add(x: Tensor, skip: Tensor, bias: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`x + bias + skip`, rounded once. `out` is contiguous, and may be `x`."""
+    total = _wide(x) + bias + skip
+    return total.to(x.dtype) if out is None else out.copy_(total)
 
 
 def add_with_moments(x: Tensor, skip: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,12 +76,31 @@ def add_with_moments(x: Tensor, skip: Tensor, bias: Tensor) -> tuple[Tensor, Ten
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor, shift: Tensor, *, silu: bool = False, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    shift: Tensor,
+    *,
+    eps: float = 0.0,
+    silu: bool = False,
+    out: Tensor | None = None,
+    mirrored: bool = False,
 ) -> Tensor:
-    """`x + shift`, scaled to a mean square of 1 over its channels. `out` may have wider rows."""
-    result = F.normalize(_wide(x) + shift, dim=-1) * (weight * x.shape[-1] ** 0.5)
+    """`x + shift`, scaled to a mean square of 1 over its channels.
+
+    `out` may have wider rows. `mirrored` is as for `group_norm`.
+    """
+    shifted = _wide(x) + shift
+    squares = shifted.square().sum(-1, keepdim=True).clamp_(min=1e-24)
+    result = shifted * torch.rsqrt(squares / x.shape[-1] + eps) * weight
     result = F.silu(result, inplace=True) if silu else result
-    return result.to(x.dtype) if out is None else out.copy_(result)
+    return result.to(x.dtype) if out is None else _write(result, out, mirrored)
+
+
+def _write(result: Tensor, out: Tensor, mirrored: bool) -> Tensor:
+    if mirrored:
+        maps = result.view(out[:, 1:-1, 1:-1].shape).movedim(3, 1)
+        result = F.pad(maps, (1, 1, 1, 1), "reflect").movedim(1, 3)
+    return out.copy_(result.view(out.shape))
 
 
 def softmax(scores: Tensor, keys: int, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

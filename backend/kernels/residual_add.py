@@ -32,10 +32,12 @@ def _residual_add(
     tl.store(out + offsets, value.to(out.dtype.element_ty), mask)
 
 
-def residual_add(launch: Launcher, x: Tensor, skip: Tensor, bias: Tensor) -> Tensor:
+def residual_add(
+    launch: Launcher, x: Tensor, skip: Tensor, bias: Tensor, *, out: Tensor | None = None
+) -> Tensor:
     x, skip = x.contiguous(), skip.expand_as(x).contiguous()
     rows, channels = x.shape[0] * x.shape[1], x.shape[2]
-    out = torch.empty_like(x)
+    out = torch.empty_like(x) if out is None else out
     programs = ceil_div(rows, _TILE_ROWS) * ceil_div(channels, _TILE_CHANNELS)
     launch(
         _residual_add, (programs, 1, 1), x, skip, bias.contiguous(), out, rows, channels,

@@ -44,7 +44,7 @@ class Checks:
     network: Network
     decodes: bool
     like: Tensor
-    fast: Forward
+    fast: Callable[..., Tensor]  # it can be given a `recorder`
     eager: Forward
 
     @property
@@ -62,9 +62,13 @@ class Checks:
     def probe(self) -> Tensor:
         return self._noise(_CHECKED_SIDE)
 
+    def require_own_code(self, recorder: Recorder) -> None:
+        recorder.call(self.eager, self.probe)
+
     def require_same_result(self, recorder: Recorder) -> None:
         probe = self.probe
-        eager, ours = (recorder.call(path, probe) for path in (self.eager, self.fast))
+        ours = self.fast(probe, recorder=recorder)
+        eager = self.eager(probe).to(ours.device)  # some hosts decode into RAM
         try:
             known = compare.compare(ours, eager)
         except compare.Mismatch:
@@ -104,7 +108,7 @@ class Checks:
 
     @property
     def _has_frames(self) -> bool:
-        return self.network.video and self.like.shape[2] > 1
+        return self.like.ndim == 5 and self.like.shape[2] > 1
 
     @property
     def _unit(self) -> int:
@@ -112,8 +116,8 @@ class Checks:
 
     def _shape(self, side: int) -> list[int]:
         # Enough frames for each to depend on those before it.
-        count = (3 if self.decodes else 9) if self._has_frames else 1
-        return [1, self.network.channels, *[count] * self.network.video, *[side * self._unit] * 2]
+        frames = [1 + 2 * self.network.frame_group * self._has_frames] * (self.like.ndim - 4)
+        return [1, self.network.channels, *frames, *[side * self._unit] * 2]
 
     def _noise(self, side: int, seed: int = 0) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
@@ -135,9 +139,9 @@ def is_only_rounding(fast: Forward, eager: Forward, probes: Iterable[Tensor]) ->
     """
     ours, theirs = [], []
     for probe in probes:
-        wanted = in_fp64(eager, probe)
+        wanted = in_fp64(eager, probe).to(probe.device)
         ours.append((fast(probe) - wanted).abs().flatten())
-        theirs.append((eager(probe) - wanted).abs().flatten())
+        theirs.append((eager(probe).to(probe.device) - wanted).abs().flatten())
     # Magnified rounding sits in few pixels. The median finds a small fault in all the others.
     return all(
         measure(torch.cat(ours)) <= _ALLOWANCE * measure(torch.cat(theirs)) < torch.inf

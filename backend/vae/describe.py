@@ -23,9 +23,9 @@ def exactly(layer: Any, *kinds: type) -> Any:
     return layer
 
 
-def convolution(layer: Any, side: int = 3, stride: int = 1) -> Any:
+def convolution(layer: Any, side: int = 3, stride: int = 1, *, pads: bool = True) -> Any:
     """One with a stride has no padding of its own."""
-    padding = side // 2 if stride == 1 else 0
+    padding = side // 2 if pads and stride == 1 else 0
     shape = (layer.kernel_size[-2:], layer.stride[-2:], tuple(layer.padding[-2:]))
     require(shape == ((side,) * 2, (stride,) * 2, (padding,) * 2), layer)
     require(layer.groups == 1 and set(layer.dilation) == {1} and layer.bias is not None, layer)

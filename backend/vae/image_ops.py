@@ -13,7 +13,7 @@ from ..kernels import Kernels
 from ..ops.channels_last import doubling, transposed
 from ..torchutil.modules import convolve
 from ..torchutil.padding import Seamless
-from .stages import Features, Norm, Shape, Stage, shapes, with_inputs
+from .stages import Features, Norm, Residual, Shape, Stage, shapes, with_inputs
 from .weights import Weights
 
 _ALIGNMENT = 16  # tokens; other counts put the products on slow kernels
@@ -26,14 +26,15 @@ class ImageOps:
 
     def __init__(self, kernels: Kernels, host: Host, weights: Weights) -> None:
         self.kernels, self.weights, self._host = kernels, weights, host
-        self._zeros: dict[int, Tensor] = {}
+        self._constants: dict[tuple[int, int], Tensor] = {}
         self.seamless: Mapping[nn.Module, Seamless] = {}
+        self.chunk = 0  # the elements of a video that a stage takes at once
         self.score_bytes = 0.0  # what attention may take for its scores
         #: While the features are a strip, it gives the whole image's moments.
         self.whole_moments: Callable[[Norm, Features], Tensor] | None = None
 
     @staticmethod
-    def peak_elements(stages: Sequence[Stage], given: Shape) -> int:
+    def peak_elements(stages: Sequence[Stage], given: Shape, chunk: int) -> int:
         """The most that `run` has in memory at once."""
         return max(stage.footprint(shape) for stage, shape in with_inputs(stages, given))
 
@@ -53,20 +54,29 @@ class ImageOps:
         return x
 
     def normalise(
-        self, norm: Norm, x: Features, *, silu: bool = False, in_place: bool = False
+        self,
+        norm: Norm,
+        x: Features,
+        *,
+        silu: bool = False,
+        out: Tensor | None = None,
+        mirrored: bool = False,
     ) -> Tensor:
         moments = x.moments if self.whole_moments is None else self.whole_moments(norm, x)
         result = self.kernels.group_norm(
             x.tensor.flatten(1, 2), norm.groups, *self.weights.of_norm(norm), norm.eps, silu=silu,
-            channel_shift=self._shift(x), moments=moments, in_place=in_place,
+            channel_shift=self._shift(x), moments=moments, out=out, mirrored=mirrored,
         )  # fmt: skip
-        return result.view(x.tensor.shape)
+        return result.view(x.tensor.shape) if out is None else out
 
     def convolve(
         self, layer: Any, x: Features, norm: Norm | None = None, *, keep: bool = False
     ) -> Features:
         """With a `norm`, that and SiLU come first. Unless told to `keep` it, `x` is used up."""
-        given = self.normalise(norm, x, silu=True, in_place=not keep) if norm else x.with_bias()
+        if norm is None:
+            given = x.with_bias()
+        else:
+            given = self.normalise(norm, x, silu=True, out=None if keep else x.tensor)
         if not keep:
             x.take()
         weight, bias = self.weights.of_convolution(layer)
@@ -82,6 +92,9 @@ class ImageOps:
     def add(self, x: Features, skip: Features) -> Features:
         total, moments = self.kernels.add_with_moments(*self._addends(x, skip))
         return Features(total.view(x.tensor.shape), moments=moments)
+
+    def add_skip(self, stage: Residual, x: Features, skip: Features) -> Features:
+        return self.add(x, skip)
 
     def attend(self, projections: Sequence[Any], x: Tensor) -> Tensor:
         matrices = [self.weights.of_convolution(layer, _as_matrix) for layer in projections]
@@ -104,12 +117,14 @@ class ImageOps:
 
     def _shift(self, x: Features) -> Tensor:
         """Zeros stand for no bias, so that each kernel has one form to compile."""
-        if x.bias is not None:
-            return x.bias
-        if (channels := x.tensor.shape[3]) not in self._zeros:
+        return self._filled(x, 0) if x.bias is None else x.bias
+
+    def _filled(self, x: Features, value: int) -> Tensor:
+        """A number for each channel."""
+        if (key := (x.shape.channels, value)) not in self._constants:
             wide = torch.promote_types(x.tensor.dtype, torch.float32)
-            self._zeros[channels] = x.tensor.new_zeros(channels, dtype=wide)
-        return self._zeros[channels]
+            self._constants[key] = x.tensor.new_full(key[:1], value, dtype=wide)
+        return self._constants[key]
 
     def _addends(self, x: Features, skip: Features) -> tuple[Tensor, Tensor, Tensor]:
         bias = self._shift(x) if skip.bias is None else self._shift(x) + skip.bias

@@ -1,9 +1,10 @@
 """An encoder or a decoder as a row of stages, and how it runs within a given amount of memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from itertools import pairwise
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,14 @@ from torch import Tensor, nn
 from ..base.errors import OutOfRoom
 from ..torchutil.padding import Seamless, seamless
 from .image_ops import ImageOps
-from .stages import Features, Shape, Stage
+from .stages import Features, Shape, Stage, shapes, total_time_scale
 from .strips import SLOW_MAP, Strips
-from .video_ops import VideoOps
+from .video_ops import Edges, VideoOps
 
 _GROUP_ELEMENTS = 2**29  # images share launches up to here; one of 1024x1024 keeps any GPU busy
+#: Elements of a video that a stage takes at once: with room to spare, and without.
+CHUNKS = 2**25, 2**22
+_FETCHED = 2**23  # elements of a video's input at a time
 
 
 def _same(x: Tensor) -> Tensor:
@@ -23,8 +27,25 @@ def _same(x: Tensor) -> Tensor:
 
 
 class Outcome(NamedTuple):
-    result: Tensor
+    result: Tensor  # empty if a port has taken it
     strips: int  # the most that a map was cut into; 0 if all ran whole
+
+
+class Port(NamedTuple):
+    """Lets a video come from RAM or go there a few frames at a time, and never be whole in VRAM."""
+
+    #: Given a sample and some frames. The input itself then only shows a shape and a type.
+    fetch: Callable[[int, slice], Tensor] | None = None
+    #: Given a sample, a frame, and the results from there. After a failure some come again.
+    deliver: Callable[[int, int, Tensor], None] | None = None
+
+
+class _Sizes(NamedTuple):
+    """In elements, for one sample."""
+
+    peak: int
+    ends: int  # of that, a video's input and output
+    largest: int
 
 
 @dataclass(frozen=True)
@@ -37,10 +58,12 @@ class Network:
     channels: int  # of that input
     factor: int  # pixels for each latent pixel, along a side
     video: bool = False
-    #: What the method does before and after the stages, without weights.
+    #: What the method does to each frame before and after the stages.
     enter: Callable[[Tensor], Tensor] = _same
     leave: Callable[[Tensor], Tensor] = _same
-    _known_sizes: dict[tuple[int, ...], tuple[int, int]] = field(default_factory=dict)
+    edges: Edges = field(default_factory=Edges)
+    divisible: bool = True  # into strips
+    _known_sizes: dict[tuple[int, ...], _Sizes] = field(default_factory=dict)
 
     @cached_property
     def _seamless(self) -> dict[nn.Module, Seamless]:
@@ -51,38 +74,103 @@ class Network:
         """Whether its convolutions pad with other rows of the image, which a strip would lack."""
         others = (layer for layer in self.part.modules() if layer not in self._seamless)
         modes = {getattr(layer, "padding_mode", "zeros") for layer in others}
-        return bool(modes - {"zeros"}) or any(way.rows for way in self._seamless.values())
+        return "circular" in modes or any(way.rows for way in self._seamless.values())
+
+    @cached_property
+    def frame_group(self) -> int:
+        """The frames of input that belong together, after the first."""
+        return total_time_scale(self.stages).denominator
 
     @property
     def operations(self) -> type[ImageOps]:
         return VideoOps if self.video else ImageOps
 
+    def takes(self, shape: Sequence[int]) -> bool:
+        """A video's network takes images too."""
+        return len(shape) in (4, 4 + self.video) and shape[1] == self.channels
+
     def peak_elements(self, shape: Sequence[int]) -> int:
         """The most that one sample of such an input has in memory at once, without strips."""
-        return self._sizes(shape)[0]
+        return self._sizes(shape, CHUNKS[0]).peak
 
-    def _sizes(self, shape: Sequence[int]) -> tuple[int, int]:
-        """`peak_elements`, and those of the largest map."""
-        if (key := (1, *shape[1:])) not in self._known_sizes:
-            _, channels, *sizes = self.enter(torch.empty(key, device="meta")).shape
-            frames, rows, columns = sizes if self.video else (1, *sizes)
-            given, ops = (self.stages, Shape(frames, rows, columns, channels)), self.operations
-            self._known_sizes[key] = ops.peak_elements(*given), ops.largest_map(*given)
+    def work(self, shape: Sequence[int]) -> int:
+        """The elements of all the maps that one sample of such an input makes."""
+        return sum(it.size for it in shapes(self.stages, self._entering(shape)))
+
+    def frames(self, shape: Sequence[int]) -> int:
+        """Of the input, without those that are too few for a latent frame."""
+        return 1 if len(shape) == 4 else shape[2] - (shape[2] - 1) % self.frame_group
+
+    def _entering(self, shape: Sequence[int]) -> Shape:
+        sizes = (1, shape[1], *[1] * self.video, *shape[-2:])
+        _, channels, *_, rows, columns = self.enter(torch.empty(sizes, device="meta")).shape
+        return Shape(self.frames(shape), rows, columns, channels)
+
+    def _sizes(self, shape: Sequence[int], chunk: int) -> _Sizes:
+        if (key := (chunk, *shape[1:])) not in self._known_sizes:
+            given, ops = self._entering(shape), self.operations
+            ends = given.size + shapes(self.stages, given)[-1].size if given.items > 1 else 0
+            peak = ops.peak_elements(self.stages, given, chunk)
+            self._known_sizes[key] = _Sizes(peak, ends, ops.largest_map(self.stages, given))
         return self._known_sizes[key]
 
-    def run(self, ops: ImageOps, x: Tensor, room: int) -> Outcome:
+    def run(self, ops: ImageOps, x: Tensor, room: int, port: Port | None = None) -> Outcome:
         """`room` is in elements. `x` is left as it is."""
-        (one, largest), strips = self._sizes(x.shape), Strips(ops, room)
-        if one > room and self.wraps:
-            raise OutOfRoom("the image does not fit, and seamless tiling rules out strips")
-        way = ops if self.wraps or (one <= room and largest < SLOW_MAP) else strips
+        for ops.chunk in CHUNKS:
+            one, ends, largest = self._sizes(x.shape, ops.chunk)
+            if (one := one - ends * (port is not None)) <= room:
+                break
+        is_whole = self.wraps or not self.divisible
+        if one > room and is_whole:
+            why = "seamless tiling" if self.wraps else "its kind of norm"
+            raise OutOfRoom(f"the image does not fit, and {why} rules out strips")
+        strips = None if is_whole or (one <= room and largest < SLOW_MAP) else Strips(ops, room)
         ops.seamless, ops.score_bytes = self._seamless, room * x.element_size() / 4
-        group = 1 if self.video or way is strips else max(min(room, _GROUP_ELEMENTS) // one, 1)
+        if isinstance(ops, VideoOps):
+            ops.edges, ops.still = self.edges, self.frames(x.shape) == 1
+        if self.frames(x.shape) > 1:
+            result = self._videos(cast(VideoOps, ops), strips, x, port or Port())
+        else:
+            group = 1 if strips else max(min(room, _GROUP_ELEMENTS) // one, 1)
+            result = self._images(strips or ops, x, group)
+        return Outcome(result, strips.count if strips else 0)
+
+    def _images(self, way: ImageOps | Strips, x: Tensor, group: int) -> Tensor:
+        stills = x.unsqueeze(2) if x.ndim == 4 else x[:, :, :1]
         results = []
-        for samples in self.enter(x).split(group):
-            given = samples[0].movedim(0, 3) if self.video else samples.movedim(1, 3)
-            features = Features(given.clone(memory_format=torch.contiguous_format))
-            out = way.run(self.stages, features).with_bias()
-            results.append(out.movedim(3, 0)[None] if self.video else out.movedim(3, 1))
+        for samples in (self.enter(stills)[:, :, 0] if self.video else self.enter(x)).split(group):
+            features = Features(samples.movedim(1, 3).clone(memory_format=torch.contiguous_format))
+            results.append(way.run(self.stages, features).with_bias().movedim(3, 1))
         whole = results[0] if len(results) == 1 else torch.cat(results)
-        return Outcome(self.leave(whole), strips.count)
+        result = self.leave(whole.unsqueeze(2) if self.video else whole)
+        return result.squeeze(2) if result.ndim > x.ndim else result
+
+    def _videos(self, ops: VideoOps, strips: Strips | None, x: Tensor, port: Port) -> Tensor:
+        out, results = x.new_empty(0), cast(Iterable[Features], ())
+        for sample in range(len(x)):
+            chunks, start = self._chunks(x, sample, port), 0
+            if strips:
+                whole = Features(torch.cat([chunk.take() for chunk in chunks]))
+                results = [strips.run(self.stages, whole)]
+            else:
+                results = ops.results(self.stages, chunks)
+            for result in results:
+                frames = self.leave(result.with_bias().movedim(3, 0)[None])
+                result.take()
+                if port.deliver is not None:
+                    port.deliver(sample, start, frames)
+                else:
+                    if not out.numel():
+                        count = shapes(self.stages, self._entering(x.shape))[-1].items
+                        out = frames.new_empty(len(x), frames.shape[1], count, *frames.shape[3:])
+                    out[sample, :, start : start + frames.shape[2]] = frames[0]
+                start += frames.shape[2]
+                del frames
+        return out
+
+    def _chunks(self, x: Tensor, sample: int, port: Port) -> Iterator[Features]:
+        count, step = self.frames(x.shape), max(_FETCHED // x[0, :, 0].numel(), 1)
+        for start, stop in pairwise([*range(0, count, step), count]):
+            span = slice(start, stop)
+            frames = port.fetch(sample, span) if port.fetch else x[sample : sample + 1, :, span]
+            yield Features(self.enter(frames)[0].movedim(0, 3).contiguous(), is_last=stop == count)

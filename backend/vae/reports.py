@@ -8,6 +8,8 @@ from torch import nn
 from ..base.status import IN_BACKGROUND, ModelReport, Replay, State
 from ..runtime.engine import Engine
 
+BEING_CHECKED = "its kernels are being checked, a little in each job"
+
 
 def report_for(
     engine: Engine, model: nn.Module, name: str, family: str, device: torch.device
@@ -27,5 +29,5 @@ def note_fast(report: ModelReport, stages: int, strips: int) -> None:
 def note_eager(engine: Engine, report: ModelReport, reason: str) -> None:
     report.state, report.compiled_blocks, report.detail = State.UNCOMPILED, 0, reason
     report.uncompiled = {reason: report.blocks}
-    level = logging.INFO if reason == IN_BACKGROUND else logging.WARNING
+    level = logging.INFO if reason in (IN_BACKGROUND, BEING_CHECKED) else logging.WARNING
     engine.status.say_once(f"the VAE ({report.name}) runs as it is: {reason}.", level)

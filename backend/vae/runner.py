@@ -2,11 +2,12 @@
 
 import math
 import time
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,12 +29,13 @@ from ..host import Host
 from ..kernels import Kernels
 from ..model.classes import Classes
 from ..model.structure import Structure
-from ..ops.own_kernels import RunKernels
+from ..ops.own_kernels import NotBuilt, RunKernels
 from ..runtime.engine import Engine
 from ..runtime.fallback import rules_everything_out
 from ..torchutil import devices
 from .checks import Checks, Forward
-from .network import Network, Outcome
+from .network import Network, Outcome, Port
+from .reports import BEING_CHECKED
 from .weights import borrowed
 
 _ATTEMPTS = 4  # each in half the room of the one before
@@ -42,6 +44,9 @@ _WORKSPACE = 2**27  # bytes, for cuDNN and cuBLAS
 _EAGERS_MEMORY = 2  # times ours, about
 # Seconds that our way may take on a probe, where nothing waits. A race takes ten times as long.
 _PROBE_TIME = 0.02
+# Seconds of preparing, after which a job that does not wait leaves the rest to later ones.
+_PATIENCE = 0.08
+_WORTH_A_WAIT = 2**33  # elements of maps. On these, even the fastest card saves what all that costs
 
 
 class _Described(NamedTuple):
@@ -67,7 +72,18 @@ class VaeJob:
     kernels: RunKernels
     measure: bool  # whether eager is to run if it is faster
     waits: bool  # for builds and timings
+    size: int  # elements of its whole input
+    preparing: float = 0.0  # seconds so far
     has_checked: bool = False
+    has_run: bool = False
+
+    @contextmanager
+    def prepares(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.preparing += time.perf_counter() - started
 
 
 class VaeRunner:
@@ -80,13 +96,20 @@ class VaeRunner:
         self.model, self.latest = model, (0, 0)  # the stages and the strips of the latest call
         self._engine, self._describe, self._decodes = engine, describe, decodes
         self._described: _Described | None = None
-        self._verdicts: dict[Hashable, Verdict] = {}
+        # Passes serve all models of one structure, so that a model that is loaded anew is fast
+        # at once. A failure may be due to these weights, or to a busy machine.
+        self._passed, self._failed = engine.verdicts, dict[object, Verdict]()
+        self._verdicts = ChainMap(self._failed, self._passed)
+        self._ordered: Sequence[Hashable] = ()  # forms of kernels that a job had to go without
         self._paces: dict[Hashable, float] = {}  # our least seconds for an element of the input
 
-    def begin(self, host: Host, options: Options, *, measure: bool = True) -> VaeJob:
+    def begin(self, host: Host, options: Options, *, measure: bool = True, size: int = 0) -> VaeJob:
+        """While kernels are on order it raises, before the host has done work that is then lost."""
         orders = self._engine.kernel_builds.for_run(host, options)
         kernels = self._engine.kernels.for_run(host.device, options, orders)
-        return VaeJob(host, kernels, measure, waits=orders is None)
+        if orders is not None and any(map(orders.is_late, self._ordered)):
+            raise NotBuilt
+        return VaeJob(host, kernels, measure, waits=orders is None, size=size)
 
     def network(self, host: Host) -> Network:
         return self._current(host).network
@@ -102,9 +125,11 @@ class VaeRunner:
         with Override(half.network.part, half.network.method, partial(self._call, job, half)):
             yield
 
-    def call(self, job: VaeJob, eager: Forward, args: Any, kwargs: Any) -> Tensor:
+    def call(
+        self, job: VaeJob, eager: Forward, args: Any, kwargs: Any, port: Port | None = None
+    ) -> Tensor:
         """`eager(*args, **kwargs)`, which is the method that the network stands in for."""
-        return self._call(job, self._current(job.host), eager, args, kwargs)
+        return self._call(job, self._current(job.host), eager, args, kwargs, port)
 
     def _current(self, host: Host) -> _Described:
         if reason := rules_everything_out(host.device):
@@ -126,24 +151,31 @@ class VaeRunner:
         return known
 
     def _call(
-        self, job: VaeJob, half: _Described, eager: Forward, args: Any, kwargs: Any
+        self,
+        job: VaeJob,
+        half: _Described,
+        eager: Forward,
+        args: Any,
+        kwargs: Any,
+        port: Port | None = None,
     ) -> Tensor:
         network, x = half.network, args[0] if len(args) == 1 and not kwargs else None
-        usual = type(x) is Tensor and x.ndim == 4 + network.video and x.shape[1] == network.channels
-        if not (isinstance(x, Tensor) and usual and x.numel()):
+        if not (
+            isinstance(x, Tensor) and type(x) is Tensor and network.takes(x.shape) and x.numel()
+        ):
             raise Unsupported("its input is not of the usual kind")
         free = min(job.host.memory.free(), 2**60)
         run_on = partial(self._run, job.host, half, free - half.overhead(x.dtype))
         run = partial(run_on, job.kernels.own)
-        checks = Checks(network, self._decodes, x, lambda given: run(given).result, eager)
-        kind = half.structure.key, x.device, checks.kind
-        job.kernels.require(self.model, kind, lambda kernels: run_on(kernels, checks.probe))
-        self._require(job, half, kind, checks.require_same_result)
+        checks = Checks(network, self._decodes, x, lambda *a, **k: run(*a, **k).result, eager)
+        kind = half.structure.key, x.device, x.ndim, checks.kind
+        self._prepare(job, half, kind, checks, lambda kernels: run_on(kernels, checks.probe))
         # If eager has no room, the question of speed does not arise.
         has_room = _EAGERS_MEMORY * half.bytes_needed(x.shape, x.dtype) < free
         is_open = job.measure and has_room and not self._is_faster(job, half, kind, checks)
         started = time.perf_counter()
-        result, strips = run(x)
+        job.has_run = True
+        result, strips = run(x, port)
         if is_open:
             devices.synchronize(x.device)
             pace = (time.perf_counter() - started) / x.numel()
@@ -152,6 +184,33 @@ class VaeRunner:
         counts = {"vae_calls": 1, "vae_strips": strips, "kernel_calls": len(network.stages)}
         self._engine.status.count(counts)
         return result
+
+    def _prepare(
+        self, job: VaeJob, half: _Described, kind: Hashable, checks: Checks,
+        rehearse: Callable[[Kernels], object],
+    ) -> None:  # fmt: skip
+        """Each step is slow once. So is the first real call after them, for cuDNN's plans."""
+        steps = (
+            partial(self._require_kernels, job, kind, rehearse),
+            partial(self._require, job, half, (kind, "code"), checks.require_own_code),
+            partial(self._require, job, half, kind, checks.require_same_result),
+        )
+        for step in steps:
+            step()
+            if job.preparing > _PATIENCE and not (job.waits or job.has_run):
+                x = checks.like
+                work = half.network.work(x.shape) * max(job.size, x.numel()) / x[0].numel()
+                if work < _WORTH_A_WAIT:
+                    raise NoCode(BEING_CHECKED, for_now=True)
+
+    def _require_kernels(
+        self, job: VaeJob, kind: Hashable, rehearse: Callable[[Kernels], object]
+    ) -> None:
+        try:
+            job.kernels.require(type(self.model), kind, job.prepares()(rehearse))
+        except NotBuilt:
+            self._ordered = self._engine.kernels.rehearsed[type(self.model)][kind]
+            raise
 
     def _is_faster(self, job: VaeJob, half: _Described, kind: Hashable, checks: Checks) -> bool:
         """False if the race is put off. Raises `Unsupported` if eager has won it.
@@ -178,24 +237,36 @@ class VaeRunner:
             job.has_checked = True
             recorder, problem = Recorder(job.host, half.structure.packages, Purpose.REWRITE), None
             try:
-                with _failing_softly():
+                with job.prepares(), _failing_softly():
                     check(recorder)
             except (OutOfRoom, NoCode):  # which say nothing about the next time
                 raise
             except Unsupported as error:
                 problem = str(error)
-            verdict = self._verdicts[question] = Verdict(recorder.provenance(), problem)
+            verdict = Verdict(recorder.provenance(), problem)
+            self._failed.pop(question, None)
+            (self._passed if problem is None else self._failed)[question] = verdict
         if verdict.problem is not None:
             raise Unsupported(verdict.problem)
 
     def _run(
-        self, host: Host, half: _Described, free: float, kernels: Kernels, x: Tensor
+        self,
+        host: Host,
+        half: _Described,
+        free: float,
+        kernels: Kernels,
+        x: Tensor,
+        port: Port | None = None,
+        recorder: Recorder | None = None,
     ) -> Outcome:
+        """A `recorder` does not see the borrowing, which is the host's work."""
         network, room = half.network, max(int(free / _WASTE / x.element_size()), 1)
         for _ in range(_ATTEMPTS):
             try:
                 with _failing_softly(), borrowed(host, half.structure.slots, x.dtype) as weights:
-                    return network.run(network.operations(kernels, host, weights), x, room)
+                    ops = network.operations(kernels, host, weights)
+                    work = partial(network.run, ops, x, room, port)
+                    return work() if recorder is None else cast(Outcome, recorder.call(work))
             except OutOfRoom as error:
                 reason = str(error)
             self._engine.release_all(host.device)

@@ -1,6 +1,6 @@
 """The kinds of stage that autoencoders are made of. They refer to layers, and hold no weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from math import ceil, prod
@@ -35,6 +35,7 @@ class Features:
     #: In fp32, and still to be added. Most stages take it in without a pass of its own.
     bias: Tensor | None = None
     moments: Tensor | None = None  # of `tensor`, if the sum that made it gathered them
+    is_last: bool = True  # no more frames of the video follow
 
     @property
     def shape(self) -> Shape:
@@ -51,9 +52,21 @@ class Features:
             self.bias = self.moments = None
         return self.tensor
 
+    def split(self, sizes: Sequence[int]) -> list["Features"]:
+        """Into chunks of frames, of which none is empty. It lets go of the tensor."""
+        sizes = [size for size in sizes if size]
+        moments = [None] * len(sizes) if self.moments is None else self.moments.split(sizes)
+        parts = zip(self.take().split(sizes), moments, strict=True)
+        chunks = [Features(frames, self.bias, own, is_last=False) for frames, own in parts]
+        chunks[-1].is_last = self.is_last
+        return chunks
+
+
+Chunks = Iterator[Features]  # a video's frames, in their order
+
 
 class Norm(NamedTuple):
-    """With `groups`, GroupNorm. Without, an RMS norm of each pixel."""
+    """With `groups`, GroupNorm. Without, an RMS norm of each pixel, which may have no weight."""
 
     layer: nn.Module
     weights: tuple[str, ...] = ("weight", "bias")
@@ -103,6 +116,9 @@ class Stage:
     def forward(self, ops: Any, x: Features) -> Features:
         """`ops` are `VideoOps` for the stages that only videos have."""
         raise NotImplementedError
+
+    def stream(self, ops: "VideoOps", chunks: Chunks) -> Chunks:
+        return ops.through(self, chunks)
 
 
 def _reach(*layers: Any) -> int:
@@ -155,7 +171,7 @@ class Residual(Stage):
         skip = x if self.shortcut is None else ops.project(self.shortcut, x)
         h = ops.convolve(self.first, x, self.first_norm, keep=skip is x)
         h = ops.convolve(self.second, h, self.second_norm)
-        return ops.add(h, skip)
+        return ops.add_skip(self, h, skip)
 
 
 @dataclass(frozen=True)
@@ -192,86 +208,21 @@ class Upsample(Stage):
 
 @dataclass(frozen=True)
 class Downsample(Stage):
-    """Adds a row and a column of zeros at the far edges, and convolves with a stride of 2."""
+    """Pads the far edges by a row and a column, and convolves with a stride of 2."""
 
     layer: Any
     scale = Fraction(1, 2)
     reach = 1
 
-    def forward(self, ops: "ImageOps", x: Features) -> Features:
-        return ops.downsample(self.layer, x)
-
-
-@dataclass(frozen=True)
-class SpreadFrames(Stage):
-    """Makes two frames of each but the first, from the two halves of a convolution's channels."""
-
-    layer: Any
-    time_scale = Fraction(2)
-    kept_frames = 5
-
-    def forward(self, ops: "VideoOps", x: Features) -> Features:
-        if ops.first_frame:
-            return x
-        halves = ops.convolve(self.layer, x).with_bias().unflatten(3, (2, -1))
-        return Features(halves.movedim(3, 1).flatten(0, 1).contiguous())
-
-
-@dataclass(frozen=True)
-class MergeFrames(Stage):
-    """Makes one frame of each pair after the first frame, by a convolution with a stride of 2."""
-
-    layer: Any
-    time_scale = Fraction(1, 2)
-    kept_frames = 3
-
-    def forward(self, ops: "VideoOps", x: Features) -> Features:
-        return ops.convolve_every_second(self.layer, x)
-
-
-@dataclass(frozen=True)
-class Bypassed(Stage):
-    """Stages whose input is also resampled, without weights, and added to their result."""
-
-    stages: tuple[Stage, ...]
-    #: Given (1, channels, frames, rows, columns), and whether that is the first frame.
-    bypass: Callable[[Tensor, bool], Tensor]
-
-    @property
-    def scale(self) -> Fraction:
-        return total_scale(self.stages)
-
-    @property
-    def reach(self) -> int:
-        return margin(self.stages)
-
     @property
     def time_scale(self) -> Fraction:
-        return Fraction(prod(stage.time_scale for stage in self.stages))
-
-    def channels(self, given: int) -> int:
-        return shapes(self.stages, Shape(1, 2, 2, given))[-1].channels
-
-    def footprint(self, given: Shape) -> int:
-        inner = with_inputs(self.stages, given)
-        most = max(3 * self.shape(given).size, *(stage.footprint(s) for stage, s in inner))
-        return given.size + most
+        return Fraction(1, self.layer.stride[0] if len(self.layer.stride) == 3 else 1)
 
     def history(self, frame: Shape) -> int:
-        kept = sum(stage.history(shape) for stage, shape in with_inputs(self.stages, frame))
-        return kept + frame.size + 3 * self.shape(frame).size  # a pair of frames comes or goes
+        return 3 * frame.size * (len(self.layer.stride) == 3)
 
-    def forward(self, ops: "VideoOps", x: Features) -> Features:
-        given = x.with_bias()  # no stage of a video overwrites features that have their bias
-        for stage in self.stages:
-            x = stage.forward(ops, x)
-        if not len(x.tensor):
-            ops.unpaired[self.bypass] = given
-            return x
-        if self.bypass in ops.unpaired:
-            given = torch.cat([ops.unpaired.pop(self.bypass), given])
-        around = self.bypass(given[None].movedim(4, 1), ops.first_frame)[0].movedim(0, 3)
-        return ops.add(x, Features(around.contiguous()))
+    def forward(self, ops: "ImageOps", x: Features) -> Features:
+        return ops.downsample(self.layer, x)
 
 
 def shapes(stages: Sequence[Stage], given: Shape) -> list[Shape]:
@@ -288,6 +239,10 @@ def with_inputs(stages: Sequence[Stage], given: Shape) -> list[tuple[Stage, Shap
 
 def total_scale(stages: Sequence[Stage]) -> Fraction:
     return Fraction(prod(stage.scale for stage in stages))
+
+
+def total_time_scale(stages: Sequence[Stage]) -> Fraction:
+    return Fraction(prod(stage.time_scale for stage in stages))
 
 
 def margin(stages: Sequence[Stage]) -> int:

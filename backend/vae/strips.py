@@ -49,12 +49,15 @@ class Strips:
             self._ops.weights.drop_packed()
         return x
 
+    def _peak(self, stages: Sequence[Stage], given: Shape) -> int:
+        return self._ops.peak_elements(stages, given, self._ops.chunk)
+
     def _fitting_whole(self, stages: Sequence[Stage], given: Shape) -> int:
         """How many stages to run without strips. Attention has no other way."""
         outputs, length = shapes(stages, given)[1:], int(stages[0].reach is None)
         for end, out in enumerate(outputs, 1):
             too_large = self._ops.largest_map(stages[:end], given) >= SLOW_MAP
-            if too_large or self._ops.peak_elements(stages[:end], given) > self._room:
+            if too_large or self._peak(stages[:end], given) > self._room:
                 break
             # What is left must have room to go on from there.
             if end == len(stages) or out.size <= _WHOLE_SHARE * self._room / 2:
@@ -104,7 +107,7 @@ class Strips:
         unit = total_scale(stages).denominator  # a strip must start on a row that a stride hits
         extra = ceil(margin(stages) / unit) * unit
         share = min(
-            room / self._ops.peak_elements(stages, given),
+            room / self._peak(stages, given),
             SLOW_MAP / 2 / self._ops.largest_map(stages, given),
         )
         fitting = int(given.rows * share) - 2 * extra

@@ -12,6 +12,7 @@ from ..weights.formats import tensors_of
 from .stages import Norm
 
 Form = Callable[[Tensor], Tensor]
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @contextmanager
@@ -37,13 +38,16 @@ class Weights:
     def drop_packed(self) -> None:
         self._packed = {}
 
-    def of_convolution(self, layer: nn.Module, form: Form | None = None) -> tuple[Tensor, Tensor]:
+    def of_convolution(
+        self, layer: nn.Module, form: Form | None = None, *, again: bool = True
+    ) -> tuple[Tensor, Tensor]:
         """The weight with its input channels innermost, and the bias in fp32."""
-        if (packed := self._packed.get((layer, form))) is None:
+        if (packed := self._packed.pop((layer, form), None)) is None:
             weight = self._lent[Slot(layer, "weight")]
             weight = weight if form is None else form(weight)
-            layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
+            layout = _LAYOUTS.get(weight.ndim, torch.contiguous_format)
             packed = weight.to(self._dtype).contiguous(memory_format=layout)
+        if again:
             self._packed[layer, form] = packed
         return packed, self._vectors[Slot(layer, "bias")]
 

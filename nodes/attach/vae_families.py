@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import comfy.ldm.lightricks.vae.causal_video_autoencoder as ltx
+import comfy.ldm.minimax.vae as h3
 import comfy.ldm.modules.diffusionmodules.model as image
 import comfy.ldm.wan.vae as wan
 import comfy.ldm.wan.vae2_2 as wan22
@@ -18,6 +20,9 @@ from warmstart.vae import describe, stages
 from warmstart.vae.describe import exactly, only_silu, require
 from warmstart.vae.network import Network
 from warmstart.vae.stages import Norm, Stage, total_scale
+from warmstart.vae.video_stages import Bypassed, Fold, MergeFrames, SpreadFrames, Unfold
+
+from . import vae_h3, vae_ltx, vae_regions
 
 _OPS = comfy.ops.disable_weight_init
 _ATTENTIONS = (image.pytorch_attention, image.xformers_attention, image.normal_attention)
@@ -26,16 +31,21 @@ _NAMES = {
     AutoencodingEngine: "image",
     wan.WanVAE: "Wan 2.1",
     wan22.WanVAE: "Wan 2.2",
+    ltx.VideoVAE: "LTX",
+    h3.MiniMaxH3VideoVAE: "MiniMax H3",
 }
 
 
 def family_name(model: object) -> str | None:
-    return _NAMES.get(type(model))
+    if type(model) in _NAMES:
+        return _NAMES[type(model)]
+    halves = (vae_regions.transformer_of(model, decodes) for decodes in (True, False))
+    return "transformer" if any(half is not None for half in halves) else None
 
 
 def require_own_functions() -> None:
     """The stages do the work of these modules' functions, so they would ignore a replacement."""
-    for module in (image, wan, wan22):
+    for module in (image, wan, wan22, ltx, h3):
         for name, value in vars(module).items():
             if isinstance(value, types.FunctionType):
                 package = package_of(value.__globals__.get("__name__"))
@@ -46,7 +56,13 @@ def require_own_functions() -> None:
 def read(model: Any, *, decodes: bool) -> Network:
     if family_name(model) == "image":
         return _image_network(model.decoder if decodes else model.encoder, decodes)
-    return _video_network(model, decodes)
+    if type(model) in (wan.WanVAE, wan22.WanVAE):
+        return _video_network(model, decodes)
+    if type(model) is ltx.VideoVAE:
+        return vae_ltx.read(model, decodes)
+    if type(model) is h3.MiniMaxH3VideoVAE and not decodes:
+        return vae_h3.read_encoder(model)
+    raise Unsupported(f"Warmstart has no kernels for its {'decoder' if decodes else 'encoder'}")
 
 
 def _conv(layer: Any, side: int = 3, stride: int = 1) -> Any:
@@ -109,7 +125,7 @@ def _resnet(block: Any) -> Stage:
 
 def _video_network(model: Any, decodes: bool) -> Network:
     source = wan if type(model) is wan.WanVAE else wan22
-    patch = 1 if source is wan else 2
+    patch = 1 if source is wan else getattr(model, "patch_size", 2)
     if decodes:
         part = exactly(model.decoder, source.Decoder3d)
         row = (
@@ -131,14 +147,8 @@ def _video_network(model: Any, decodes: bool) -> Network:
     )
     return Network(
         model, "encode", row, part.conv1.in_channels // patch**2, int(patch / total_scale(row)),
-        video=True, enter=partial(_whole_groups, patch), leave=_means,
+        video=True, enter=partial(wan22.patchify, patch_size=patch), leave=_means,
     )  # fmt: skip
-
-
-def _whole_groups(patch: int, video: Tensor) -> Tensor:
-    """The first frame, and as many groups of four as follow it."""
-    patches: Tensor = wan22.patchify(video[:, :, : (video.shape[2] - 1) // 4 * 4 + 1], patch)
-    return patches
 
 
 def _means(moments: Tensor) -> Tensor:
@@ -158,19 +168,21 @@ def _video_stages(blocks: Any) -> Iterator[Stage]:
             yield from _resample(block)
         elif type(block) is wan22.Down_ResidualBlock:
             bypass = exactly(block.avg_shortcut, wan22.AvgDown3D)
-            yield stages.Bypassed(tuple(_video_stages(block.downsamples)), partial(_alone, bypass))
+            inner = tuple(_video_stages(block.downsamples))
+            yield Bypassed(inner, Fold(_block_of(bypass), bypass.group_size))
         elif type(block) is wan22.Up_ResidualBlock:
             inner = tuple(_video_stages(block.upsamples))
             if block.avg_shortcut is None:
                 yield from inner
             else:
-                yield stages.Bypassed(inner, exactly(block.avg_shortcut, wan22.DupUp3D))
+                bypass = exactly(block.avg_shortcut, wan22.DupUp3D)
+                yield Bypassed(inner, Unfold(_block_of(bypass), bypass.repeats))
         else:
             yield _video_residual(exactly(block, wan.ResidualBlock, wan22.ResidualBlock))
 
 
-def _alone(bypass: Any, x: Tensor, first_frame: bool) -> Any:
-    return bypass(x)
+def _block_of(bypass: Any) -> tuple[int, ...]:
+    return bypass.factor_t, bypass.factor_s, bypass.factor_s
 
 
 def _video_residual(block: Any) -> Stage:
@@ -186,7 +198,7 @@ def _video_residual(block: Any) -> Stage:
 def _resample(block: Any) -> Iterator[Stage]:
     before, conv = block.resample
     if block.mode == "upsample3d":
-        yield stages.SpreadFrames(_conv(block.time_conv, 1))
+        yield SpreadFrames(_conv(block.time_conv, 1))
     if block.mode.startswith("up"):
         doubles = exactly(before, nn.Upsample).scale_factor == (2, 2)
         require(doubles and before.mode.startswith("nearest"), before)
@@ -195,4 +207,4 @@ def _resample(block: Any) -> Iterator[Stage]:
         require(exactly(before, nn.ZeroPad2d).padding == (0, 1, 0, 1), before)
         yield stages.Downsample(_conv(conv, stride=2))
     if block.mode == "downsample3d":
-        yield stages.MergeFrames(_conv(block.time_conv, 1))
+        yield MergeFrames(_conv(block.time_conv, 1))

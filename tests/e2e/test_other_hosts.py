@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from plugin.nodes.comfyui.compat import Capability
-from support import host_names
+from support import CHECKOUT, host_names
 from support.comfyui.server import Server
 from support.comfyui.workflows import (
     COMPILE,
@@ -21,14 +21,14 @@ from support.comfyui.workflows import (
     with_controlnet,
 )
 
+FOR_VAES = {f"attach/{file.stem}" for file in (CHECKOUT / "nodes" / "attach").glob("vae*.py")}
 #: By the file that uses a name, what may go off with it. Other files must cope without.
 NEEDS = {
     "attach/controlnet": "CONTROLNET",
     "attach/kept_memory": "KEEPING",
     "attach/prompts": "PROMPTS",
     "attach/sampler": "SAMPLING SWITCHING",
-    "attach/vae": "VAE",
-    "attach/vae_families": "VAE",
+    **dict.fromkeys(FOR_VAES, "VAE"),
     "comfyui/jobs": "PROGRESS",
     "panel/lost": "PROGRESS",
     "host/background": "BACKGROUND",
@@ -88,7 +88,7 @@ def cases():
             continue  # a module
         if files <= FOR_STREAMING:
             continue
-        of_a_model = ".ldm." in path and files == {"attach/vae_families"}
+        of_a_model = ".ldm." in path and files <= FOR_VAES
         if not (of_a_model and module in seen) and files != {"weights/layers"}:
             yield pytest.param(path, "removed", files, id=f"{path} removed")
         if name.islower() and not of_a_model and name != "disable_weight_init":
@@ -154,9 +154,7 @@ def test_nothing_goes_off_on_the_real_host(server, everything):
 @pytest.mark.parametrize(("path", "how", "files"), list(cases()))
 def test_only_the_part_that_needs_a_name_goes_off(server, path, how, files):
     of_unets = any(part in path for part in ("cldm", "diffusionmodules", "Transformer"))
-    everything = of_unets or bool(
-        files & {"attach/controlnet", "attach/vae", "attach/vae_families"}
-    )
+    everything = of_unets or bool(files & {"attach/controlnet", *FOR_VAES})
     change(server, path, how)
     counted, off, messages = run_and_compare(server, everything)
     assert off <= {name for file in files for name in NEEDS.get(file, "").split()}, messages

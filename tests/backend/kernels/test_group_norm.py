@@ -70,9 +70,19 @@ def test_sum_comes_with_the_moments_of_its_rounded_values(device, launcher, dtyp
     total, moments = add_with_moments(launcher, x, skip, shift.float())
     assert error(total, x.double() + skip + shift) < ROUNDING[dtype] * 2
     expected = exact(total, 4, weight, bias)
-    result = group_norm(launcher, total, 4, weight, bias, 1e-5, moments=moments, in_place=True)
+    result = group_norm(launcher, total, 4, weight, bias, 1e-5, moments=moments, out=total)
     assert result.data_ptr() == total.data_ptr()
     assert error(result, expected) < max(ROUNDING[dtype], 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7, 96), (2, 2, 2, 16)])
+def test_mirrored_border_is_torchs_padding(device, launcher, shape):
+    samples, rows, columns, channels = shape
+    x, weight, bias, *_ = inputs(samples, rows * columns, channels, device=device)
+    out = x.new_empty(samples, rows + 2, columns + 2, channels)
+    group_norm(launcher, x, 4, weight, bias, 1e-5, out=out, mirrored=True)
+    maps = exact(x, 4, weight, bias).reshape(shape).movedim(3, 1)
+    assert error(out.movedim(3, 1), F.pad(maps, (1,) * 4, "reflect")) < 2e-6
 
 
 def test_strip_is_normalised_with_the_moments_of_the_whole(device, launcher):

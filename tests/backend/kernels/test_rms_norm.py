@@ -37,6 +37,16 @@ def test_kernel_matches_reference(device, launcher, dtype, rounding, rows, chann
     assert (buffer[[0, -1]] == 7).all() and (buffer[:, :16] == 7).all()
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 7, 96), (2, 2, 2, 16)])
+def test_mirrored_border_is_torchs_padding(device, launcher, shape):
+    items, rows, columns, channels = shape
+    x, weight, shift = inputs(items * rows * columns, channels, device=device)
+    out = x.new_empty(items, rows + 2, columns + 2, channels)
+    rms_norm(launcher, x, weight, shift, eps=0.5, out=out, mirrored=True)
+    maps = F.rms_norm(x + shift, [channels], weight, eps=0.5).view(shape).movedim(3, 1)
+    assert error(out.movedim(3, 1), F.pad(maps, (1,) * 4, "reflect")) < 2e-6
+
+
 def test_zeros_stay_zeros_and_large_values_do_not_overflow(device, launcher):
     x, weight, shift = inputs(2, 96, torch.float16, device)
     x[0], x[1] = 0, 60000

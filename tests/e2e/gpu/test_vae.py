@@ -23,10 +23,15 @@ pytestmark = pytest.mark.gpu
         ("small_wan_vae", "VAEEncode", (18, 120, 208, 3)),
         ("wan22_vae", "VAEDecode", (1, 48, 4, 7, 9)),
         ("wan22_vae", "VAEEncode", (13, 96, 128, 3)),
+        ("small_ltx2_vae", "VAEDecode", (2, 128, 4, 5, 7)),
+        ("small_ltx2_vae", "VAEDecodeTiled", (1, 128, 3, 5, 3)),
+        ("small_ltx2_vae", "VAEEncode", (19, 96, 160, 3)),
+        ("flux2_vae", "VAEDecode", (2, 128, 9, 14)),
+        ("flux2_vae", "VAEEncode", (1, 208, 144, 3)),
     ],
 )
 def test_stock_nodes_give_eagers_result_each_time(server, model_folder, name, node, shape):
-    if name == "wan22_vae":
+    if not name.startswith("small_"):
         models.write_at_once(model_folder, [name])
     tiles = vaes.TILES if "Tiled" in node else {}
     first, again = (vaes.compare(server, 5e-2, name, node, shape, **tiles) for _ in range(2))

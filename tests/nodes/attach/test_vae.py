@@ -1,9 +1,11 @@
 """VAE Speedup on narrow versions of ComfyUI's own autoencoders."""
 
+import math
 import random
 import weakref
 
 import comfy.ldm.modules.diffusionmodules.model as image
+import comfy.model_management
 import comfy.sd
 import pytest
 import torch
@@ -13,13 +15,15 @@ from comfy.ldm.wan import vae2_2 as wan22
 
 from plugin.nodes.attach import vae as adapter
 from plugin.nodes.attach import vae_families
-from support.comfyui.fast_vae import counters, fast
+from support.comfyui.fast_vae import counters, fast, noise, seeded
 from support.comfyui.workflows import error
 from support.seamless import tile, untile
+from support.seeded import vaes
 from warmstart import kernels
 from warmstart.base.options import Options
 from warmstart.host import Host
 from warmstart.host.weights import Slot
+from warmstart.ops import own_kernels
 from warmstart.vae import checks, runner, strips
 from warmstart.vae import network as networks
 from warmstart.vae.image_ops import ImageOps
@@ -38,24 +42,9 @@ MODELS = {
     "image": lambda: AutoencoderKL(ddconfig=IMAGE, embed_dim=4),
     "wan": lambda: wan.WanVAE(**VIDEO),
     "wan22": lambda: wan22.WanVAE(dec_dim=8, **VIDEO),
+    "ltx": lambda: vaes.ltx(vaes.ltx_settings(4, (1,) * 5)),
+    "older ltx": lambda: vaes.ltx(vaes.ltx_settings(4, (1,) * 5, older=True)),
 }
-
-
-def seeded(model):
-    generator = torch.Generator().manual_seed(0)
-    for name, weight in model.requires_grad_(False).named_parameters():
-        weight.normal_(generator=generator)
-        if name.endswith("gamma") or weight.ndim <= 1:
-            weight.mul_(0.2).add_(not name.endswith("bias"))
-        else:
-            weight /= weight[0].numel() ** 0.5
-    return model.eval()
-
-
-def noise(*shape):
-    """With a slope, so that no strip has the whole image's statistics."""
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-    return values + torch.linspace(-1, 1, shape[-2])[:, None]
 
 
 def run(network, x, room):
@@ -66,17 +55,20 @@ def run(network, x, room):
         return network.run(network.operations(kernels.load(CPU), Host(CPU), weights), x, room)
 
 
-@pytest.mark.parametrize("seed", range(18))
-def test_any_size_in_any_room_gives_eagers_result(seed):
-    chance, family, decodes = random.Random(seed), list(MODELS)[seed % 3], seed % 2 == 0
+@pytest.mark.parametrize("seed", range(30))
+def test_any_size_in_any_room_gives_eagers_result(monkeypatch, seed):
+    chance, family, decodes = random.Random(seed), list(MODELS)[seed % 5], seed % 2 == 0
     network = vae_families.read(seeded(MODELS[family]()), decodes=decodes)
-    sides = [chance.randint(20, 30), chance.randint(1, 3)]
-    if not decodes:  # Wan 2.2 takes only whole latent pixels
-        sides = [s * network.factor + chance.randrange(8) * (family != "wan22") for s in sides]
-    frames = [[1, 2, 5 if decodes else 14][seed // 6]] if network.video else []
+    rows = chance.randint(20, 30) if network.factor < 32 else chance.randint(7, 8)
+    sides = [rows, chance.randint(1 + network.edges.mirrored, 3 - (network.factor == 32))]
+    if not decodes:  # the others take only whole latent pixels
+        sides = [s * network.factor + chance.randrange(8) * (network.factor == 8) for s in sides]
+    many = 4 if decodes else 2 * network.frame_group + 2
+    frames = [[1, 2, many][seed // 10]] if network.video else []
     x = noise(chance.randint(1, 2), network.channels, *frames, *sides)
     before, expected = x.clone(), getattr(network.part, network.method)(x)
     for share in (9, chance.uniform(0.2, 0.7)):
+        monkeypatch.setattr(networks, "CHUNKS", [2 ** chance.randint(8, 18)])
         result, count = run(network, x, int(share * network.peak_elements(x.shape)))
         assert result.shape == expected.shape and (count > 1) == (share < 1)
         assert (result - expected).abs().max() < 1e-3 * expected.std()
@@ -157,6 +149,7 @@ def test_job_that_does_not_wait_makes_one_check_and_races_on_a_small_probe(
     probes = []
     monkeypatch.setitem(checks._TIMED_SIDES, "cpu", (2, 8))
     monkeypatch.setattr(runner, "_PROBE_TIME", 0)
+    monkeypatch.setattr(runner, "_PATIENCE", math.inf)
     monkeypatch.setattr(checks, "_seconds", lambda _, probe: probes.append(probe.shape[-1]) or 1)
     ours, latent = (
         adapter.attach(vae, Options(background=True), None, measure=True),
@@ -167,6 +160,47 @@ def test_job_that_does_not_wait_makes_one_check_and_races_on_a_small_probe(
     for _ in range(2):
         assert torch.equal(ours.decode(latent), first) and probes == [2] * 4
     assert counters(engine)["vae_calls"] == 3
+
+
+@pytest.mark.parametrize(("worth_a_wait", "put_off"), [(math.inf, 2), (10**5, 0)])
+def test_small_jobs_that_do_not_wait_share_the_checks_and_a_large_one_makes_all(
+    vae, engine, monkeypatch, worth_a_wait, put_off
+):
+    monkeypatch.setattr(runner, "_PATIENCE", 0)
+    monkeypatch.setattr(runner, "_WORTH_A_WAIT", worth_a_wait)
+    latent = noise(1, 4, 8, 8)
+
+    def decode(on):  # as when ComfyUI caches no node's result
+        return adapter.attach(on, Options(background=True), None, measure=False).decode(latent)
+
+    for _ in range(put_off):
+        assert torch.equal(decode(vae), vae.decode(latent)) and "being checked" in reason(engine)
+    assert error(decode(loaded(vae.first_stage_model)), vae.decode(latent)) < 1e-5
+    assert (counters(engine)["eager_calls"], counters(engine)["vae_calls"]) == (put_off, 1)
+
+
+def test_job_whose_kernels_are_on_order_loads_the_model_once(vae, engine, monkeypatch):
+    loads, load, build = [], comfy.model_management.load_models_gpu, object()
+
+    def require(_, model, kind, use):
+        engine.kernels.rehearsed[model] = {kind: ["a form"]}
+        if build not in engine.kernel_builds.ended:
+            engine.kernel_builds.jobs["a form"] = build
+            raise own_kernels.NotBuilt
+
+    monkeypatch.setattr(own_kernels.RunKernels, "require", require)
+    monkeypatch.setattr(runner, "_PATIENCE", math.inf)
+    monkeypatch.setattr(
+        comfy.model_management, "load_models_gpu", lambda *a, **k: loads.append(load(*a, **k))
+    )
+    ours = adapter.attach(vae, Options(background=True), None, measure=False)
+    ours.decode(latent := noise(1, 4, 2, 2))
+    loads.clear()
+    ours.decode(latent)
+    assert len(loads) == 1 and "in the background" in reason(engine)
+    engine.kernel_builds.ended.append(build)
+    ours.decode(latent)
+    assert counters(engine)["vae_calls"] == 1
 
 
 def test_changed_weights_count_at_once(vae, engine):
