@@ -319,11 +319,24 @@ def switching(run):
 
 def vae(run):
     titles = {"eager": "ComfyUI", "torch.compile": "torch.compile", "warmstart": "Warmstart"}
-    for job, rows in run.results["device"].items():
+    for job, rows in run.results.get("device", {}).items():
         yield {
             "ms": job,
             **{title: milliseconds(rows.get(name, {}).get("ms")) for name, title in titles.items()},
             "peak MiB": change(rows["eager"], rows["warmstart"], "peak_mib", "d"),
+        }
+
+
+def vae_nodes(run):
+    for job, rows in run.results.get("nodes", {}).items():
+        stock, ours = rows["eager"], rows["warmstart"]
+        yield {
+            "from RAM to RAM": job,
+            "ms": change(stock, ours, "ms", ".0f"),
+            "gain": gain(stock["ms"], ours["ms"]),
+            "GPU ms": change(stock, ours, "gpu_ms", ".0f"),
+            "peak MiB": change(stock, ours, "peak_mib", "d"),
+            "difference": "difference" in ours and f"{ours['difference']:.2%}",
         }
 
 
@@ -339,12 +352,13 @@ def pipeline(run):
             }
 
 
-_PLAIN = (steps, parts, formats, waits, launches, switching, vae, pipeline)
+_PLAIN = (steps, parts, formats, waits, launches, switching, pipeline)
 #: What makes the rows of each kind's tables.
 KINDS = {rows.__name__: [rows] for rows in _PLAIN} | {
     "changing_jobs": [changing_jobs, slower_jobs],
     "popular": [popular, popular_jobs],
     "small_cards": [small_cards, uploads],
+    "vae": [vae, vae_nodes],
 }
 
 

@@ -1,6 +1,6 @@
 """VAE Speedup beside eager ComfyUI and torch.compile.
 
-    python dev.py benchmark vae [--stages device nodes] [--out results.json]
+    python dev.py benchmark vae [--stages device nodes strips] [--out results.json]
 
 It needs one NVIDIA GPU with 80 GB. docs/benchmarks.md has the method.
 """
@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,8 +23,8 @@ from support import card
 from support.card import GIB, MIB
 from support.comfyui import vaes
 from support.comfyui.server import Server
-from support.comfyui.workflows import error
-from support.seeded import models
+from support.comfyui.workflows import Workflow, error
+from support.seeded import models, quantised
 
 # row: the VAE, the direction, and the input of the model's own method
 JOBS = {
@@ -36,6 +37,30 @@ JOBS = {
 }
 COMPILED = list(JOBS)[:4]
 REPEATS = 5
+_TILES = {"tile_size": 768, "overlap": 64, "temporal_size": 4096, "temporal_overlap": 4}
+# row: the VAE, the node, its latent or image, and its other inputs
+NODES = {
+    "H3 int8 decode 864x480x56": ("h3_vae_convrot", "VAEDecode", (1, 24, 17, 30, 54)),
+    "H3 fp16 decode 864x480x56": ("h3_vae", "VAEDecode", (1, 24, 17, 30, 54)),
+    "H3 encode 864x480": ("h3_vae_convrot", "VAEEncode", (1, 480, 864, 3)),
+    "H3 encode 864x480x34": ("h3_vae_convrot", "VAEEncode", (34, 480, 864, 3)),
+    "LTX-2.3 tiled decode 1280x704x121": (
+        "ltx2_vae",
+        "VAEDecodeTiled",
+        (1, 128, 16, 22, 40),
+        _TILES,
+    ),
+    "LTX-2.3 decode 1280x704x121": ("ltx2_vae", "VAEDecode", (1, 128, 16, 22, 40)),
+    "LTX-2.3 encode 1280x704": ("ltx2_vae", "VAEEncode", (1, 704, 1280, 3)),
+    "LTX-2.3 encode 1280x704x49": ("ltx2_vae", "VAEEncode", (49, 704, 1280, 3)),
+    "Wan 2.2 5B decode 1280x704x17": ("wan22_vae", "VAEDecode", (1, 48, 5, 44, 80)),
+    "Wan 2.2 5B encode 1280x704x17": ("wan22_vae", "VAEEncode", (17, 704, 1280, 3)),
+    "Wan 2.2 14B decode 640x640x33": ("wan_vae", "VAEDecode", (1, 16, 9, 80, 80)),
+    "Wan 2.2 14B encode 640x640x33": ("wan_vae", "VAEEncode", (33, 640, 640, 3)),
+    "Flux 2 decode 1024": ("flux2_vae", "VAEDecode", (1, 128, 64, 64)),
+    "Flux 2 small decode 1024": ("flux2_small_decoder_vae", "VAEDecode", (1, 128, 64, 64)),
+    "Flux 2 encode 1024": ("flux2_vae", "VAEEncode", (1, 1024, 1024, 3)),
+}
 
 
 def _load(folder, name, dtype):
@@ -61,7 +86,7 @@ def _prepared(contender, vae, direction, store):
         return getattr(model, direction)
     support.load_plugin()
     from plugin.nodes.attach import vae_families
-    from plugin.nodes.attach.vae import VaeHost
+    from plugin.nodes.attach.vae_proxy import VaeHost
     from plugin.nodes.comfyui.progress import Progress
     from warmstart.base.options import Options
     from warmstart.runtime.engine import Engine
@@ -124,8 +149,9 @@ def _contend(contender, rows, folder, work, pipe):
 
 def device(args, work):
     """All warm up side by side. Each is then timed alone."""
-    groups = [(name, args.rows) for name in ("fp32", "eager", "warmstart")]
-    groups += [("torch.compile", [row]) for row in args.rows if row in COMPILED]
+    chosen = [row for row in args.rows if row in JOBS]
+    groups = [(name, chosen) for name in ("fp32", "eager", "warmstart")]
+    groups += [("torch.compile", [row]) for row in chosen if row in COMPILED]
     context, workers = multiprocessing.get_context("spawn"), []
     for name, rows in groups:
         ours, theirs = context.Pipe()
@@ -144,7 +170,7 @@ def device(args, work):
                     continue
             process.kill()
             yield rows.pop(), name, {"failed": "it crashed" if ended else "it took too long"}
-        for row, (name, rows, pipe, _) in itertools.product(args.rows, workers[1:]):
+        for row, (name, rows, pipe, _) in itertools.product(chosen, workers[1:]):
             if row in rows:
                 pipe.send(row)
                 results = (torch.load(work / f"{row} {n}.pt") for n in (name, "fp32"))
@@ -154,41 +180,83 @@ def device(args, work):
             process.kill()
 
 
-def _node_job(name, direction, shape, **settings):
-    if direction == "encode":
-        shape = (shape[2] if len(shape) == 5 else shape[0], *shape[-2:], 3)
-    return vaes.job(name, f"VAE{direction.title()}", shape, measure=True, **settings)
+class _Side:
+    """Stock's or ours, for one row."""
 
+    def __init__(self, server, row, fast):
+        self._server, self._row, self.fast, self.counted = server, row, fast, {}
 
-def _checked(server, workflow, fast=True):
-    result = server.run(workflow)
-    assert result.counted["vae_calls"] == fast, server.status()["messages"]
-    return result
+    def call(self, *, timed=True, **settings):
+        file, node, shape, *inputs = NODES[self._row]
+        graph, path = Workflow(), self._server.base / "figures.json"
+        vae = graph.add("VAELoader", vae_name=f"{file}.safetensors")
+        vae = graph.add("WarmstartVaeSpeedup", vae=vae) if self.fast else vae
+        noise = {"shape": " ".join(map(str, shape)), "seed": 1}
+        if "Decode" in node:
+            given = graph.add("SeededLatent", **noise)
+        else:
+            given = graph.add("SeededImage", flat=False, **noise)
+        usual = {"node": node, "inputs": dict(*inputs), "profile": False, "reference": False}
+        text = json.dumps(usual | settings | {"uncached": time.time()})
+        measured = graph.add("MeasureVae", vae=vae, given=given, settings=text, path=str(path))
+        graph.add("Nothing", image=measured)
+        with card.turn(timed=timed):
+            self.counted = self._server.run(graph).counted
+        return json.loads(path.read_bytes())
+
+    def warm_up(self, timed):
+        """The times of its first jobs: until nothing is left to compile, and two more."""
+        times = [self.call(timed=timed)["ms"]]
+        while self.fast and self.counted["eager_calls"]:
+            assert len(times) < 8, self._server.status()["messages"]
+            self._server.wait_until(lambda: not self._server.status()["compiling"], "compiles")
+            times.append(self.call(timed=timed)["ms"])
+        return times + [self.call(timed=timed)["ms"] for _ in range(self.fast)]
 
 
 def nodes(args, work):
     """Through a server with default flags: from a tensor in RAM to a tensor in RAM."""
+    env = {"WARMSTART_CACHE_DIR": work / "store", "WARMSTART_WHEN": "auto"}
+    rows = [row for row in args.rows if row in NODES]
+    with Server(work / "server", args.folder.resolve(), env=env) as server:
+        for row in rows:
+            for name in ("eager", "warmstart"):
+                side = _Side(server, row, name == "warmstart")
+                first = side.warm_up(args.first_jobs)
+                calls = [side.call() for _ in range(args.repeats)]
+                assert not side.counted["eager_calls"], server.status()["messages"]
+                yield row, name, {
+                    "ms": round(statistics.median(call["ms"] for call in calls), 1),
+                    "peak_mib": max(call["peak"] for call in calls) // MIB,
+                    **({"first_ms": [round(ms) for ms in first]} if args.first_jobs else {}),
+                }  # fmt: skip
+        for row in rows:  # last, since the profiler leaves Python slower
+            for name in ("eager", "warmstart"):
+                side = _Side(server, row, name == "warmstart")
+                call = side.call(timed=False, profile=True, reference=not side.fast)
+                difference = {"difference": round(call["difference"], 5)} if side.fast else {}
+                yield row, name, {"gpu_ms": round(sum(call["kernels"].values()), 1), **difference}
+
+
+def _checked(server, workflow):
+    result = server.run(workflow)
+    assert result.counted["vae_calls"] == 1, server.status()["messages"]
+    return result
+
+
+def strips(args, work):
+    """A large image, on the whole card and on a small one."""
     env = {"WARMSTART_CACHE_DIR": work / "store"}
     with Server(work / "server", args.folder.resolve(), env=env) as server:
-        for row, fast in itertools.product(args.rows, (False, True)):
-            first, *times = (
-                _checked(server, _node_job(*JOBS[row], fast=fast, save=False), fast).running
-                for _ in range(1 + REPEATS)
-            )
-            figures = {
-                "ms": round(statistics.median(times) * 1000),
-                "first_seconds": round(first, 2),
-            }
-            yield row, "warmstart" if fast else "eager", figures
-        large = ("sd_vae", "decode", (1, 4, 512, 512))
+        large = partial(vaes.job, "sd_vae", "VAEDecode", (1, 4, 512, 512), measure=True)
         images = []
         for gib in (None, 8):
             server.free()
             with ExitStack() as stack:
                 if gib:
                     stack.enter_context(card.all_held_but(gib * GIB - card.used_by(server)))
-                result = _checked(server, _node_job(*large))
-                again = _checked(server, _node_job(*large, save=False))
+                result = _checked(server, large())
+                again = _checked(server, large(save=False))
             images.append(result.latent)
             by_row = (images[-1] - images[0]).abs().mean((0, 2, 3))
             yield f"SD decode 4096, {gib or 'all'} GiB", "warmstart", {
@@ -199,22 +267,29 @@ def nodes(args, work):
 
 
 def main():
-    stages = {stage.__name__: stage for stage in (device, nodes)}
+    stages = {stage.__name__: stage for stage in (device, nodes, strips)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--stages", nargs="+", choices=stages, default=list(stages))
-    parser.add_argument("--rows", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--rows", nargs="+", choices=JOBS | NODES, default=[*JOBS, *NODES])
+    parser.add_argument("--repeats", type=int, default=3, help="of each node")
+    parser.add_argument("--first-jobs", action="store_true", help="time the nodes' first uses too")
     parser.add_argument("--limit", type=float, default=600, help="seconds for torch.compile")
     parser.add_argument("--folder", type=Path, default=Path(".dev/full-size"), help="for models")
     parser.add_argument("--out", type=Path, default=Path(".dev/vae.json"))
     args = parser.parse_args()
-    models.write_at_once(args.folder, {JOBS[row][0] for row in args.rows} | {"sd_vae"})
+    files = {(JOBS | NODES)[row][0] for row in args.rows} | {"sd_vae"}
+    models.write_at_once(args.folder, files & set(models.FILES))
+    for file in files - set(models.FILES):
+        quantised.write_apart(args.folder, *file.rsplit("_", 1))
     results = {"machine": card.describe()}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as work:
         for stage in args.stages:
             for row, name, figures in stages[stage](args, Path(work)):
                 print(f"{stage}: {row}: {name}: {figures}", flush=True)
-                results.setdefault(stage, {}).setdefault(row, {})[name] = figures
+                results.setdefault(stage, {}).setdefault(row, {}).setdefault(name, {}).update(
+                    figures
+                )
                 args.out.write_text(json.dumps(results, indent=1) + "\n")
 
 

@@ -378,4 +378,4 @@ def FillVram(model, leave_mib, from_step):
     return _before_each_step(model, fill)
 
 
-from . import contenders, copying, families, other_hosts, serving, walk  # noqa: E402, F401
+from . import contenders, copying, families, other_hosts, serving, vaes, walk  # noqa: E402, F401
