@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from ..base.errors import Unsupported, is_out_of_memory
 from ..base.override import Override, together
-from ..torchutil.arguments import Arguments, Call, Hidden, fill
+from ..torchutil.arguments import Arguments, Call, fill
 from .library import Holding, define
+from .option_edits import Edit, Tables
 
 Results = tuple[Any, ...]
 Forms = list[tuple[torch.dtype, Any] | None]
@@ -31,15 +32,6 @@ class Diverged(Unsupported):
     """A callout's results are not what the code was compiled for, so eager must finish the call."""
 
 
-class Editing(tuple[Any, ...]):
-    """The results of a callout that has changed its block's options, which only eager can follow.
-
-    The change is taken back. Eager repeats it with `redo`, when it comes to the same call.
-    """
-
-    redo: Callable[[Any], None]
-
-
 @dataclass(frozen=True)
 class Callout:
     """Both functions take tensors and plain values, and return a tuple of tensors and Nones."""
@@ -49,6 +41,8 @@ class Callout:
     #: Has no side effect, and gives results of the usual shapes. Traces and checks call it instead.
     like: Callable[..., Results]
     repeatable: bool = False
+    #: All options that the block asks for, if its code is known. The callout may leave it others.
+    options_read: frozenset[str] | None = field(default=None, kw_only=True)
 
     def __call__(self, *args: Any) -> Results:
         exchange = _current.get()
@@ -73,6 +67,8 @@ class Exchange:
         self.callouts = {callout.name: callout for callout in callouts}
         self.answers: dict[int, Results | Exception] = {}
         self.answered = 0  # calls from compiled code
+        #: By the number of a call: what it did to the block's options. That has been taken back.
+        self.edits: dict[int, list[Edit]] = {}
         self._count = 0
 
     def add(self, callout: Callout) -> Callout:
@@ -87,6 +83,7 @@ class Exchange:
         """Callouts tend to refer back to it, and that cycle would keep their results in VRAM."""
         self.callouts.clear()
         self.answers.clear()
+        self.edits.clear()
         self.given = self.prepared = self.taken = None
 
     def active(self) -> AbstractContextManager[None]:
@@ -112,20 +109,26 @@ class Exchange:
 
     def call(self, callout: Callout, args: Sequence[Any]) -> Results:
         """From the block's own Python."""
-        answer = self.answers.pop(self._number(callout), None)
+        answer = self.answers.pop(number := self._number(callout), None)
         if isinstance(answer, Exception):
             raise answer
-        if answer is not None:
-            return answer
-        outer, self.is_in_callout = self.is_in_callout, True
-        try:
-            return callout.function(*args)
-        finally:
-            self.is_in_callout = outer
+        tables = Tables(self.taken and self.given)
+        if answer is None:
+            outer, self.is_in_callout = self.is_in_callout, True
+            try:
+                answer = callout.function(*args)
+            finally:
+                self.is_in_callout = outer
+        for edit in self.edits.pop(number, ()):
+            edit.apply(self.given)
+        for edit in tables.edits():
+            edit.apply(self.taken)
+        return answer
 
     def answer(self, callout: Callout, number: int, args: Sequence[Any]) -> Results:
         """From compiled code."""
         self.answered += 1
+        tables = Tables(None if callout.repeatable else self.given, callout.options_read)
         try:
             results = callout.function(*args)
         except Exception as error:
@@ -136,8 +139,10 @@ class Exchange:
             raise Diverged(f"{callout.name} failed") from None
         if not callout.repeatable:
             self.answers[number] = results
-        if type(results) is Editing:
-            raise Unsupported(f"{callout.name} changes the options of its block")
+        if edits := [edit for edit in tables.edits() if edit.matters(self.prepared)]:
+            self.edits[number] = edits
+            for edit in edits:  # eager starts the block again, and must not see it before this call
+                edit.inverse().apply(self.given)
         return results
 
     def next_number(self) -> int:
@@ -231,23 +236,6 @@ def linear_callout(name: str, layer: Any) -> Callout:
     return Callout(name, lambda x: (layer(x),), like, repeatable=True)
 
 
-def is_edited(now: dict[Any, Any], before: dict[Any, Any], traced: Callable[[], Any]) -> bool:
-    """Only an option that the `traced` ones have as `Hidden` may get another value.
-
-    None may come or go: code can ask for any name, and no trace shows which it has asked for.
-    """
-    if now.keys() != before.keys():
-        return True
-    changed = [name for name, value in now.items() if value is not before[name]]
-    seen = traced() if changed else {}
-    return any(
-        type(hidden := seen.get(name)) is not Hidden
-        or hidden.stand_in is not None
-        or type(now[name]) in (bool, type(None))
-        for name in changed
-    )
-
-
 def encode(site: dict[str, Any]) -> str:
     return json.dumps(site, default=_encode)
 
@@ -289,6 +277,8 @@ def call_out(text: str, tensors: list[Tensor], numbers: list[int]) -> list[Tenso
     forms, callout = forms_of(site, remaining), exchange.callouts[site["name"]]
     args = fill(site["arguments"], tensors, hidden=remaining)
     results = exchange.answer(callout, site["number"], args)
+    if exchange.edits:
+        raise Unsupported(f"{callout.name} changes the options of its block")
     if not have_forms(results, forms, tensors[0].device):
         raise Diverged(f"{callout.name} changes the shape or type of a tensor")
     return owned(results, tensors)

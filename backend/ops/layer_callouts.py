@@ -20,7 +20,7 @@ from ..base.override import Override, is_replaced
 from ..torchutil import fakes, modules
 from ..torchutil.arguments import Call, Deferred, Hidden, fill, in_words
 from ..torchutil.values import SCALARS
-from . import callouts
+from . import callouts, option_edits
 from .callouts import CALL_OUT_LAYER, Callout, Diverged, Exchange, Results
 
 #: The indices and keys that lead to a value from the block's arguments.
@@ -98,7 +98,7 @@ class LayerCallout(Callout):
                 _refill(now, before)
         if written:
             raise Diverged(f"{self.name} writes to an input that the block uses elsewhere")
-        if effects:
+        if effects or exchange.edits:
             raise Unsupported(f"{self.name} changes the options of its block")
         if not exchange.is_rehearsal and self.block.changed():
             raise Unsupported(f"{self.name} changes the rest of its block")
@@ -288,4 +288,4 @@ def _is_edited(exchange: Exchange, at: Place, now: Any, before: Any) -> bool:
     """Whether a patch changed what compiled code may have built in."""
     if type(now) is list:
         return len(now) != len(before) or any(a is not b for a, b in zip(now, before, strict=True))
-    return callouts.is_edited(now, before, lambda: _at(exchange.prepared, at))
+    return option_edits.is_edited(now, before, lambda: _at(exchange.prepared, at))

@@ -1,14 +1,13 @@
 """Turns the attention patches that touch a block into callouts, around which it is split."""
 
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import comfy.ldm.modules.attention as attention
 from torch import Tensor, nn
 
 from warmstart.base.errors import Unsupported
-from warmstart.ops.callouts import Callout, Editing, Exchange, Results, is_edited
+from warmstart.ops.callouts import Callout, Exchange, Results
 from warmstart.torchutil.arguments import Hidden
 from warmstart.torchutil.values import Sealed
 
@@ -28,6 +27,7 @@ POSITION = {"block": ("", 0), "block_index": 0}
 # It comes and goes with reference pictures. Only patches read it, so ComfyUI's blocks all get it.
 REFERENCES = "reference_image_num_tokens"
 _OURS = frozenset({"patches", "patches_replace", OVERRIDE, REFERENCES, *POSITION})
+_READ_BY_WAN = frozenset({"patches", OVERRIDE})
 _FLUX_FIELDS = ("q", "k", "v", "pe", "attn_mask")
 
 
@@ -44,7 +44,7 @@ class Splitter:
 
     def __getstate__(self) -> dict[str, Any]:
         """For a trace in a worker, where all options but the switches are sealed."""
-        switches = {n: v for n, v in self._options.items() if _is_switch(v)}
+        switches = {n: v for n, v in self._options.items() if v is None or type(v) is bool}
         return {"_kind": self._kind, "_options": switches}
 
     def patch(self, name: str, patches: Sequence[Callable[..., Any]]) -> Hidden:
@@ -69,29 +69,32 @@ class Splitter:
     def override(self) -> Hidden:
         """Without an override of the user's, ComfyUI's attention function runs as it is."""
         override: Any = self._options.get(OVERRIDE, unchanged)
+        options = self._options
 
-        def run(name: str, args: Any, kwargs: Options, added: Options) -> Results:
-            options = {**self._options, **added} if added else self._options
+        def run(name: str, args: Any, kwargs: Options) -> Results:
             if not name:
-                call = partial(override.container_function, *map(_Container, args[:3]), *args[3:])
-            else:
-                call = partial(override, getattr(attention, name).__wrapped__, *args)
-            return _watching(options, partial(call, **kwargs, transformer_options=options))
+                args = (*map(_Container, args[:3]), *args[3:])
+                return (override.container_function(*args, **kwargs, transformer_options=options),)
+            function = getattr(attention, name).__wrapped__
+            return (override(function, *args, **kwargs, transformer_options=options),)
 
-        def like(name: str, args: Any, kwargs: Options, added: Options) -> Results:
+        def like(name: str, args: Any, kwargs: Options) -> Results:
             return (attention.attention_pytorch(*args, **kwargs),)
+
+        def call(name: str, args: Any, kwargs: Options, seen: Options) -> Any:
+            if self._added(seen):  # the override could change that copy unnoticed
+                raise Unsupported("it gives an attention override options of its own")
+            return callout(name, args, kwargs)[0]
 
         def stand_in(function: Any, *args: Any, transformer_options: Options, **kwargs: Any) -> Any:
             name = function.__name__
             if getattr(getattr(attention, name, None), "__wrapped__", None) is not function:
                 raise Unsupported(f"it has an attention function of its own ({name})")
-            results = callout(name, args, kwargs, self._added(transformer_options))
-            return _result(results, transformer_options)
+            return call(name, args, kwargs, transformer_options)
 
         def with_containers(*args: Any, transformer_options: Options, **kwargs: Any) -> Any:
             args = (*(container.take() for container in args[:3]), *args[3:])
-            results = callout("", args, kwargs, self._added(transformer_options))
-            return _result(results, transformer_options)
+            return call("", args, kwargs, transformer_options)
 
         callout = self._exchange.add(Callout("an attention override", run, like))
         if not hasattr(override, "container_function"):
@@ -134,23 +137,18 @@ class Splitter:
         return stand_in
 
     def _on_wan_tokens(self, name: str, patches: Sequence[Any]) -> Callable[..., Any]:
-        """Wan adds nothing to the options, and never reads the notes that its patches leave."""
+        """Wan adds nothing to the options, and its patches leave each other notes in them."""
 
-        def in_turn(given: Options) -> Any:
+        def run(given: Options) -> Results:
             x = given["x"]
             for patch in patches:
                 x = patch(given | {"x": x, "transformer_options": self._options})
-            return x
+            return (x,)
 
-        def run(given: Options) -> Results:
-            return _watching(self._options, partial(in_turn, given), ("patches", OVERRIDE))
-
-        def stand_in(seen: Options) -> Any:
-            results = callout({k: v for k, v in seen.items() if k in ("x", "q", "k")})
-            return _result(results, seen["transformer_options"])
-
-        callout = self._exchange.add(Callout(name, run, lambda given: (given["x"],)))
-        return stand_in
+        callout = self._exchange.add(
+            Callout(name, run, lambda given: (given["x"],), options_read=_READ_BY_WAN)
+        )
+        return lambda seen: callout({k: v for k, v in seen.items() if k in ("x", "q", "k")})[0]
 
     def _added(self, seen: Options) -> Options:
         return {
@@ -169,48 +167,6 @@ class Splitter:
                 self._extra.pop("patches", None)
                 self._extra.pop("patches_replace", None)
         return self._extra
-
-
-def _watching(
-    options: Options, patch: Callable[[], Any], read: Collection[str] | None = None
-) -> Results:
-    """Runs a patch that has the block's own options. `read` is all that a known block asks for."""
-
-    def part() -> Options:
-        return options.copy() if read is None else {n: options[n] for n in read if n in options}
-
-    def traced() -> Options:
-        return {
-            n: Hidden(n, it) for n, it in before.items() if n not in _OURS and not _is_switch(it)
-        }
-
-    def redo(seen: Options) -> None:
-        _edit(options, before, after)
-        _edit(seen, before, after)
-
-    before, result = part(), patch()
-    if not is_edited(after := part(), before, traced):
-        return (result,)
-    _edit(options, after, before)
-    results = Editing([result])
-    results.redo = redo
-    return results
-
-
-def _edit(options: Options, before: Options, after: Options) -> None:
-    for name in before.keys() - after.keys():
-        options.pop(name, None)
-    options.update({n: it for n, it in after.items() if n not in before or it is not before[n]})
-
-
-def _result(results: Results, seen: Options) -> Any:
-    if type(results) is Editing:
-        results.redo(seen)
-    return results[0]
-
-
-def _is_switch(value: object) -> bool:
-    return value is None or type(value) is bool
 
 
 def _same(*args: Any) -> Results:

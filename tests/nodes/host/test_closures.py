@@ -15,6 +15,8 @@ from support import toys
 from support.seeded import cached_prefix
 from support.simulated import interpreted
 from support.simulated.graphs import simulated_graphs
+from warmstart.compiler.tracing import places
+from warmstart.runtime.engine import Engine
 
 CPU, OPS = torch.device("cpu"), comfy.ops.disable_weight_init
 SETTINGS = {"depth": 3, "text": 8, "dtype": torch.float32}
@@ -26,11 +28,11 @@ def quick(tmp_path_factory):
         yield interpreted.engine(tmp_path_factory.mktemp("closures"), patch)
 
 
-def session(engine, model):
+def session(engine, model, **options):
     patcher = ModelPatcher(model, CPU, CPU)
     host = ComfyHost(patcher, torch.float32, Progress(None))
     host.code.packages |= {"support"}
-    step = toys.Session(engine, model, host=host)
+    step = toys.Session(engine, model, host=host, **options)
     step.patcher = patcher  # the host does not keep it alive
     return step
 
@@ -174,3 +176,14 @@ def test_other_value_in_a_closure_gets_other_code(quick):
         for gain in (0.5, 3.0):
             assert_close(step(x, scaled(gain)), model(x, scaled(gain)), atol=1e-4, rtol=1e-4)
             assert step.counted["compiled_calls"] == 2
+
+
+def test_both_of_the_models_blocks_can_be_traced_by_a_worker(tmp_path):
+    """As they travel there, though this process is the one to read them again."""
+    engine, x = Engine(tmp_path), torch.randn(1, 16, 4, 4)
+    engine.queue._serve = lambda: None
+    with session(engine, denoiser(), background=True) as step:
+        step(x, torch.ones(1), torch.randn(1, 6, 8), {"prefetch_dynamic_vbars": False})
+    assert len(engine.queue.jobs) == 2
+    for job in engine.queue.jobs:
+        assert job.remote.accept(places.serve(job.remote.task)[0])["nodes"]

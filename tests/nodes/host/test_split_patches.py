@@ -74,9 +74,10 @@ def halved(function, *args, **kwargs):
         (lambda options: options.update(note=object()), 2),
         (lambda options: options.update(loud_0=True, loud_1=True), 1),
         (lambda options: options.pop("note", None), 1),
+        (lambda options: options.update(loud_1=True), 1),
         (lambda options: options.update({OVERRIDE: halved}), 1),
     ],
-    ids=["other value", "new name", "removed", "other override"],
+    ids=["other value", "new name", "removed", "switch", "other override"],
 )
 def test_override_that_edits_the_options(compare, edit, compiled):
     def make(calls):
@@ -85,7 +86,7 @@ def test_override_that_edits_the_options(compare, edit, compiled):
             edit(kwargs["transformer_options"])
             return function(*args, **kwargs)
 
-        return {OVERRIDE: override, "note": 0}
+        return {OVERRIDE: override, "note": 0, "loud_1": False}
 
     reasons = ["an attention override changes the options of its block"] * (compiled < 2)
     assert compare(toys.Stack(Twice), make) == (compiled, reasons)
@@ -102,3 +103,20 @@ def test_wans_patch_may_leave_notes_and_the_override_that_it_adds_runs(compare, 
         return {"patches": {"attn1_patch": [patch]}}
 
     assert compare(Wan(), make)[0] == compiled
+
+
+class Counting(toys.Block):
+    def forward(self, x, transformer_options):
+        y = self.down(self.up(x))
+        return x + y * len(transformer_options)
+
+
+def test_hook_that_comes_by_the_options_on_its_own(compare):
+    model, now = toys.Stack(Counting), {}
+    model.blocks[0].up.register_forward_hook(lambda *_: now["options"].update(more=1))
+
+    def make(calls):
+        now["options"] = {}
+        return now["options"]
+
+    assert compare(model, make) == (1, ["the patched layer up changes the options of its block"])
