@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from warmstart.base.override import Override
+from warmstart.threads import garbage
 from warmstart.torchutil.values import SCALARS
 
 from ..comfyui.compat import Differs
@@ -17,6 +18,8 @@ SIGNATURE = "_v_signature"
 _DEPTH = 3
 _TABLES = dict, OrderedDict, set
 _READING = ("loaded_size",)  # calls on the pages that change nothing
+
+_Seen = dict[int, object]  # outlines, by the id of their value
 
 
 def require_same_effects(
@@ -57,16 +60,25 @@ def _effects_of(
                     stack.enter_context(Override(vbar, name, partial(note, name)))
         load()
     owners = [("its patcher", patcher), *patcher.model.named_modules()]
-    return calls, {path: _attributes_of(owner) for path, owner in owners}
+    seen: _Seen = {}
+    with garbage.paused():  # so many new objects would bring on a full collection
+        return calls, {path: _attributes_of(owner, seen) for path, owner in owners}
 
 
-def _attributes_of(owner: object) -> dict[str, object]:
+def _attributes_of(owner: object, seen: _Seen) -> dict[str, object]:
     """Most are scalars or empty tables of hooks, and a model has tens of thousands."""
     return {
-        name: value if type(value) in SCALARS else _outline(value, _DEPTH)
+        name: value if type(value) in SCALARS else _shared_outline(value, seen)
         for name, value in vars(owner).items()
         if name != SIGNATURE and "_log_" not in name and not (type(value) in _TABLES and not value)
     }
+
+
+def _shared_outline(value: object, seen: _Seen) -> object:
+    """Every layer refers to one table, which lists every layer's pinned RAM."""
+    if id(value) not in seen:
+        seen[id(value)] = _outline(value, _DEPTH)
+    return seen[id(value)]
 
 
 def _outline(value: Any, depth: int) -> object:

@@ -15,6 +15,7 @@ import torch
 from comfy.model_patcher import LowVramPatch, ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
+from plugin.nodes.weights import load_effects
 from support.simulated.vram import CARD
 
 #: What the loads of ComfyUI 0.30.0 to 0.33.0 call. Before a name is added, read what it does.
@@ -49,6 +50,21 @@ def test_load_that_does_more_is_never_skipped(jobs, after_each_load, turned_off,
     after_each_load(more)
     assert jobs.check(0.5, 1.0, 0.2, -1.0)["loads"] > 0
     assert "SKIPPING" in turned_off() and turned_off() <= {"SKIPPING", "SWITCHING"}
+
+
+def test_table_that_all_layers_share_is_read_once_for_each_load(jobs):
+    reads = []
+
+    class Table(dict):
+        def items(self):
+            reads.append(True)
+            return super().items()
+
+    shared = Table(pins=[1, 2])
+    for layer in jobs.base.model.modules():
+        layer.shared = shared
+    state = load_effects._effects_of(list, jobs.base)[1]
+    assert len(reads) == 1 and state[""]["shared"] == {"pins": [1, 2]}
 
 
 def test_load_that_another_node_waits_for_is_never_skipped(jobs):
