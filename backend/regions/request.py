@@ -51,6 +51,10 @@ class CompileProgress:
     def note_use(self, from_store: bool) -> None:
         self.from_store = from_store and self.from_store is not False
 
+    @property
+    def awaits_first_code(self) -> bool:
+        return self.from_store is None and not all(job.result.done() for job in self._jobs)
+
     def begin_run(self) -> None:
         """The count starts again once all its compiles are over."""
         if all(job.result.done() for job in self._jobs):

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..base.errors import NoCode, Unsupported
+from ..base.status import IN_BACKGROUND
 from ..host import Host
 from ..kernels import Kernels
 from ..ops.channels_last import ChannelsLast
@@ -20,7 +21,7 @@ class Convolutions:
 
     def __init__(self, engine: Engine, model: nn.Module, host: Host, scope: RunScope) -> None:
         self._loader, self._model, self._host = engine.kernels, model, host
-        self._options = scope.options
+        self._options, self._progress = scope.options, scope.progress
         self._orders = engine.kernel_builds.for_run(host, scope.options, scope.progress.note_job)
         self._ready: dict[torch.dtype | None, ChannelsLast] = {}
         self._missing: dict[torch.dtype | None, tuple[str, bool]] = {}
@@ -42,6 +43,9 @@ class Convolutions:
         """A block on references is slower than the host's own, so the usual forms come first."""
         kernels = self._loader.for_run(self._host.device, self._options, self._orders)
         kernels.require(self._model, dtype, partial(_use_each_form, self._model, dtype))
+        if self._options.background and self._progress.awaits_first_code:
+            # Alone they would serve one step, and their checks would cost the job a second.
+            raise NoCode(IN_BACKGROUND, for_now=True)
         return ChannelsLast(kernels.or_references)
 
 

@@ -11,6 +11,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 from support import toys
@@ -18,8 +19,10 @@ from support.processes import is_gone, wait_until
 from support.toys import Session, Stack, ToyHost, tokens
 from warmstart.base.status import IN_BACKGROUND
 from warmstart.compiler import absent_gpu, background, worker
-from warmstart.compiler.queue import CompileQueue, Job, JobState
+from warmstart.compiler.queue import CompileFailed, CompileQueue, Job, JobState
 from warmstart.host.memory import Memory
+from warmstart.model.families import Family, Rewrite
+from warmstart.ops.channels_last import ChannelsLast
 from warmstart.regions import builder
 from warmstart.runtime.engine import Engine
 from warmstart.torchutil import devices
@@ -101,6 +104,29 @@ def test_first_run_leaves_no_weight_or_activation_behind(engine, host):
         assert (later.counted["compiled_calls"], later.counted["traces"]) == (2, 0)
         for x in (tokens(), tokens(4, 5)):  # the run that began without the code never switches
             assert_eager(step, x)
+
+
+def test_convolutions_are_left_alone_until_the_first_region_has_its_code(unserved):
+    class Mixed(Stack):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(2, 2, 1).requires_grad_(False)
+
+        def forward(self, x):
+            return self.conv(super().forward(x)[None])
+
+    rewrite = Rewrite(lambda layer: isinstance(layer, nn.Conv2d), ChannelsLast.conv)
+    model, family = Mixed(), Family("mixed", (toys.Block,), (rewrite,))
+    engine = unserved
+    with run(engine, model, family=family) as step:
+        step(tokens())
+    with run(engine, model, family=family) as step:
+        assert_eager(step)
+    for job in engine.queue.jobs:  # without them, nothing better is coming
+        engine.queue._end(job, CompileFailed("a test"))
+    with run(engine, model, family=family) as step:
+        assert_close(step(tokens()), model(tokens()))
+    assert step.counted["kernel_calls"] == 1
 
 
 def test_run_with_nothing_ready_stands_aside_but_notes_each_new_kind_of_step(tmp_path):
