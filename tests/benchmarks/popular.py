@@ -1,20 +1,19 @@
 """A step of the seven most used models, each in the format and the size of its official template.
 
-    python dev.py benchmark popular [--models h3 z_image] [--sides own peer] [--parallel 4]
+    python dev.py benchmark popular [--models h3 z_image] [--sides own peer] [--parallel 2]
 
-It needs one NVIDIA GPU with 40 GB. Each model has its real width. Most are timed at two depths with
-few blocks, and the line through those gives the real depth. `--all-blocks` times that itself. A
-model's results replace its earlier ones in `--out`. docs/benchmarks.md has the method.
+It needs one NVIDIA GPU. Each model has its real width. It is timed at two depths with few blocks,
+and the line through those gives its real depth. `--all-blocks` times that itself. A model's results
+replace its earlier ones in `--out`. docs/benchmarks.md has the method.
 """
 
 import argparse
-import itertools
 import json
 import os
-import queue
-import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from queue import SimpleQueue
+from threading import Thread
 from typing import NamedTuple
 
 import torch
@@ -33,16 +32,16 @@ class Trial(NamedTuple):
     slow: bool = False  # Python is far ahead of its GPU, so a profiled job gives the wall time too
 
 
-#: Those that take longest come first.
 TRIALS = {
-    "ltx23": Trial((2, 6), 3, 361),
-    "z_image": Trial((30,)),
-    "h3": Trial((2, 6), 3, 362, slow=True),
-    "krea2": Trial((4, 10)),
+    "ltx23": Trial((2, 5), 3, 361, slow=True),
+    "h3": Trial((2, 5), 3, 362, slow=True),
+    "z_image": Trial((2, 8)),
+    "krea2": Trial((2, 6)),
+    "klein": Trial((8, 12), 3, slow=True),
+    "qwen_edit_2509": Trial((2, 6)),
     "wan22": Trial((2, 4), 3, 121, slow=True),
-    "klein": Trial((8, 16), 3, slow=True),
-    "qwen_edit_2509": Trial((3, 9)),
 }
+SIDES = {"own": {"stock": [], "warmstart": [COMPILE]}, "peer": {"by block": [PEERS["blocks"]]}}
 WARM_STEPS = 2  # which `TimeSteps` leaves out of a profile
 KERNELS_SHOWN = 24
 _UNTIMED = ("TakeTurn", {"first_step": 99})
@@ -77,7 +76,8 @@ class Contender:
         result = self._server.run(text_to_image(model, nodes, edit=edit, **settings))
         if COMPILE in nodes:
             counted = result.counted
-            assert counted["eager_calls"] == 0 < counted["compiled_calls"], self._server.status()
+            is_compiled = counted["eager_calls"] == 0 < counted["compiled_calls"]
+            assert is_compiled, self._server.status()["messages"][-5:]
         return result, json.loads(self._path.read_bytes())
 
     def _timer(self, *, profile=False):
@@ -187,17 +187,6 @@ def rates():
     return {kind: round(2 * side**3 / ms / 1e9) for kind, ms in times.items()}
 
 
-def team_of(family, side, start):
-    """Stock and Warmstart share a server with default flags."""
-    flags = ["--cpu"] * (not torch.cuda.is_available())
-    if side == "own":
-        server, nodes = start(family, *flags), {"stock": [], "warmstart": [COMPILE]}
-    else:
-        server = start(f"{family}-peer", *(flags or PEER_FLAGS), **PEER_ENV)
-        nodes = {"by block": [PEERS["blocks"]]}
-    return server, [Contender(family, name, server, it) for name, it in nodes.items()]
-
-
 def described(family):
     job = JOBS[family]
     names = ("title", "template", "stored", "width", "height", "cfg", "lora", "blocks")
@@ -205,55 +194,71 @@ def described(family):
     return {name: getattr(job, name) for name in names} | frames | {"timed": TRIALS[family].depths}
 
 
-def run(args, start):
-    """Each side of each model has a server of its own, and `--parallel` of them run at once."""
-    rows, latents, deadline = queue.Queue(), {}, time.monotonic() + args.limit
-    writer, files = ThreadPoolExecutor(2), {}
-    for family in args.models:
-        job = JOBS[family]
-        model = job.full_width(TRIALS[family].depths[-1])
-        files[family] = writer.submit(job.write, args.folder, model, lora=job.lora)
+@contextmanager
+def written(family, folder):
+    """A file takes seconds to write, and gigabytes to keep."""
+    job = JOBS[family]
+    model = job.full_width(TRIALS[family].depths[-1])
+    try:
+        job.write(folder, model, lora=job.lora)
+        yield
+    finally:
+        for file in folder.glob(f"*/{model}*"):
+            file.unlink()
 
-    def work(family, side):
+
+def serve(server, side, families, folder, latents, report):
+    """Takes families from the queue that it shares with other servers, until it gets None."""
+    for family in iter(families.get, None):
         try:
-            assert time.monotonic() < deadline, "there was no time left"
-            server, team = team_of(family, side, start)
-            with server:
-                files[family].result()
-                rows.put((family, "job", described(family)))
-                for row in measure(family, team, latents):
-                    rows.put((family, *row))
+            with written(family, folder):
+                server.__enter__().keep_compiler()
+                report((family, "job", described(family)))
+                team = [Contender(family, name, server, it) for name, it in SIDES[side].items()]
+                try:
+                    for row in measure(family, team, latents):
+                        report((family, *row))
+                finally:
+                    server.request("/free", {"free_memory": True})
         except Exception as failure:  # the other rows are still worth having
-            rows.put((family, f"{side} side", {"failed": str(failure)[-3000:]}))
-        rows.put(None)
-
-    tasks = list(itertools.product(args.sides, args.models))
-    pool = ThreadPoolExecutor(args.parallel)
-    for side, family in tasks:
-        pool.submit(work, family, side)
-    if torch.cuda.is_available():
-        wait(files.values())  # which are made on the card
-        yield "machine", "tera_operations_a_second", rates()
-    for _ in tasks:
-        for family, name, figures in iter(rows.get, None):
-            if "kernels" in figures:
-                yield from differences(family, latents)
-            yield family, name, figures
+            report((family, f"{side} side", {"failed": str(failure)[-3000:]}))
+    server.stop()
+    report(None)
 
 
-def differences(family, latents):
-    for name in ("warmstart", "by block"):
-        if (family, name) in latents and (family, "stock") in latents:
-            distance = error(latents[family, name], latents[family, "stock"])
-            yield family, name, {"from_stock": round(distance, 4)}
+def run(args, start):
+    """Stock and Warmstart share servers with default flags. The peer's come after those."""
+    rows, latents, on_gpu = SimpleQueue(), {}, torch.cuda.is_available()
+    for side in args.sides:
+        flags, env = (PEER_FLAGS, PEER_ENV) if side == "peer" else ((), {})
+        flags, families = flags if on_gpu else ["--cpu"], SimpleQueue()
+        servers = [start(f"{side}-{number}", *flags, **env) for number in range(args.parallel)]
+        if on_gpu and side == args.sides[0]:  # while they start
+            yield "machine", "tera_operations_a_second", rates()
+        for family in [*args.models, *[None] * len(servers)]:
+            families.put(family)
+        for server in servers:
+            given = server, side, families, args.folder, latents, rows.put
+            Thread(target=serve, args=given, daemon=True).start()
+        for _ in servers:
+            for family, name, figures in iter(rows.get, None):
+                yield family, name, figures
+                if "kernels" in figures:
+                    yield from differences(family, name, latents)
+
+
+def differences(family, name, latents):
+    if name != "stock" and (family, "stock") in latents:
+        distance = error(latents[family, name], latents[family, "stock"])
+        yield family, name, {"from_stock": round(distance, 4)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=TRIALS, default=list(TRIALS))
-    parser.add_argument("--sides", nargs="+", choices=["own", "peer"], default=["own", "peer"])
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--parallel", type=int, default=1, help="how many servers run at once")
-    parser.add_argument("--all-blocks", action="store_true", help="needs 80 GB, and 110 of disk")
+    parser.add_argument("--all-blocks", action="store_true", help="time each at its real depth")
     args = parse(parser, ".dev/popular.json")
     os.environ.setdefault("CARD_LOCK", str(args.out.resolve().with_suffix(".lock")))
     for family, trial in TRIALS.items() if args.all_blocks else ():
@@ -262,7 +267,8 @@ def main():
     load_plugin()
     results = json.loads(args.out.read_bytes()) if args.out.exists() else {}
     results["machine"] = card.describe() | {"ComfyUI": comfyui_version()}
-    results |= {family: {} for family in args.models}
+    if "own" in args.sides:
+        results |= {family: {} for family in args.models}
     record(args, results, lambda start: run(args, start))
 
 
