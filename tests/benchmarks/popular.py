@@ -10,8 +10,10 @@ replace its earlier ones in `--out`. docs/benchmarks.md has the method.
 import argparse
 import json
 import os
+import statistics
 from collections import Counter
 from contextlib import contextmanager
+from itertools import pairwise
 from queue import SimpleQueue
 from threading import Thread
 from typing import NamedTuple
@@ -169,8 +171,6 @@ def measure(family, team, latents):
 
 def rates():
     """Tera operations a second in the card's large products, from which a step's floor comes."""
-    from triton.testing import do_bench
-
     side, one = 8192, torch.ones((), device="cuda")
     a, b = torch.randn(2, side, side, device="cuda", dtype=torch.bfloat16)
     a8, b8 = (x.to(torch.float8_e4m3fn) for x in (a, b))
@@ -181,10 +181,16 @@ def rates():
     for product in products.values():
         product()
     with card.turn():
-        times = {
-            kind: do_bench(it, 200, 200, return_mode="median") for kind, it in products.items()
-        }
-    return {kind: round(2 * side**3 / ms / 1e9) for kind, ms in times.items()}
+        return {kind: round(2 * side**3 / _median_ms(it) / 1e9) for kind, it in products.items()}
+
+
+def _median_ms(run):
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(200)]
+    for mark in marks:
+        run()
+        mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))
 
 
 def described(family):
@@ -235,6 +241,7 @@ def run(args, start):
         servers = [start(f"{side}-{number}", *flags, **env) for number in range(args.parallel)]
         if on_gpu and side == args.sides[0]:  # while they start
             yield "machine", "tera_operations_a_second", rates()
+            torch.cuda.empty_cache()
         for family in [*args.models, *[None] * len(servers)]:
             families.put(family)
         for server in servers:
