@@ -174,12 +174,9 @@ def _ltx23(blocks, heads=32):
 
 
 def _ltx25(blocks, heads):
-    """With each switch that ComfyUI 0.33.0 adds for it. Which of them its file sets is a guess."""
+    """With switches that ComfyUI 0.33.0 adds for it. Which of them its file sets is a guess."""
     ltx23 = _ltx23(blocks, heads)
-    switches = dict(
-        ff_bias=False, audio_ff_bias=False, use_prompt_adaln_single=False,
-        use_keyframes_abs_pos_embedding=True,
-    )  # fmt: skip
+    switches = {"ff_bias": False, "audio_ff_bias": False, "use_keyframes_abs_pos_embedding": True}
     return replace(ltx23, settings=ltx23.settings | switches)
 
 
