@@ -190,26 +190,44 @@ class VaeRunner:
         rehearse: Callable[[Kernels], object],
     ) -> None:  # fmt: skip
         """Each step is slow once. So is the first real call after them, for cuDNN's plans."""
+        shape, size = checks.like.shape, max(job.size, checks.like.numel())
+
+        def may_stop() -> bool:
+            if job.waits or job.has_run:
+                return False
+            return half.network.work(shape) * size / shape[1:].numel() < _WORTH_A_WAIT
+
         steps = (
-            partial(self._require_kernels, job, kind, rehearse),
+            partial(self._require_kernels, job, kind, rehearse, may_stop),
             partial(self._require, job, half, (kind, "code"), checks.require_own_code),
             partial(self._require, job, half, kind, checks.require_same_result),
         )
         for step in steps:
             step()
-            if job.preparing > _PATIENCE and not (job.waits or job.has_run):
-                x = checks.like
-                work = half.network.work(x.shape) * max(job.size, x.numel()) / x[0].numel()
-                if work < _WORTH_A_WAIT:
-                    raise NoCode(BEING_CHECKED, for_now=True)
+            if job.preparing > _PATIENCE and may_stop():
+                raise NoCode(BEING_CHECKED, for_now=True)
 
     def _require_kernels(
-        self, job: VaeJob, kind: Hashable, rehearse: Callable[[Kernels], object]
-    ) -> None:
+        self, job: VaeJob, kind: Hashable, rehearse: Callable[[Kernels], object],
+        may_stop: Callable[[], bool],
+    ) -> None:  # fmt: skip
+        """The first rehearsal has CUDA load much of torch's code, so it may take two jobs."""
+        rehearsed, owner = self._engine.kernels.rehearsed, type(self.model)
+        is_first, deadline = owner not in rehearsed, time.perf_counter() + _PATIENCE
+
+        def in_time(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if is_first and time.perf_counter() > deadline and may_stop():
+                raise NoCode(BEING_CHECKED, for_now=True)
+            return kernel(*args, **kwargs)
+
+        def use(kernels: Kernels) -> None:
+            with job.prepares():
+                rehearse(Kernels._make(partial(in_time, kernel) for kernel in kernels))
+
         try:
-            job.kernels.require(type(self.model), kind, job.prepares()(rehearse))
+            job.kernels.require(owner, kind, use)
         except NotBuilt:
-            self._ordered = self._engine.kernels.rehearsed[type(self.model)][kind]
+            self._ordered = rehearsed[owner][kind]
             raise
 
     def _is_faster(self, job: VaeJob, half: _Described, kind: Hashable, checks: Checks) -> bool:
