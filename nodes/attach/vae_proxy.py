@@ -93,6 +93,10 @@ class ModelProxy:
         port = Port(fetch=lambda sample, frames: self._upload(video[sample, None, :, frames]))
         return self._stream("encode", pixels, port)
 
+    def encode_tiled(self, pixels: Tensor, **options: Any) -> Any:
+        """ComfyUI asks only a model that cuts its own tiles."""
+        return self._run("encode_tiled", pixels, **options)
+
     def decode(self, latent: Tensor, output_buffer: Tensor | None = None, **options: Any) -> Any:
         if output_buffer is None or options:
             image = self._run("decode", latent, **options)

@@ -53,7 +53,9 @@ def test_ltx_streams_its_frames(ltx, engine):
         require_same(engine, ltx, "encode", pixels(frames, 64, 70, 3), ours)
 
 
-@pytest.mark.parametrize(("frames", "tile_t"), [(1, None), (3, None), (5, 3)])
+@pytest.mark.parametrize(
+    ("frames", "tile_t"), [(1, None), pytest.param(3, None, marks=others), (5, 3)]
+)
 def test_tiles_are_joined_as_comfyui_joins_them(ltx, engine, frames, tile_t):
     tiles = {"tile_x": 3, "tile_y": 3, "overlap": 1, "tile_t": tile_t, "overlap_t": tile_t and 1}
     require_same(engine, ltx, "decode_tiled", noise(1, 128, frames, 4, 6), **tiles)
@@ -70,9 +72,12 @@ def small_h3(monkeypatch, stored=None):
     return vae
 
 
-@pytest.mark.parametrize("frames", [1, 6])
-def test_h3_encodes_its_tiles_in_stages(monkeypatch, engine, frames):
-    require_same(engine, small_h3(monkeypatch), "encode", pixels(frames, 48, 32 + 32 // frames, 3))
+@pytest.mark.parametrize(
+    ("method", "frames"),
+    [("encode", 1), pytest.param("encode", 6, marks=others), ("encode_tiled", 1)],
+)
+def test_h3_encodes_its_tiles_in_stages(monkeypatch, engine, method, frames):
+    require_same(engine, small_h3(monkeypatch), method, pixels(frames, 48, 32 + 32 // frames, 3))
 
 
 @pytest.mark.parametrize("stored", [None, pytest.param("convrot", marks=others)])
