@@ -333,10 +333,10 @@ def vae_nodes(run):
         yield {
             "from RAM to RAM": job,
             "ms": change(stock, ours, "ms", ".0f"),
-            "gain": gain(stock["ms"], ours["ms"]),
+            "gain": gain(stock["ms"], ours.get("ms")),
             "GPU ms": change(stock, ours, "gpu_ms", ".0f"),
             "peak MiB": change(stock, ours, "peak_mib", "d"),
-            "difference": "difference" in ours and f"{ours['difference']:.2%}",
+            "difference": f"{ours['difference']:.2%}" if "difference" in ours else None,
         }
 
 

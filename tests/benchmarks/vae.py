@@ -12,7 +12,7 @@ import multiprocessing
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -44,17 +44,17 @@ NODES = {
     "H3 fp16 decode 864x480x56": ("h3_vae", "VAEDecode", (1, 24, 17, 30, 54)),
     "H3 encode 864x480": ("h3_vae_convrot", "VAEEncode", (1, 480, 864, 3)),
     "H3 encode 864x480x34": ("h3_vae_convrot", "VAEEncode", (34, 480, 864, 3)),
-    "LTX-2.3 tiled decode 1280x704x121": (
+    "LTX-2.3 tiled decode 1280x704x65": (
         "ltx2_vae",
         "VAEDecodeTiled",
-        (1, 128, 16, 22, 40),
+        (1, 128, 9, 22, 40),
         _TILES,
     ),
-    "LTX-2.3 decode 1280x704x121": ("ltx2_vae", "VAEDecode", (1, 128, 16, 22, 40)),
+    "LTX-2.3 decode 1280x704x65": ("ltx2_vae", "VAEDecode", (1, 128, 9, 22, 40)),
     "LTX-2.3 encode 1280x704": ("ltx2_vae", "VAEEncode", (1, 704, 1280, 3)),
     "LTX-2.3 encode 1280x704x49": ("ltx2_vae", "VAEEncode", (49, 704, 1280, 3)),
-    "Wan 2.2 5B decode 1280x704x17": ("wan22_vae", "VAEDecode", (1, 48, 5, 44, 80)),
-    "Wan 2.2 5B encode 1280x704x17": ("wan22_vae", "VAEEncode", (17, 704, 1280, 3)),
+    "Wan 2.2 5B decode 960x544x33": ("wan22_vae", "VAEDecode", (1, 48, 9, 34, 60)),
+    "Wan 2.2 5B encode 960x544x33": ("wan22_vae", "VAEEncode", (33, 544, 960, 3)),
     "Wan 2.2 14B decode 640x640x33": ("wan_vae", "VAEDecode", (1, 16, 9, 80, 80)),
     "Wan 2.2 14B encode 640x640x33": ("wan_vae", "VAEEncode", (33, 640, 640, 3)),
     "Flux 2 decode 1024": ("flux2_vae", "VAEDecode", (1, 128, 64, 64)),
@@ -200,15 +200,14 @@ class _Side:
         text = json.dumps(usual | settings | {"uncached": time.time()})
         measured = graph.add("MeasureVae", vae=vae, given=given, settings=text, path=str(path))
         graph.add("Nothing", image=measured)
-        with card.turn(timed=timed):
+        with card.turn() if timed else nullcontext():
             self.counted = self._server.run(graph).counted
         return json.loads(path.read_bytes())
 
     def warm_up(self, timed):
-        """The times of its first jobs: until nothing is left to compile, and two more."""
+        """The times of its first jobs: until nothing is left to compile, and one more."""
         times = [self.call(timed=timed)["ms"]]
-        while self.fast and self.counted["eager_calls"]:
-            assert len(times) < 8, self._server.status()["messages"]
+        while self.fast and self.counted["eager_calls"] and len(times) < 8:
             self._server.wait_until(lambda: not self._server.status()["compiling"], "compiles")
             times.append(self.call(timed=timed)["ms"])
         return times + [self.call(timed=timed)["ms"] for _ in range(self.fast)]
@@ -216,26 +215,27 @@ class _Side:
 
 def nodes(args, work):
     """Through a server with default flags: from a tensor in RAM to a tensor in RAM."""
-    env = {"WARMSTART_CACHE_DIR": work / "store", "WARMSTART_WHEN": "auto"}
+    when = "background" if args.first_jobs else "before_sampling"
+    env = {"WARMSTART_CACHE_DIR": work / "store", "WARMSTART_WHEN": when}
     rows = [row for row in args.rows if row in NODES]
     with Server(work / "server", args.folder.resolve(), env=env) as server:
         for row in rows:
             for name in ("eager", "warmstart"):
                 side = _Side(server, row, name == "warmstart")
-                first = side.warm_up(args.first_jobs)
+                first = side.warm_up(timed=args.first_jobs or not side.fast)
                 calls = [side.call() for _ in range(args.repeats)]
-                assert not side.counted["eager_calls"], server.status()["messages"]
+                profiled = side.call(profile=True, reference=not side.fast)
+                if side.counted["eager_calls"]:
+                    yield row, name, {"failed": server.status()["messages"][-1]}
+                    continue
                 yield row, name, {
                     "ms": round(statistics.median(call["ms"] for call in calls), 1),
+                    "gpu_ms": round(sum(profiled["kernels"].values()), 1),
                     "peak_mib": max(call["peak"] for call in calls) // MIB,
+                    **({"difference": round(profiled["difference"], 5)} if side.fast else {}),
                     **({"first_ms": [round(ms) for ms in first]} if args.first_jobs else {}),
                 }  # fmt: skip
-        for row in rows:  # last, since the profiler leaves Python slower
-            for name in ("eager", "warmstart"):
-                side = _Side(server, row, name == "warmstart")
-                call = side.call(timed=False, profile=True, reference=not side.fast)
-                difference = {"difference": round(call["difference"], 5)} if side.fast else {}
-                yield row, name, {"gpu_ms": round(sum(call["kernels"].values()), 1), **difference}
+            server.free()
 
 
 def _checked(server, workflow):
@@ -277,7 +277,8 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path(".dev/full-size"), help="for models")
     parser.add_argument("--out", type=Path, default=Path(".dev/vae.json"))
     args = parser.parse_args()
-    files = {(JOBS | NODES)[row][0] for row in args.rows} | {"sd_vae"}
+    files = {(JOBS | NODES)[row][0] for row in args.rows}
+    files |= {"sd_vae"} if "strips" in args.stages else set()
     models.write_at_once(args.folder, files & set(models.FILES))
     for file in files - set(models.FILES):
         quantised.write_apart(args.folder, *file.rsplit("_", 1))
@@ -287,9 +288,7 @@ def main():
         for stage in args.stages:
             for row, name, figures in stages[stage](args, Path(work)):
                 print(f"{stage}: {row}: {name}: {figures}", flush=True)
-                results.setdefault(stage, {}).setdefault(row, {}).setdefault(name, {}).update(
-                    figures
-                )
+                results.setdefault(stage, {}).setdefault(row, {})[name] = figures
                 args.out.write_text(json.dumps(results, indent=1) + "\n")
 
 

@@ -21,6 +21,8 @@ def MeasureVae(vae, given, settings, path):
     settings, on_gpu = json.loads(settings), vae.device.type == "cuda"
     stock = nodes.NODE_CLASS_MAPPINGS[settings["node"]]()
     name = "samples" if isinstance(given, dict) else "pixels"
+    if name == "pixels":  # so that no result can be remembered
+        given[0, 0, 0, 0] = time.time() % 1 / 1000
     activities = torch.profiler.ProfilerActivity
     profiler = torch.profiler.profile(activities=[activities.CUDA if on_gpu else activities.CPU])
     if on_gpu:
