@@ -20,5 +20,6 @@ def absolute_path(text: str) -> Path:
 def printable(line: str) -> str:
     """Names come from files, and a console may lack their letters."""
     encoding = sys.stdout.encoding or "ascii"
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    if not line.isprintable():
+        line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+    return line.encode(encoding, "backslashreplace").decode(encoding)
