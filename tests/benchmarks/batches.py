@@ -69,13 +69,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--jobs", type=int, help="how many, in place of each kind's own number")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         base = Path(name, "base")
         with Server(base, name, "--cpu", packs=[batches.NODES]) as server:
             server.history(server.queue(batches.squares()))  # its first job is slower
             for kind, way in ((kind, way) for kind in args.kinds for way in args.ways):
-                workflow, count = KINDS[kind]
+                workflow, count = KINDS[kind][0], args.jobs or KINDS[kind][1]
                 if way == "direct":
                     found = direct(server, workflow, count)
                 else:
