@@ -16,6 +16,7 @@ _PATIENCE = 120_000 if os.environ.get("CI") else 20_000  # milliseconds
 _FLAGS = (
     "--disable-gpu", "--disable-quic", "--disable-background-networking",
     "--disable-component-update", "--disable-sync", "--no-first-run",
+    "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )  # fmt: skip
 # Drawing without a GPU would take a core from the server.
 _SETTINGS = {

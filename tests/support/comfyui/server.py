@@ -59,10 +59,13 @@ class Server:
         packs=(),
         comfyui=None,
         port=None,
+        api_nodes=False,
         patience=900,  # seconds, for the start and for each job
     ):
         self.base, self._patience = Path(base), patience
         furnished = furnish(self.base, models, folder_name, extra_paths, packs)
+        if api_nodes:
+            furnished.remove("--disable-api-nodes")
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = port or probe.getsockname()[1]
