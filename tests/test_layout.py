@@ -11,7 +11,10 @@ from support import CHECKOUT
 
 OWN_IMPORTS = {
     "diffusers": {"diffusers"},
-    "batch": {"comfy_cli", "filelock", "tqdm"},
+    "batch": {"tqdm"},
+    "graph": {"PIL"},
+    "output": {"comfy_cli", "filelock"},
+    "tables": {"openpyxl"},
     "ray": {"packaging", "ray"},
 }
 

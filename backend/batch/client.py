@@ -1,23 +1,35 @@
 """Queues prompts on one ComfyUI over HTTP, and fetches what they make."""
 
+import functools
 import http.client
+import itertools
 import json
+import os
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
-from .workflow import Prompt
+from .graph.workflow import Request
+from .used_files import sampled_stamp, stamp
 
+#: In ComfyUI's input and output folders, all that a batch puts there is below this one.
+SUBFOLDER = "warmstart"
 _TIMEOUT = 300.0  # seconds; a busy node can keep the server from answering
 _POLLS_A_JOB = 5  # each poll takes Python's lock from the sampler
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
 _PAUSE_IF_LAST = 0.02  # with a job queued behind this one, a late poll leaves no GPU idle
 _CHECK_QUEUE_EVERY = 2.0
+#: How often a request is made that gets one of these answers.
+_TRIES = {408: 8, 425: 8, 429: 8, 500: 3}
+_FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0  # seconds
+_Answer = TypeVar("_Answer")
 
 
 class Lost(Exception):
@@ -26,6 +38,18 @@ class Lost(Exception):
 
 class Rejected(Exception):
     """ComfyUI will not run this job."""
+
+
+class _NotNow(Rejected):
+    """It is busy, or has stumbled."""
+
+    def __init__(self, error: urllib.error.HTTPError) -> None:
+        self.tries, asked = _TRIES[error.code], error.headers.get("Retry-After", "")
+        self.wait = float(asked) if asked.isdecimal() else None
+        super().__init__(_http_refusal(error))
+
+    def __reduce__(self) -> tuple[Any, ...]:  # for Ray
+        return Rejected, self.args
 
 
 class File(NamedTuple):
@@ -46,12 +70,13 @@ class Result:
 class Client:
     def __init__(self, url: str) -> None:
         self.url, self._id = url, uuid.uuid4().hex
-        local = urllib.parse.urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+        self._is_local = urllib.parse.urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({} if local else None)
+            urllib.request.ProxyHandler({} if self._is_local else None)
         )
         self._queued: list[str] = []
         self._pause = 0.02
+        self._listing = functools.cache(self._read_listing)
 
     def stats(self, timeout: float = _TIMEOUT) -> dict[str, Any]:
         found = self._json("/system_stats", timeout=timeout)
@@ -69,18 +94,73 @@ class Client:
         except Lost:
             return {}
 
-    def submit(self, prompt: Prompt) -> str:
+    def uncompiled(self) -> list[str]:
+        """A sentence for each model that did not run fully compiled in its last job."""
+        return [
+            f"{model.get('title') or model['name']} ran {model['state']}: {reason}"
+            for model in self._json("/warmstart/status", timeout=10)["models"]
+            for reason in model["uncompiled"]
+        ]
+
+    def model_stamp(self, name: str) -> str | None:
+        """From the file, if it is on this machine, or else from the size and date in its list."""
+        found = []
+        for kind in self._listing("/experiment/models"):
+            paths = (Path(folder, name) for folder in kind["folders"] if self._is_local)
+            if path := next(filter(os.path.isfile, paths), None):
+                with suppress(OSError):
+                    found.append(sampled_stamp(path))
+        for kind in () if found else self._listing("/experiment/models"):
+            listed = self._listing(f"/experiment/models/{urllib.parse.quote(kind['name'])}")
+            found += [f"{it['size']}@{it['modified']}" for it in listed if it["name"] == name][:1]
+        return "+".join(dict.fromkeys(found)) or None
+
+    def input_stamp(self, name: str) -> str | None:
+        subfolder, _, name = name.replace("\\", "/").rpartition("/")
+        place = {"filename": name, "subfolder": subfolder, "type": "input"}
+        try:
+            return stamp(self._fetch(place))
+        except _NotNow as error:
+            raise Lost(str(error)) from None
+        except Rejected:
+            return None
+
+    def forget_models(self) -> None:
+        """Its loaders keep what they have read under a name, whatever becomes of the file."""
+        _patiently(self._send, "/free", {"free_memory": True})
+        # It acts on that at the latest after the next job.
+        nothing = {"class_type": "PreviewAny", "inputs": {"source": "Warmstart"}}
+        self.result(self.submit({"prompt": {"1": nothing}}))
+
+    def upload(self, name: str, data: bytes) -> str:
+        """Returns what ComfyUI calls that input file. Raises `Rejected`."""
+        if len(data) > (limit := self._json("/features").get("max_upload_size", len(data))):
+            advice = "Start it with a higher --max-upload-size"
+            raise Rejected(f"{name} is over ComfyUI's limit of {limit / 2**20:g} MiB. {advice}")
+        start = f"--{self._id}\r\nContent-Disposition: form-data; name="
+        head = f'{start}"subfolder"\r\n\r\n{SUBFOLDER}\r\n{start}"image"; filename="{name}"\r\n\r\n'
+        form = b"".join([head.encode(), data, f"\r\n--{self._id}--\r\n".encode()])
+        answer = self._object(_patiently(self._send, "/upload/image", form))
+        return f"{SUBFOLDER}/{answer['name']}"
+
+    def submit(self, request: Request) -> str:
         """Returns the id to ask for its result by. Raises `Rejected`."""
+        return _patiently(self._submit, request)
+
+    def _submit(self, request: Request) -> str:
         prompt_id = str(uuid.uuid4())
         self._queued.append(prompt_id)  # first, so that it is cancelled even if no answer comes
-        body = {"prompt": prompt, "prompt_id": prompt_id, "client_id": self._id}
+        body = request | {"prompt_id": prompt_id, "client_id": self._id}
         try:
-            answer = self._json("/prompt", body)
-        except Rejected:
-            self._queued.remove(prompt_id)
+            answer = self._object(self._send("/prompt", body))
+        except Rejected as error:
+            if isinstance(error, _NotNow):  # it may have got into the queue all the same
+                with suppress(Rejected):
+                    self.cancel([prompt_id])
+            self._queued = [other for other in self._queued if other != prompt_id]
             raise
         if answer.get("node_errors"):  # it would run the other outputs, and call that a success
-            self.cancel([prompt_id])
+            _patiently(self.cancel, [prompt_id])
             raise Rejected(_refusal(answer))
         return prompt_id
 
@@ -98,6 +178,9 @@ class Client:
                 result.error = f"its file cannot be fetched: {error}"
         self._queued = [other for other in self._queued if other != prompt_id]
         return result
+
+    def discard(self, files: list[File]) -> None:
+        """These are safe with us now."""
 
     def cancel(self, prompt_ids: list[str] | None = None) -> None:
         """By default all of this client's. Other people's jobs are left alone."""
@@ -131,28 +214,40 @@ class Client:
         ]
         saved = [(node, item) for node, item in listed if item.get("type", "output") == "output"]
         for node, item in saved or [pair for pair in listed if pair[1]["type"] == "temp"]:
-            place = {key: item[key] for key in ("filename", "subfolder", "type") if item.get(key)}
-            data = self._send(f"/view?{urllib.parse.urlencode(place)}")
+            data = self._fetch({key: item.get(key) for key in ("filename", "subfolder", "type")})
             yield File(node, item["filename"], item.get("subfolder") or "", data)
 
-    def _json(self, path: str, body: Any = None, timeout: float = _TIMEOUT) -> dict[str, Any]:
+    def _fetch(self, place: dict[str, Any]) -> bytes:
+        query = urllib.parse.urlencode({k: v for k, v in place.items() if v}, errors="replace")
+        return _patiently(self._send, f"/view?{query}")
+
+    def _read_listing(self, path: str) -> list[dict[str, Any]]:
+        """Empty if it has no such list."""
         try:
-            answer = json.loads(self._send(path, body, timeout))
+            return list(json.loads(_patiently(self._send, path)))
+        except _NotNow as error:
+            raise Lost(str(error)) from None
+        except (Rejected, ValueError):
+            return []
+
+    def _json(self, path: str, timeout: float = _TIMEOUT) -> dict[str, Any]:
+        try:
+            return self._object(_patiently(self._send, path, None, timeout))
         except Rejected as error:
-            if path == "/prompt":
-                raise
             raise Lost(f"{self.url} is not a ComfyUI that works: {error}") from None
-        except ValueError:
-            answer = None
-        if not isinstance(answer, dict):
-            raise Lost(f"{self.url} is not a ComfyUI")
-        return answer
+
+    def _object(self, answer: bytes) -> dict[str, Any]:
+        with suppress(ValueError):
+            if isinstance(found := json.loads(answer), dict):
+                return found
+        raise Lost(f"{self.url} is not a ComfyUI")
 
     def _send(self, path: str, body: Any = None, timeout: float = _TIMEOUT) -> bytes:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        """`body` is a form if it is bytes."""
+        kind = f"multipart/form-data; boundary={self._id}"
+        if not isinstance(body, bytes):
+            kind, body = "application/json", None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, body, {"Content-Type": kind})
         try:
             try:
                 with self._opener.open(request, timeout=timeout) as response:
@@ -160,10 +255,24 @@ class Client:
             except urllib.error.HTTPError as error:
                 if error.code > 500:  # a proxy, for a server that is away
                     raise
+                if error.code in _TRIES:
+                    raise _NotNow(error) from None
                 raise Rejected(_http_refusal(error)) from None
         except (OSError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
             raise Lost(f"{self.url} does not answer ({cause})") from None
+
+
+def _patiently(ask: Callable[..., _Answer], *arguments: Any) -> _Answer:
+    tries = itertools.count(1)
+    while True:
+        try:
+            return ask(*arguments)
+        except _NotNow as error:
+            if (tried := next(tries)) >= error.tries:
+                raise
+            usual = _FIRST_WAIT * 2 ** (tried - 1)
+            time.sleep(min(usual if error.wait is None else error.wait, _LONGEST_WAIT))
 
 
 def _is_file(item: Any) -> bool:

@@ -11,11 +11,10 @@ from pathlib import Path
 
 from ..base.console import Outcome, absolute_path
 from ..base.options import path_in
-from . import jobs, workflow
-from .client import Client, Lost
-from .job_file import JobFile, Row
-from .report import Report, dry_run
-from .results import Results
+from .client import Client, Lost, Rejected
+from .output.results import Results
+from .plan import Order
+from .report import Report
 from .scheduler import Scheduler, Worker
 from .servers import RESERVED_FLAGS, CannotStart, Install, RunningServer, StartedServer, flag_value
 
@@ -26,13 +25,19 @@ _INTERRUPTED = 130
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Whatever follows -- is passed to ComfyUI, as in: -- --cpu"
     add = parser.add_argument
-    add("workflow", type=absolute_path, help="in the API format or the UI's")
-    add("--jobs", type=absolute_path, metavar="FILE", help="CSV or JSON Lines, with a job a row")
-    add("--encoding", metavar="NAME", help="of the job file, if it is not Unicode")
-    add("--set", type=_setting, action="append", default=[], metavar="NODE.input=VALUE",
+    add("workflow", type=absolute_path, help="in the API format or the UI's, or a PNG that has one")
+    add("--jobs", type=absolute_path, metavar="FILE",
+        help="CSV, .xlsx or JSON Lines with a job a row, or text with a prompt a line")  # fmt: skip
+    add("--each", type=_setting, action="append", default=[], metavar="NAME=VALUES",
+        help="an axis of a grid: 512,768 or 1..20, a text file or a folder")  # fmt: skip
+    add("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE",
         help="for all jobs; may be repeated")  # fmt: skip
+    add("--carry", action="append", default=[], metavar="COLUMN",
+        help="only copy that column into the results")  # fmt: skip
+    add("--sheet", metavar="NAME", help="of the workbook, if several have jobs")
+    add("--encoding", metavar="NAME", help="of the job file, if it is not Unicode")
     add("--output", type=absolute_path, metavar="FOLDER", help="by default WORKFLOW-output")
-    add("--dry-run", action="store_true", help="only list the jobs, in the order of running")
+    add("--dry-run", action="store_true", help="only list the jobs: done, to run, or wrong")
     add("--server", type=_url, metavar="URL", help="a ComfyUI that is running")
     add("--comfyui", type=absolute_path, metavar="FOLDER", help="a ComfyUI to start")
     add("--python", type=_program, metavar="PROGRAM", help="that ComfyUI's Python")
@@ -44,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _setting(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals or not name.strip():
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NODE.input=VALUE")
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
     return name, value
 
 
@@ -71,32 +76,31 @@ def _count(text: str) -> int:
 def run(args: argparse.Namespace) -> Outcome:
     """Runs a workflow over a list of prompts, seeds or LoRAs."""
     _refuse_contradictions(args)
-    saved = workflow.read(args.workflow)
-    job_file = JobFile(args.jobs, args.encoding) if args.jobs else None
+    order = Order(args)
     folder = args.output or Path.cwd() / f"{args.workflow.stem}-output"
     report = Report()
     try:
         with closing(report), ExitStack() as stack:
-            results = None if args.dry_run else stack.enter_context(closing(Results(folder)))
+            results = Results(folder, report.notice, read_only=args.dry_run)
+            stack.callback(results.close)
             workers = _workers(args, None if args.dry_run else folder, report.say, stack)
             # Schedulers and containers end a program by SIGTERM. Ray has set its handler by now.
             stack.enter_context(_handling(signal.default_int_handler, signal.SIGTERM))
             scheduler = stack.enter_context(closing(Scheduler(workers, report.say)))
-            flow = workflow.Workflow(saved, scheduler.node_types(), same_bits=bool(args.ray))
-            rows = job_file.rows(flow.inputs) if job_file else [Row(1, {})]
-            listed = jobs.make(flow, rows, args.set)
-            if results is None:
-                return dry_run(listed)
-            to_do = results.resume(listed)
-            report.begin(results.path, len(listed), len(to_do))
-            for ended in scheduler.run(flow, to_do):
+            plan = order.plan(scheduler.first_ready(), results, report.notice)
+            if args.dry_run:
+                return report.dry_run(plan.batch.jobs, plan.to_do)
+            results.begin(plan.batch, plan.files.stamps())
+            report.begin(results.path, len(plan.batch.jobs), len(plan.to_do))
+            for ended in scheduler.run(plan.workflow, plan.to_do, plan.files):
                 with _uninterrupted():  # so that the summary counts what the folder has
                     results.record(*ended)
                     report.count(*ended)
-            report.counters = scheduler.counters()
+                results.refresh_views()
+            report.workers = scheduler.summaries()
     except KeyboardInterrupt:
         return report.summary("it was interrupted", _INTERRUPTED)
-    except CannotStart as error:
+    except (CannotStart, Lost, Rejected) as error:
         return report.summary(str(error))
     except OSError as error:
         if report.results_file is None:
@@ -108,6 +112,8 @@ def run(args: argparse.Namespace) -> Outcome:
 def _refuse_contradictions(args: argparse.Namespace) -> None:
     if args.server and (given := _option_for_starting(args)):
         raise ValueError(f"{given} is for a ComfyUI that is started for you, and not for --server")
+    if args.sheet and not args.jobs:
+        raise ValueError("--sheet needs --jobs")
     if args.workers and not args.ray:
         raise ValueError("--workers needs --ray")
     for name in (*RESERVED_FLAGS, *(("--cuda-device", "--default-device") if args.ray else ())):

@@ -4,7 +4,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 
-from .inputs import Input
+from .graph.inputs import Input
 from .jobs import Job
 
 _WEIGHTS = {"MODEL", "CLIP", "VAE", "CONTROL_NET", "CLIP_VISION", "STYLE_MODEL", "UPSCALE_MODEL"}

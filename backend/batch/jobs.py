@@ -1,134 +1,139 @@
-"""Makes jobs of a job file's rows and the command's settings, with each value of its own type."""
+"""Makes jobs of a job file's rows and the command's settings."""
 
 import functools
-import json
-import math
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..base.checksum import digest
-from .inputs import Input, Inputs, is_name_column
-from .job_file import Row
-from .workflow import Workflow
+from . import keys, values
+from .graph import wildcards
+from .graph.inputs import Input
+from .graph.workflow import Workflow
+from .tables.columns import Columns, Row
 
-_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True)
-_TRUTH |= dict.fromkeys(("false", "no", "off", "0"), False)
-_NUMBER = re.compile(r"[+-]?(\d{1,40}([.,]\d{0,40})?|[.,]\d{1,40})(e[+-]?\d{1,3})?", re.ASCII)
-_MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_TAG = re.compile(r"<(lora|lyco|hypernet):[^<>]*>", re.IGNORECASE)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Job:
     number: int
     line: int
     values: dict[Input, Any]
-    label: str
+    label: str = ""
     problem: str | None = None  # why it cannot even be queued
     key: str = ""  # what it makes, wherever in the file it stands
+    run: int = 0  # the same, whatever it is called
+    is_named: bool = False  # by the user
+    carried: Mapping[str, Any] | None = None  # its cells that set nothing
 
     def value(self, target: Input) -> Any:
         return self.values.get(target, target.saved)
 
     def describe(self) -> dict[str, Any]:
-        inputs = {str(target): value for target, value in self.values.items()}
-        return {"job": self.number, "name": self.label, "inputs": inputs}
+        inputs = {target.id: value for target, value in self.values.items()}
+        described = {"job": self.number, "name": self.label, "inputs": inputs}
+        return described | {"carried": self.carried} if self.carried else described
 
 
-def make(workflow: Workflow, rows: Iterable[Row], settings: Sequence[tuple[str, str]]) -> list[Job]:
-    """A row's cells come before the settings, and those before the workflow's own values."""
-    find = workflow.inputs.find
-    convert = functools.cache(_convert)  # for text, which a long list repeats
-    try:
-        common = {find(name): convert(given, find(name)) for name, given in settings}
-    except ValueError as error:
-        raise ValueError(f"--set: {error}") from None
+def make(
+    workflow: Workflow, runs: keys.Runs, columns: Columns, rows: Iterable[Row],
+    settings: Sequence[tuple[str, str]] = (), folder: Path | None = None,
+) -> list[Job]:  # fmt: skip
+    """A row's cells come before the settings, and those before the workflow's own values.
+
+    `folder` is the job file's.
+    """
+    maker = _Maker(workflow, columns, settings, folder)
     jobs, seen = [], Counter[str]()
     for number, row in enumerate(rows, 1):
-        job = Job(number, row.line, dict(common), "", row.problem)
+        job = Job(number, row.line, dict(maker.common), problem=row.problem)
         try:
-            own = {}
-            for target, column in workflow.inputs.find_columns(row.cells).items():
-                given = row.cells[column]
-                own[target] = (convert if isinstance(given, str) else _convert)(given, target)
-            job.values |= own
-            job.label = _label(row, own, job.values, workflow.inputs)
+            maker.fill(job, row)
         except ValueError as error:
             job.problem = str(error)
-        # Output folders resume by this key, so it must stay the same from release to release.
-        changed = sorted((str(t), value) for t, value in job.values.items() if value != t.saved)
-        essence = json.dumps([workflow.digest, changed, job.label, job.problem])
-        seen[essence] += 1  # a row that stands twice is two jobs
-        job.key = digest(f"{essence} {seen[essence]}")[:16]
+        job.run = 0 if job.problem else runs.of(job.values)
+        job.key = first = keys.key(job.run, job.problem or job.label, 1)
+        seen[first] += 1
+        if seen[first] > 1:  # a row that stands twice is two jobs
+            job.key = keys.key(job.run, job.problem or job.label, seen[first])
+        for target in workflow.with_wildcards:  # which follow from the workflow and the seed
+            if target not in job.values:
+                job.values[target] = wildcards.as_in_browser(target.saved, maker.chooser(job))
         jobs.append(job)
     return jobs
 
 
-def _label(row: Row, own: dict[Input, Any], chosen: dict[Input, Any], inputs: Inputs) -> str:
-    """The job's name, or else the prefix that it asks for, or else its prompt or other text."""
-    names = [cell for column, cell in row.cells.items() if is_name_column(column)]
-    names += [value for target, value in chosen.items() if target.name == "filename_prefix"]
-    texts = [target for target in own if target.kind == "STRING"]
-    texts.sort(key=lambda target: (target not in inputs.called("prompt"), str(target)))
-    return str([*names, *map(own.get, texts), ""][0])
+class _Maker:
+    def __init__(
+        self, workflow: Workflow, columns: Columns, settings: Sequence[tuple[str, str]],
+        folder: Path | None,
+    ) -> None:  # fmt: skip
+        self._workflow, self._columns, inputs = workflow, columns, workflow.inputs
+        self._seeds = [target for group in inputs.called("seed") for target in group]
+        self._prompts = {target for group in inputs.called("prompt") for target in group}
+        self._reads_tags = functools.cache(workflow.reads_lora_tags)
+        self._convert = functools.partial(values.convert, folders=[*filter(None, [folder]), Path()])
+        self._choose = functools.cache(self._convert)
+        self.common: dict[Input, Any] = {}
+        try:
+            groups = [(columns.find(name), given) for name, given in settings]
+            for group, given in sorted(groups, key=lambda it: len(it[0]), reverse=True):
+                self.common |= {it: values.convert(given, it, [Path()]) for it in group}
+        except ValueError as error:
+            raise ValueError(f"--set: {error}") from None
 
+    def fill(self, job: Job, row: Row) -> None:
+        targets, name, carried = self._columns.meaning(tuple(row.cells))
+        if carried:
+            job.carried = {column: row.cells[column] for column in carried}
+        if name is not None:
+            job.label, job.is_named = str(row.cells[name]), True
+        for target, column in targets.items():
+            given = row.cells[column]
+            repeats = target.kind in ("COMBO", "FLOAT") and type(given) is str
+            job.values[target] = (self._choose if repeats else self._convert)(given, target)
+        for target, value in job.values.items():
+            if target.kind == "STRING" and ("{" in value or "<" in value):
+                job.values[target] = self._resolved(value, target, job)
+        if name is None:
+            job.label = self._label(job, targets)
 
-def _convert(given: Any, target: Input) -> Any:
-    """`given` is text, or a value from JSON. Ranges and files are for ComfyUI to check."""
-    if isinstance(given, list | dict):  # ComfyUI would take a list for a link
-        raise ValueError(f"{target} takes one value, not {json.dumps(given):.60}")
-    text = given if isinstance(given, str) else json.dumps(given)
-    try:
-        if target.kind == "STRING":
-            return text
-        if target.kind == "COMBO":
-            return _choice(text.strip(), target.choices)
-        if target.kind == "BOOLEAN":
-            return _truth(text.strip().lower())
-        return _number(text.strip().lower().replace("\u2212", "-"), whole=target.kind == "INT")
-    except ValueError as error:
-        raise ValueError(f"{target} is {text!r:.60}, which {error}") from None
+    def chooser(self, job: Job) -> wildcards.Chooser:
+        return wildcards.by_seed(job.value(self._seeds[0]) if self._seeds else None)
 
-
-def _truth(text: str) -> bool:
-    if text not in _TRUTH:
-        raise ValueError("is neither true nor false")
-    return _TRUTH[text]
-
-
-def _number(text: str, *, whole: bool) -> int | float:
-    if not _NUMBER.fullmatch(text):
-        raise ValueError("is not a plain number")
-    if (found := _MAY_BE_THOUSANDS.fullmatch(text)) and (whole or found[1] == ","):
-        advice = "plain digits" if whole else "a decimal point"
-        raise ValueError(f"may or may not be in thousands. Write it with {advice}")
-    number = Decimal(text.replace(",", "."))
-    if not whole:
-        if math.isinf(float(number)):
-            raise ValueError("is too large")
-        return float(number)
-    if number != int(number):
-        raise ValueError("is not a whole number")
-    if "e" in text and int(number.as_tuple().exponent) > 0:
-        raise ValueError("has lost digits. In a spreadsheet, format the column as text")
-    return int(number)
-
-
-def _choice(text: str, choices: tuple[Any, ...]) -> Any:
-    """A file may be named in any case, with either slash, and without its extension."""
-    if text in choices:
+    def _resolved(self, text: str, target: Input, job: Job) -> str:
+        """Only prompts: a pattern or a formula may have the same signs."""
+        is_prose = target in self._workflow.inputs.prose
+        wanted = target.settings.get("dynamicPrompts")
+        # A pack that switches the browser's wildcards off has its own.
+        if wanted or (is_prose and not (wanted is False and self._workflow.is_from_pack(target))):
+            text = wildcards.in_cell(text, self.chooser(job))
+        if (is_prose or wanted) and (tag := _TAG.search(text)) and not self._reads_tags(target):
+            raise ValueError(
+                f"{target} has the tag {tag[0]:.80}, which ComfyUI would read as words. Give the "
+                "workflow a LoRA loader, and name the LoRA in a column `lora`"
+            )
         return text
-    wanted = _loosely(text)
-    close = [choice for choice in choices if _loosely(str(choice)) == wanted]
-    close = close or [c for c in choices if _loosely(str(c)).rpartition(".")[0] == wanted != ""]
-    if len(close) > 1:
-        raise ValueError(f"fits both {close[0]} and {close[1]}")
-    return close[0] if close else text
 
-
-def _loosely(name: str) -> str:
-    return unicodedata.normalize("NFC", name).replace("\\", "/").casefold()
+    def _label(self, job: Job, own: Mapping[Input, str]) -> str:
+        """The prefix that it asks for, or else its picture, or else its prompt or other text."""
+        best: tuple[int, str, Input] | None = None
+        for target in job.values:
+            if target.name == "filename_prefix":
+                rank = 0
+            elif target.upload:
+                is_mask = "mask" in target.name or target.makes == {"MASK"}
+                rank = (1 if target in own else 5) + is_mask
+            elif target.kind == "STRING" and target in own:
+                rank = 3 if target in self._prompts else 4
+            else:
+                continue
+            if best is None or (rank, target.id) < best[:2]:
+                best = rank, target.id, target
+        if best is None:
+            return ""
+        value = str(job.values[best[2]])
+        return PureWindowsPath(value).stem if best[2].upload else value

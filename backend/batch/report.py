@@ -21,13 +21,20 @@ _FAILURES_SHOWN = 20
 class Report:
     def __init__(self) -> None:
         self.results_file: Path | None = None  # known once the jobs are
-        self.counters: dict[str, dict[str, int]] = {}  # by worker
+        self.workers: list[dict[str, Any]] = []  # see `Scheduler.summaries`
+        self.notices: list[str] = []
         self._done: Counter[str | None] = Counter()  # by worker
         self._failures: list[dict[str, Any]] = []
         self._bar: Any = None
 
     def say(self, message: str) -> None:
         (print if self._bar is None else self._bar.write)(printable(message), file=sys.stderr)
+
+    def notice(self, message: str) -> None:
+        """About the user's files. A script finds it in the summary too."""
+        self.notices.append(message)
+        if len(self.notices) <= _FAILURES_SHOWN:
+            self.say(message)
 
     def begin(self, results_file: Path, total: int, to_do: int) -> None:
         self._total, self._earlier, self._left = total, total - to_do, to_do
@@ -69,26 +76,32 @@ class Report:
         others = {"done_earlier": self._earlier, "failed": failed, "not_run": self._left}
         parts = [f"{done} of {self._total} jobs done in {seconds:.1f} s"]
         parts += [f"{count} {what.replace('_', ' ')}" for what, count in others.items() if count]
-        workers = [
-            {"name": name, "jobs": self._done[name], "counters": counters}
-            for name, counters in self.counters.items()
-        ]
-        lines = [*map(_worker_line, workers), f"{', '.join(parts)}. See {self.results_file}"]
+        workers = [worker | {"jobs": self._done[worker["name"]]} for worker in self.workers]
+        lines = [line for worker in workers for line in _worker_lines(worker)]
+        lines.append(f"{', '.join(parts)}. See {self.results_file.with_name('index.html')}")
         data = {
             "jobs": self._total, "done": done, **others, "seconds": round(seconds, 3),
             "results": str(self.results_file), "failures": self._failures, "workers": workers,
-            "error": stopped,
+            "notices": self.notices, "error": stopped,
         }  # fmt: skip
         complaint = stopped and f"{stopped}. The same command resumes the run"
         return Outcome(data, lines, exit_status if stopped else bool(failed), complaint)
 
-
-def dry_run(jobs: Sequence[Job]) -> Outcome:
-    good = [job.describe() for job in ordered([job for job in jobs if not job.problem])]
-    failures = [_failure(job, job.problem) for job in jobs if job.problem]
-    lines = [f"{job['job']}: {json.dumps(job['inputs'], ensure_ascii=False)}" for job in good]
-    lines += map(_failure_line, failures)
-    return Outcome({"jobs": good, "failures": failures}, lines, bool(failures))
+    def dry_run(self, jobs: Sequence[Job], to_do: Sequence[Job]) -> Outcome:
+        """Lists what is done, and then the rest in the order of running."""
+        left, good = set(to_do), ordered([job for job in to_do if not job.problem])
+        listed = [job.describe() | {"done": True} for job in jobs if job not in left]
+        counts = {"done earlier": len(listed), "would run": len(good)}
+        listed += [job.describe() | {"done": False} for job in good]
+        failures = [_failure(job, job.problem) for job in to_do if job.problem]
+        show = json.JSONEncoder(ensure_ascii=False).encode
+        lines = [f"{it['job']}{' (done)' * it['done']}: {show(it['inputs'])}" for it in listed]
+        lines += ["Job {job} (line {line}) would fail: {error}".format_map(it) for it in failures]
+        counts["would fail"] = len(failures)
+        parts = [f"{count} {what}" for what, count in counts.items() if count]
+        lines.append(f"Of {_counted(len(jobs), 'job')}: {', '.join(parts)}.")
+        data = {"jobs": listed, "failures": failures, "notices": self.notices}
+        return Outcome(data, lines, bool(failures))
 
 
 def _failure(job: Job, error: str) -> dict[str, Any]:
@@ -99,12 +112,16 @@ def _failure_line(failure: dict[str, Any]) -> str:
     return "Job {job} (line {line}) failed: {error}".format_map(failure)
 
 
-def _worker_line(worker: dict[str, Any]) -> str:
-    counters, line = worker["counters"], f"{worker['name']}: {worker['jobs']} jobs"
+def _worker_lines(worker: dict[str, Any]) -> list[str]:
+    counters, line = worker["counters"], f"{worker['name']}: {_counted(worker['jobs'], 'job')}"
     if counters.get("compiled_calls"):
-        line += f", {counters['compiles']} regions compiled, {counters['cache_loads']} loaded"
+        compiles = counters["compiles"]
+        built = f"of which {_counted(compiles, 'region')} had to be compiled first"
+        line += f", with compiled code, {built}" if compiles else ", with code compiled earlier"
     elif worker["jobs"]:
         line += ", without compiled code"
-    if counters.get("eager_calls"):
-        line += f", {counters['eager_calls']} calls of blocks uncompiled"
-    return line
+    return [line, *(f"  {sentence}." for sentence in worker["uncompiled"])]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

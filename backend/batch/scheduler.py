@@ -11,11 +11,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from .client import Lost, Rejected, Result
+from .client import SUBFOLDER, File, Lost, Rejected, Result
+from .graph.workflow import Request, Workflow
 from .job_queue import JobQueue
 from .jobs import Job
-from .servers import SUBFOLDER, CannotStart
-from .workflow import Prompt, Workflow
+from .servers import CannotStart
+from .uploads import Uploads
+from .used_files import Source, UsedFiles
 
 MAX_LOSSES = 3
 _TRIES_TO_START = 3
@@ -23,7 +25,7 @@ _WAKE_EVERY = 0.5  # seconds; on Windows, Ctrl+C does not end a wait
 _Event = TypeVar("_Event")
 
 
-class Worker(Protocol):
+class Worker(Source, Protocol):
     """A `Client` with a ComfyUI of its own. After any call raises `Lost`, it is started again."""
 
     name: str
@@ -35,9 +37,18 @@ class Worker(Protocol):
         """Any thread may call it at any time."""
 
     def node_types(self) -> dict[str, Any]: ...
-    def submit(self, prompt: Prompt) -> str: ...
+    def forget_models(self) -> None: ...
+    def upload(self, name: str, data: bytes) -> str: ...
+    def submit(self, request: Request) -> str: ...
     def result(self, prompt_id: str) -> Result: ...
+    def discard(self, files: list[File]) -> None: ...
     def counters(self) -> dict[str, int]: ...
+    def uncompiled(self) -> list[str]: ...
+
+
+class Ready(NamedTuple):
+    worker: Worker
+    node_types: dict[str, Any]
 
 
 class EndedJob(NamedTuple):
@@ -61,27 +72,34 @@ class Scheduler:
         for worker in workers:
             threading.Thread(target=self._serve, args=(worker,), daemon=True).start()
 
-    def node_types(self) -> dict[str, Any]:
-        """From whichever worker is ready first."""
-        return self._wait_for(dict)
+    def first_ready(self) -> Ready:
+        """Until `run`, the owning thread may ask that worker anything."""
+        return self._wait_for(Ready)
 
-    def run(self, workflow: Workflow, jobs: Sequence[Job]) -> Iterator[EndedJob]:
-        """Raises `CannotStart` when no worker is left."""
+    def run(self, workflow: Workflow, jobs: Sequence[Job], files: UsedFiles) -> Iterator[EndedJob]:
+        """Raises `CannotStart` when no worker is left.
+
+        A worker keeps its copy of a job's files until the caller asks for the next job.
+        """
         yield from (EndedJob(job, Result(job.problem), None) for job in jobs if job.problem)
         good, workers = [job for job in jobs if not job.problem], len(self._workers)
         self._jobs = JobQueue(good, workers, share_code=workers > 1 and workflow.uses_warmstart)
-        self._workflow = workflow
+        self._workflow, self._uploads = workflow, Uploads(files)
+        by_name = {worker.name: worker for worker in self._workers}
         self._has_jobs.set()
         while not self._jobs.finished:
             ended = self._wait_for(EndedJob)
             self._jobs.end(ended.job, succeeded=ended.result.error is None)
             yield ended
+            by_name[str(ended.worker)].discard(ended.result.files)
 
-    def counters(self) -> dict[str, dict[str, int]]:
-        found = {}
+    def summaries(self) -> list[dict[str, Any]]:
+        found = []
         for worker in filter(self._ready.__contains__, self._workers):
             with suppress(Lost):
-                found[worker.name] = worker.counters()
+                counters = worker.counters()
+                reasons = worker.uncompiled() if counters.get("eager_calls") else []
+                found.append({"name": worker.name, "counters": counters, "uncompiled": reasons})
         return found
 
     def close(self) -> None:
@@ -122,7 +140,7 @@ class Scheduler:
             try:
                 worker.start()
                 if not self._has_jobs.is_set():
-                    self._events.put(worker.node_types())
+                    self._events.put(Ready(worker, worker.node_types()))
                 return self._ready.add(worker)
             except Lost as error:
                 cause = str(error)
@@ -143,7 +161,7 @@ class Scheduler:
                 if job is not None:
                     queued.append(job)
                     try:
-                        prompt_ids.append(worker.submit(self._prompt(job)))
+                        prompt_ids.append(worker.submit(self._request(job, worker)))
                     except Rejected as error:
                         self._events.put(EndedJob(queued.pop(), Result(str(error)), worker.name))
                 elif queued:
@@ -154,6 +172,7 @@ class Scheduler:
                     self._events.put(EndedJob(queued.popleft(), result, worker.name))
         except Lost as error:
             self._ready.discard(worker)
+            self._uploads.forget(worker)
             if not self._closed:
                 self._say(f"{worker.name} was lost: {error}. Its jobs are tried again.")
             for job in queued:
@@ -171,10 +190,10 @@ class Scheduler:
                 if added["compiled_calls"]:
                     self._jobs.stop_awaiting(job)
 
-    def _prompt(self, job: Job) -> Prompt:
+    def _request(self, job: Job, worker: Worker) -> Request:
         # ComfyUI lists a folder for each file that it saves there, so each has few.
         prefix = f"{self._prefix}/{job.number // 100:03}/{job.number:05}"
-        return self._workflow.prompt(job.values, prefix)
+        return self._workflow.request(self._uploads.sent(job.values, worker), prefix)
 
     def _retry(self, job: Job, worker: Worker, error: Lost) -> None:
         self._losses[job] += 1

@@ -16,10 +16,8 @@ from typing import Any
 
 from ..base.cleanup import TempFolder
 from ..base.errors import is_out_of_memory
-from .client import Client, Lost, Result
+from .client import SUBFOLDER, Client, File, Lost, Rejected, Result
 
-#: In ComfyUI's output folder, all that a batch saves is below this one.
-SUBFOLDER = "warmstart"
 #: ComfyUI's flags that a user cannot pass on.
 RESERVED_FLAGS = ("--listen", "--port", "--temp-directory", "--tls-keyfile", "--tls-certfile")
 _TIME_TO_RETURN = 60.0  # seconds
@@ -62,6 +60,7 @@ class Install:
         if python is None and importlib.util.find_spec("torchsde") is None:  # this is not its own
             python = next((str(p) for name in _PYTHONS if (p := self.folder / name).exists()), None)
         ours = ["--database-url", "sqlite:///:memory:"]  # the user's own ComfyUI locks the file
+        ours += ["--max-upload-size", "100000"]  # a video may well have more than its 100 MB
         # Later releases index every model and output at their start, unless told not to.
         with suppress(OSError):
             known = b'"--disable-assets"' in (self.folder / "comfy" / "cli_args.py").read_bytes()
@@ -85,7 +84,7 @@ class RunningServer(Client):
                 self.stats(timeout=30)
                 self.cancel()
                 break
-            except Lost as error:
+            except (Lost, Rejected) as error:
                 if self._closed or time.monotonic() >= deadline:
                     raise CannotStart(str(error)) from None
                 time.sleep(0.5)
@@ -102,7 +101,7 @@ class RunningServer(Client):
 
 
 class StartedServer(Client):
-    """It cannot outlive this process, and leaves none of the files that were fetched from it."""
+    """It cannot outlive this process, and keeps no file that is safe in the output folder."""
 
     def __init__(
         self, name: str, install: Install, env: Mapping[str, str], log: Path | None,
@@ -143,12 +142,17 @@ class StartedServer(Client):
         error = result.error or ""
         if "CUDA error" in error and not is_out_of_memory(Exception(error)):
             raise Lost(error)  # every later job in that process would fail too
-        for file in result.files:
+        return result
+
+    def discard(self, files: list[File]) -> None:
+        for file in files:
             if Path(file.subfolder).parts[:1] == (SUBFOLDER,):
                 self._emptied.add(folder := self._output / file.subfolder)
                 with suppress(OSError):
                     (folder / file.name).unlink()
-        return result
+
+    def forget_models(self) -> None:
+        """It has read none yet."""
 
     def stop(self) -> None:
         with self._lock:

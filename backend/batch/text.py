@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,16 @@ def read(path: Path, remedy: str, encoding: str | None = None) -> str:
     return re.sub(r"```.*", "", text.rstrip().removesuffix("```"), count=1) if fenced else text
 
 
+def lines(text: str) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    trimmed = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
+    return ((number, line) for number, line in enumerate(trimmed, 1) if line)
+
+
 def parse_json(text: str, subject: str) -> Any:
     """`subject` is what an error calls the text."""
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text else ""
         problem = f"is not JSON ({error.msg}: {line}column {error.colno})"
@@ -53,3 +60,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"gives {key!r:.60} two values")
         found[key] = value
     return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)

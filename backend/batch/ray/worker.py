@@ -3,17 +3,18 @@
 import os
 import time
 import uuid
+from collections import deque
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ray
 
 from ...base.cleanup import TempFolder
 from ...base.errors import summary
-from ..client import Lost, Rejected, Result
-from ..servers import SUBFOLDER, CannotStart, Install, StartedServer
-from ..workflow import Prompt
+from ..client import SUBFOLDER, File, Lost, Rejected, Result
+from ..graph.workflow import Request
+from ..servers import CannotStart, Install, StartedServer
 from .sharing import Addition, SharedStore, WorkerStore
 
 _TIME_TO_RETIRE = 20.0  # seconds
@@ -45,16 +46,18 @@ class Actor(StartedServer):
         self._code = WorkerStore(self.name, self._code.store.root, additions)
         self.start()
 
-    def submit_with(self, additions: list[Addition], prompt: Prompt) -> str:
+    def submit_with(self, additions: list[Addition], safe: list[File], request: Request) -> str:
+        self.discard(safe)
         self._code.receive(additions)
-        return self.submit(prompt)
+        return self.submit(request)
 
     def result_with_code(self, prompt_id: str) -> tuple[Result, Addition | None]:
         return self.result(prompt_id), self._code.unshared()
 
-    def retire(self) -> Addition | None:
+    def retire(self, safe: list[File]) -> Addition | None:
         """Returns the kernels that it built, and the code of a job that was cut short."""
         with closing(self._folder):
+            self.discard(safe)
             self.close()
             return self._code.unshared(last=True)
 
@@ -69,6 +72,7 @@ class RayWorker:
         self._placed = self._closed = False
         self._received = 0  # of the shared store's additions
         self._received_before: dict[str, int] = {}  # the same, when each job was queued
+        self._safe: deque[File] = deque()  # to be discarded with the next call
         placing = ray.remote(
             num_cpus=0, num_gpus=gpus, scheduling_strategy="SPREAD", max_restarts=-1,
             max_concurrency=4,
@@ -86,10 +90,23 @@ class RayWorker:
     def node_types(self) -> dict[str, Any]:
         return dict(self._call("node_types"))
 
-    def submit(self, prompt: Prompt) -> str:
+    def model_stamp(self, name: str) -> str | None:
+        return cast("str | None", self._call("model_stamp", name))
+
+    def input_stamp(self, name: str) -> str | None:
+        return cast("str | None", self._call("input_stamp", name))
+
+    def forget_models(self) -> None:
+        """It has read none yet."""
+
+    def upload(self, name: str, data: bytes) -> str:
+        return str(self._call("upload", name, data))
+
+    def submit(self, request: Request) -> str:
         new = self._shared.additions[self._received :]
         self._received += len(new)
-        prompt_id = self._call("submit_with", [a for a in new if a.worker != self.name], prompt)
+        theirs = [addition for addition in new if addition.worker != self.name]
+        prompt_id = self._call("submit_with", theirs, self._take_safe(), request)
         self._received_before[prompt_id] = self._received
         return str(prompt_id)
 
@@ -101,6 +118,19 @@ class RayWorker:
             self._shared.add(addition, received)
         return result
 
+    def discard(self, files: list[File]) -> None:
+        self._safe.extend([file._replace(data=b"") for file in files])
+
+    def _take_safe(self) -> list[File]:
+        taken = []
+        with suppress(IndexError):
+            while True:
+                taken.append(self._safe.popleft())
+        return taken
+
+    def uncompiled(self) -> list[str]:
+        return list(self._call("uncompiled"))
+
     def counters(self) -> dict[str, int]:
         return dict(self._call("counters"))
 
@@ -108,7 +138,7 @@ class RayWorker:
         self._closed = True
         with suppress(ray.exceptions.RayError):
             timeout = _TIME_TO_RETIRE if self._placed else 0.1
-            if addition := ray.get(self._actor.retire.remote(), timeout=timeout):
+            if addition := ray.get(self._actor.retire.remote(self._take_safe()), timeout=timeout):
                 self._shared.keep(addition)
         ray.kill(self._actor)
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from warmstart.batch.inputs import Input
+from warmstart.batch.graph.inputs import Input
 from warmstart.batch.job_queue import JobQueue, ordered
 from warmstart.batch.jobs import Job
 

@@ -2,18 +2,33 @@ import itertools
 import sys
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from warmstart.batch.client import Result
+from warmstart.batch.client import Client, File, Result
 from warmstart.batch.jobs import Job
 from warmstart.batch.scheduler import Scheduler
+from warmstart.batch.servers import Install, StartedServer
 
 
 def test_batch_ends_with_the_error_of_a_workers_thread():
     scheduler = Scheduler([SimpleNamespace(start=lambda: sys.exit("enough"))], print)
     with pytest.raises(SystemExit, match="enough"):
-        scheduler.node_types()
+        scheduler.first_ready()
+
+
+def test_a_worker_keeps_its_copy_until_ours_is_written(tmp_path):
+    (copy := tmp_path / "output" / "warmstart" / "a.png").parent.mkdir(parents=True)
+    copy.touch()
+    worker = StartedServer("ComfyUI", Install(tmp_path), {}, None)
+    worker.start, worker.node_types, worker.submit = lambda: None, dict, str
+    result = Result(files=[File("1", "a.png", "warmstart", b"")])
+    workflow = SimpleNamespace(request=lambda *_: {})
+    with mock.patch.object(Client, "result", return_value=result):
+        ended = Scheduler([worker], print).run(workflow, [Job(1, 1, {})], None)
+        assert next(ended).result is result and copy.exists()
+        assert list(ended) == [] and not copy.exists()
 
 
 @pytest.mark.parametrize("compiles", [False, True])
@@ -24,7 +39,7 @@ def test_others_wait_for_the_whole_first_job_only_if_it_compiles(compiles):
         def __init__(self, name):
             self.name, self.readings = name, itertools.count()
 
-        start = close = lambda self: None
+        start = close = discard = lambda *_: None
         node_types = dict
 
         def submit(self, prompt):
@@ -43,8 +58,7 @@ def test_others_wait_for_the_whole_first_job_only_if_it_compiles(compiles):
             return Result(None)
 
     scheduler = Scheduler([Worker("a"), Worker("b")], print)
-    workflow = SimpleNamespace(uses_warmstart=True, prompt=lambda *_: {})
-    assert (
-        len(list(scheduler.run(workflow, [Job(number, number, {}, "") for number in (1, 2)]))) == 2
-    )
+    workflow = SimpleNamespace(uses_warmstart=True, request=lambda *_: {})
+    jobs = [Job(number, number, {}) for number in (1, 2)]
+    assert len(list(scheduler.run(workflow, jobs, None))) == 2
     assert overlapped == [not compiles]

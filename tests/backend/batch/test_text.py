@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from warmstart.batch import text
-from warmstart.batch.job_file import JobFile
+from warmstart.batch.tables.job_file import JobFile
 
 
 @pytest.mark.parametrize("content", ["prompt\né\n", "prompt\n狐\n", "name\nЯ", "seed\n1\n"])
@@ -16,9 +16,9 @@ def test_a_short_file_in_any_unicode_is_the_same_text(tmp_path, content, encodin
     assert text.read(tmp_path / "jobs.csv", "") == content
 
 
-def test_a_sheet_or_a_picture_is_refused_as_no_text(tmp_path):
-    with zipfile.ZipFile(tmp_path / "jobs.xlsx", "w", zipfile.ZIP_DEFLATED) as sheet:
-        sheet.writestr("xl/workbook.xml", "<workbook/>")
+def test_an_archive_or_a_picture_is_refused_as_no_text(tmp_path):
+    with zipfile.ZipFile(tmp_path / "jobs.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("jobs.csv", "seed\n1\n")
     Image.new("RGB", (8, 8)).save(tmp_path / "jobs.png")
     for path in tmp_path.iterdir():
         with pytest.raises(ValueError, match=r"is not utf-8 text\. Save it as CSV"):

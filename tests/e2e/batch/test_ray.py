@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from support import processes
@@ -53,7 +54,10 @@ def held(folder):
         latent = inputs["latent_image"]
         inputs["latent_image"] = graph.add("Hold", latent=latent, folder=str(folder), step="pass")
 
-    return text_to_image("small_sdxl", [COMPILE], cfg=1.0, edit=edit)
+    graph = text_to_image("small_sdxl", [COMPILE], cfg=1.0, edit=edit)
+    batches.paint(folder / "local.png", 5)
+    graph.add("SaveImage", images=graph.add("LoadImage", image=""), filename_prefix="")
+    return graph
 
 
 def logs(folder):
@@ -70,7 +74,7 @@ def story(tmp_path_factory, model_folder):
     folder = tmp_path_factory.mktemp("ray")
     seen = SimpleNamespace(folder=folder, out=folder / "out", store=folder / "store")
     seen.start = batches.to_start(folder / "base", model_folder, "--cpu")
-    jobs = [{"step": "wait"}] * 8
+    jobs = [{"step": "wait", "image": "local.png"}] * 8
     arguments = [*files(folder, held(folder), jobs), "--store", seen.store, "--ray", "--workers", 2]
 
     with trap() as (variables, was_called):
@@ -124,6 +128,11 @@ def test_a_picture_does_not_depend_on_the_worker(story, cpu_server):
     assert error(first, cpu_server.run(text_to_image("small_sdxl", cfg=1.0)).latent) < 1e-4
 
 
+def test_each_worker_gets_a_local_picture(story):
+    pictures = list(story.out.glob("*_local_*.png"))
+    assert [Image.open(path).getpixel((0, 0)) for path in pictures] == [(0, 0, 5)] * 8
+
+
 def test_nothing_leaves_loopback(story):
     def is_loopback(address):
         ip = ipaddress.ip_address(address.ip)
@@ -141,7 +150,11 @@ def test_an_existing_cluster_needs_its_token_and_gets_the_stores_code(story, tmp
     with trap() as (variables, was_called), processes.python(CLUSTER, env=variables) as cluster:
         try:
             address, token = cluster.stdout.readline().split()
-            arguments = [*files(tmp_path, held(tmp_path), [{}]), "--store", story.store]
+            arguments = [
+                *files(tmp_path, held(tmp_path), [{"image": "local.png"}]),
+                "--store",
+                story.store,
+            ]
             arguments += ["--ray", address, *story.start]
             variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
             wrong = batches.command(*arguments, env=variables | {"RAY_AUTH_TOKEN": "wrong"})

@@ -13,30 +13,22 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 
 from support import CHECKOUT, processes
 from support.comfyui import batches
-from support.comfyui.batches import files, results, squares
+from support.comfyui.batches import colors, files, results, squares
 from support.comfyui.workflows import COMPILE, Workflow, error, lora, switch, text_to_image
+from warmstart import cli
 from warmstart.batch import command, scheduler
-from warmstart.batch.results import Results
-
-
-def colors(folder):
-    def color(record):
-        with Image.open(folder / record["files"][0]["name"]) as image:
-            return int.from_bytes(bytes(image.getpixel((0, 0))), "big")
-
-    return [color(record) for record in results(folder) if record["status"] == "done"]
+from warmstart.batch.output.results import Results
 
 
 def queue_is_empty(server):
     return not any(server.request("/queue").values())
 
 
-def test_each_job_gives_the_picture_of_its_own_row(run, url, cpu_server, tmp_path):
+def test_each_job_gives_the_picture_of_its_own_row(run, url, cpu_server, tmp_path, capsys):
     """Prompts, sizes and LoRAs all change, and the last row is the first again."""
     rows = [("a fox", 1, 64, "small_flux_lora"), ("hen " * 300, 2, 96, "None")]
     rows += [("a cat", 3, 80, "small_flux_lora"), rows[0]]
@@ -53,6 +45,10 @@ def test_each_job_gives_the_picture_of_its_own_row(run, url, cpu_server, tmp_pat
         plain = text_to_image("small_flux", nodes, prompt=prompt, seed=seed, width=width)
         assert error(ours, cpu_server.run(plain).latent) < 1e-4
     assert torch.equal(latents[0], latents[-1])
+
+    again = [*files(tmp_path, graph, [jobs[0] | {"seed": 9}]), "--set", "KSampler.steps=2"]
+    assert cli.main(["run", *map(str, again), "--server", url]) == 0
+    assert capsys.readouterr().out.splitlines()[0] == f"{url}: 1 job, with code compiled earlier"
 
 
 def test_bad_jobs_are_reported_and_the_rest_finish(run, url, tmp_path):
@@ -163,7 +159,7 @@ def test_a_job_that_somebody_removes_from_the_queue_runs_again(url, cpu_server, 
 
 
 def test_the_package_alone_finds_a_running_comfyui(run, url, tmp_path, monkeypatch):
-    """With its one requirement, and no torch, tqdm or comfy-cli."""
+    """With its one requirement, and no torch, tqdm or openpyxl."""
     shutil.copytree(Path(filelock.__file__).parent, tmp_path / "filelock")
     shutil.copytree(CHECKOUT / "backend", tmp_path / "warmstart")
     (tmp_path / "squares.json").write_text(json.dumps(squares()), encoding="utf-8")
@@ -177,7 +173,7 @@ def test_the_package_alone_finds_a_running_comfyui(run, url, tmp_path, monkeypat
 
     monkeypatch.setattr(command, "USUAL_SERVER", url)
     assert run(tmp_path / "squares.json", "--dry-run")["jobs"] == [
-        {"job": 1, "name": "", "inputs": {}}
+        {"job": 1, "name": "", "inputs": {}, "done": False}
     ]
 
 

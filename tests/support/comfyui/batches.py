@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from PIL import Image
+
 from .. import CHECKOUT, comfyui_path
 from ..processes import wait_until
 from .server import furnish
@@ -22,6 +24,18 @@ def squares(size=8, seconds=None):
         image = graph.add("Sleep", image=image, seconds=seconds)
     graph.add("SaveImage", images=image, filename_prefix="square")
     return graph
+
+
+def copies():
+    """A workflow that needs no model: an `image`, saved."""
+    graph = Workflow()
+    graph.add("SaveImage", images=graph.add("LoadImage", image="absent.png"), filename_prefix="")
+    return graph
+
+
+def paint(path, color):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (8, 8), f"#{color:06x}").save(path)
 
 
 def files(folder, workflow, jobs):
@@ -60,6 +74,16 @@ def held_at(step, count, folder, process):
 
     wait_until(lambda: len(found()) >= count)
     return found()
+
+
+def colors(folder):
+    """Of each finished job's first picture."""
+
+    def color(record):
+        with Image.open(folder / record["files"][0]["name"]) as image:
+            return int.from_bytes(bytes(image.getpixel((0, 0))), "big")
+
+    return [color(record) for record in results(folder) if record["status"] == "done"]
 
 
 def results(folder):

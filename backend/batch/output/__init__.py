@@ -1,0 +1,1 @@
+"""The output folder: `results` to resume from, and their `views` for people."""
