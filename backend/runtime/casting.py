@@ -8,7 +8,7 @@ from torch import Tensor
 from ..host import Host
 from ..host.weights import Slot
 from ..model.structure import Structure
-from ..weights.formats import Weight
+from ..weights.formats import Patched, Weight
 from .blocks import BoundWeights
 
 
@@ -21,12 +21,18 @@ class _CastInEachCall(BoundWeights):
 
     def widened(self, dtype: torch.dtype | None) -> BoundWeights:
         pairs = zip(self.given, self._types, strict=True)
-        cast = [w.to(kind) if kind and isinstance(w, Tensor) else w for w, kind in pairs]
+        cast = [_cast(weight, kind) if kind else weight for weight, kind in pairs]
         return BoundWeights(self._structure, cast).widened(dtype)
+
+
+def _cast(weight: Weight, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype) if isinstance(weight, Tensor) else weight.dequantize(dtype)
 
 
 def pending_cast(host: Host, slot: Slot, weight: Weight) -> torch.dtype | None:
     """The type that it must still be given. Plain fp8 is left to `BoundWeights.widened`."""
+    if isinstance(weight, Patched) and isinstance(weight.base, Tensor):
+        return weight.dtype
     if not isinstance(weight, Tensor) or weight.itemsize == 1:
         return None
     used = host.weights.used_as(slot)

@@ -6,6 +6,7 @@ Wherever a list holds a block's weights, each is a plain tensor or one of these.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -81,6 +82,7 @@ class Packed:
 
 
 Weight = Tensor | Packed
+Change = Callable[[Tensor], Tensor]  # a patch; it may write to the dense weight that it is given
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,6 +170,36 @@ class Gguf(Packed):
     def dequantize(self, dtype: torch.dtype, kernels: Kernels | None = None) -> Tensor:
         factors = [None if part is None else part.to(dtype) for part in (self.up, self.down)]
         return (kernels or references()).unpack(self.data, self.kind, self.work, *factors, dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Patched(Packed):
+    """A narrow weight with its patches beside it, which are added wherever it is widened.
+
+    Given their bytes, `read` makes a function for each. A plain `base` is widened before
+    compiled code runs, like all plain fp8.
+    """
+
+    base: Weight
+    patches: Tensor
+    read: Callable[[Tensor], Sequence[Change]]
+
+    def dequantize(self, dtype: torch.dtype, kernels: Kernels | None = None) -> Tensor:
+        base = self.base
+        dense = base.to(dtype) if isinstance(base, Tensor) else base.dequantize(dtype, kernels)
+        for change in self._changes:
+            dense = change(dense)
+        return dense
+
+    def tensors(self) -> list[Tensor]:
+        return [*tensors_of([self.base]), self.patches]
+
+    def with_tensors(self, tensors: Iterator[Any]) -> Packed:
+        return replace(self, base=rebuilt([self.base], tensors)[0], patches=next(tensors))
+
+    @cached_property
+    def _changes(self) -> Sequence[Change]:
+        return self.read(self.patches)
 
 
 @dataclass(frozen=True, eq=False)

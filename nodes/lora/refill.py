@@ -27,7 +27,7 @@ from ..comfyui.progress import Progress
 from ..comfyui.services import services
 from ..host import ComfyHost
 from ..host.families import family_of
-from ..weights import casts, formats, layers, pinning
+from ..weights import casts, formats, layers, pinning, uploads
 from ..weights.layers import CAST
 
 Layers = dict[str, Any]
@@ -143,22 +143,11 @@ def _restore(ops: Layers, device: torch.device, pristine: PristineWeights, keep:
         else:
             to_upload[name] = op
     copy_all(pairs)
-    _upload_unpatched(list(to_upload.values()), device)
+    with uploads.unpatched(unfilled := list(to_upload.values())):
+        casts.fill(unfilled, device)
     for name, op in to_upload.items():
         if name in keep:
             pristine.keep(name, _sources(op), _contents(op))
-
-
-def _upload_unpatched(ops: list[Any], device: torch.device) -> None:
-    names = [f"{name}_lowvram_function" for name in CAST]
-    saved = [{name: vars(op).get(name) for name in names} for op in ops]
-    try:
-        for op in ops:
-            vars(op).update(dict.fromkeys(names), _v_signature=None)
-        casts.fill(ops, device)
-    finally:
-        for op, functions in zip(ops, saved, strict=True):
-            vars(op).update(functions, _v_signature=None)
 
 
 def _merge(path: str, op: Any, patches: dict[str, Any], dtype: Any) -> None:

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmstart.host.weights import Slot
+from warmstart.host.weights import Slot, StreamedLayer
 from warmstart.torchutil import devices
 from warmstart.torchutil.writes import TensorWatch, storage_start
-from warmstart.weights.formats import Weight, tensors_of
+from warmstart.weights.formats import Packed, Patched, Route, Weight, tensors_of
 
 from ..comfyui.compat import Capability, capabilities, relying_on_internals
 from ..comfyui.services import services
 from . import casts, formats, gguf, pinning, uploads
-from .layers import is_packed
+from .layers import CAST, is_packed
 from .offloaded import OffloadedLayer, OffloadedLayers
+from .patches import StreamedPatches, function_of
 from .slotted import SlottedLayer, was_kept
 
 Layer = SlottedLayer | OffloadedLayer
@@ -27,11 +28,14 @@ class ComfyDivision:
         self,
         slots: Sequence[Slot],
         streamed: dict[Any, Layer],
+        beside: dict[Any, StreamedPatches],
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         self._slots, self._layers, self._device, self._dtype = slots, streamed, device, dtype
-        self.streamed = list(streamed.values())
+        self._beside = beside
+        # Patches may lie in unpinned RAM, and Python then waits for all uploads before theirs.
+        self.streamed: list[StreamedLayer] = [*beside.values(), *streamed.values()]
         self._offloaded = {op: it for op, it in streamed.items() if isinstance(it, OffloadedLayer)}
         staying = [op for op in casts.ops_of(slots) if op not in streamed]
         self._pages = pinning.Pages([op for op in staying if hasattr(op, "_v")])
@@ -56,20 +60,46 @@ class ComfyDivision:
         # Some of these are copied for a cast, and the rest are known by their addresses.
         stored = [slot.stored() for slot in self._small]
         parts = [part for tensor in stored for part in formats.parts_of(gguf.unwrapped(tensor))]
-        found: dict[Slot, Weight | None] = {}
+        rest = iter(places)
+        patches = {op: next(rest) for op in self._beside}
         with relying_on_internals():
-            for (op, layer), place in zip(self._layers.items(), places, strict=True):
-                found |= layer.weights(op, place)
-            for slot in self._slots:
-                if slot not in found:
-                    found[slot] = casts.held(slot, self._device, self._dtype)
-        weights = [weight for slot in self._slots if (weight := found[slot]) is not None]
-        if len(weights) < len(self._slots):
-            return None
+            found: dict[Slot, Any] = {}
+            for (op, layer), place in zip(self._layers.items(), rest, strict=True):
+                found |= zip((Slot(op, name) for name in CAST), layer.tensors(place), strict=True)
+            tensors = {s: found[s] if s in found else casts.resident(s) for s in self._slots}
+            if any(t is None or t.device != self._device for t in tensors.values()):
+                return None
+            weights = self._in_formats(tensors, patches)
         in_place = set(map(storage_start, tensors_of(weights)))
         copied = [part for part in parts if storage_start(part) not in in_place]
         self._watch = TensorWatch(writes=copied, moves=stored)
         return weights
+
+    def _in_formats(self, tensors: dict[Slot, Any], patches: dict[Any, Tensor]) -> list[Weight]:
+        dtype = self._dtype
+        weights = {
+            slot: tensor if isinstance(tensor, Packed) else casts.as_weight(slot, tensor, dtype)
+            for slot, tensor in tensors.items()
+        }
+        # A patch changes the arithmetic of a traced layer. Then all go to ComfyUI's operator, or
+        # each mix would need code of its own.
+        if any(_route(weights[Slot(op, "weight")]) is Route.TRACED for op in patches):
+            for slot in [it for it in weights if it.name == "weight" and is_packed(it.module)]:
+                weights[slot] = formats.hosted(slot.module, tensors[slot], dtype)
+        for op, place in patches.items():
+            slot, bias, read = Slot(op, "weight"), Slot(op, "bias"), self._beside[op].read
+            used = casts.compute_dtype(op, dtype)
+            if _route(weights[slot]) is Route.HOST:
+                weights[slot] = formats.hosted(op, tensors[slot], dtype, (place, read))
+            else:
+                weights[slot] = Patched(tuple(op.weight.shape), used, weights[slot], place, read)
+            if function := function_of(op, "bias"):
+                weights[bias] = function(tensors[bias].to(used, copy=True))
+        return [weights[slot] for slot in self._slots]
+
+
+def _route(weight: Weight) -> Route | None:
+    return weight.route if isinstance(weight, Packed) else None
 
 
 def divide(
@@ -83,12 +113,11 @@ def divide(
         return None
     if slotted and not _can_be_divided(slotted, patcher, device):
         return None
-    if any(_stays_unrounded(op, dtype) for op in away):
-        return None
     contents, kept = pinning.contents(patcher), services.ram_cache(OffloadedLayers)
     streamed: dict[Any, Layer] = {}
     for op in away:
-        if (layer := kept.get(op, patcher, contents, dtype)) is None:
+        merged = not _stays_unrounded(op, dtype)
+        if (layer := kept.get(op, patcher, contents, dtype, merged)) is None:
             return None
         streamed[op] = layer
     staying = [op for op in slotted if pinning.signature(op) is not None]
@@ -99,24 +128,27 @@ def divide(
     casts.fill_empty(staying, device, dtype)
     # A merge needs VRAM, so only now is it known which layers stay.
     refused = [op for op in slotted if not pinning.is_filled(op)]
-    if any(_stays_unrounded(op, dtype) for op in refused):
-        return None
-    describe = partial(_slotted_layers, refused, contents, device, dtype)
-    layers = capabilities.attempt(Capability.STREAMING, describe, None)
-    return None if layers is None else ComfyDivision(slots, streamed | layers, device, dtype)
+
+    def describe() -> ComfyDivision | None:
+        if (layers := _slotted_layers(refused, contents, device, dtype)) is None:
+            return None
+        unrounded = [op for op in (*away, *refused) if _stays_unrounded(op, dtype)]
+        beside = {op: StreamedPatches(op, device) for op in unrounded}
+        return ComfyDivision(slots, streamed | layers, beside, device, dtype)
+
+    return capabilities.attempt(Capability.STREAMING, describe, None)
 
 
 def _stays_unrounded(op: Any, dtype: torch.dtype) -> bool:
-    """Whether ComfyUI computes with a wider merge than fits the layer's bytes, when it streams it.
-
-    To keep that merge in those bytes would move the picture by several percent.
-    """
-    if not formats.is_narrow(op.weight) or gguf.is_layer(op):
+    """Whether ComfyUI computes with a wider merge than fits the layer's bytes, if it streams it."""
+    if gguf.is_layer(op):
         return False
     if not hasattr(op, "_v"):
-        return uploads.has_functions(op)
-    rounds = is_packed(op) and formats.arithmetic_of(op, dtype) is formats.Arithmetic.ROUNDED
-    return uploads.is_patched(op) and not rounds
+        return formats.is_narrow(op.weight) and uploads.has_functions(op)
+    # `weight` has the file's type, and the loader's `weight_dtype` can give the slot another.
+    is_narrow = formats.is_quantised(op.weight) or casts.stored_dtype(op) in formats.FP8
+    rounds = is_packed(op) and formats.rounds_a_merge(op, dtype)
+    return is_narrow and uploads.is_patched(op) and not rounds
 
 
 def _can_be_divided(slotted: Sequence[Any], patcher: Any, device: torch.device) -> bool:
@@ -133,18 +165,24 @@ def _fill_from_ram(op: Any, contents: Hashable, device: torch.device, dtype: tor
 def _slotted_layers(
     ops: Sequence[Any], contents: Hashable, device: torch.device, dtype: torch.dtype
 ) -> dict[Any, Layer] | None:
+    merged = {op: not _stays_unrounded(op, dtype) for op in ops}
     for op in sorted(ops, key=lambda op: op._v[2]):
-        case = uploads.is_patched(op), op.weight.dtype, getattr(op.weight, "layout_cls", None)
-        trial = partial(_try_layer, op, contents, device, dtype)
+        is_patched = merged[op] and uploads.is_patched(op)
+        layout = getattr(op.weight, "layout_cls", None)
+        case = is_patched, op.weight.dtype, casts.stored_dtype(op), layout
+        trial = partial(_try_layer, op, contents, device, dtype, merged[op])
         if not capabilities.confirm(Capability.STREAMING, trial, case):
             return None
-    return {op: SlottedLayer(op, contents, device, dtype) for op in ops}
+    return {op: SlottedLayer(op, contents, device, dtype, merged[op]) for op in ops}
 
 
-def _try_layer(op: Any, contents: Hashable, device: torch.device, dtype: torch.dtype) -> None:
+def _try_layer(
+    op: Any, contents: Hashable, device: torch.device, dtype: torch.dtype, merged: bool
+) -> None:
     """It must arrive as ComfyUI casts it, the first time and then from what was kept."""
-    layer = SlottedLayer(op, contents, device, dtype)
-    expected = uploads.alone(op, device, partial(casts.settings, dtype=dtype, keep_format=True))
+    layer = SlottedLayer(op, contents, device, dtype, merged)
+    with uploads.unpatched([] if merged else [op]):
+        expected = uploads.alone(op, device, partial(casts.settings, dtype=dtype, keep_format=True))
     for _ in range(2):
         place = torch.zeros(layer.size, dtype=torch.uint8, device=device)
         devices.synchronize(device)

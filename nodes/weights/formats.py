@@ -8,7 +8,7 @@ A layer that none matches, in any layout, stays with ComfyUI's own operator.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from warmstart.torchutil import modules
 from warmstart.torchutil.values import SCALARS
-from warmstart.weights.formats import Dense, Fp8, Hosted, Int8, Packed, Weight
+from warmstart.weights.formats import Change, Dense, Fp8, Hosted, Int8, Packed, Weight
 
 from ..comfyui import compat
 from ..comfyui.compat import Capability, Differs, capabilities
@@ -34,6 +34,7 @@ _TRIAL_ROWS = 16
 # In fp32 the same arithmetic agrees far better than this, and rounding to int8 does far worse.
 _SAME = 1e-3
 _SIZES = ("in_features", "out_features")
+_UNPACKING = ("_full_precision_mm", "comfy_force_cast_weights")
 
 
 class Arithmetic(Enum):
@@ -56,6 +57,14 @@ def parts_of(weight: Any) -> list[Tensor]:
     return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
 
 
+def joined(like: Any, parts: Sequence[Tensor]) -> Any:
+    """The same weight, made of the first of these `parts`."""
+    if not is_quantised(like):
+        return parts[0]
+    names, context = like.__tensor_flatten__()
+    return like.__tensor_unflatten__(dict(zip(names, parts, strict=False)), context, 0, 0)
+
+
 def is_narrow(weight: Tensor) -> bool:
     return is_quantised(weight) or weight.dtype in FP8
 
@@ -64,6 +73,14 @@ def arithmetic_of(layer: Any, dtype: torch.dtype) -> Arithmetic:
     """In a model that computes in `dtype`."""
     case, trial = (*_settings(layer), dtype), functools.partial(_try, layer, dtype)
     return capabilities.verdict(Capability.FORMATS, case, trial, Arithmetic.HOST)
+
+
+def rounds_a_merge(layer: Any, dtype: torch.dtype) -> bool:
+    """Whether it rounds a LoRA into its format even if it is streamed, under dynamic VRAM."""
+    if (arithmetic := arithmetic_of(layer, dtype)) is not Arithmetic.HOST:
+        return arithmetic is Arithmetic.ROUNDED
+    unpacks = any(vars(layer).get(name) for name in _UNPACKING)
+    return is_quantised(layer.weight) and not unpacks
 
 
 def read(layer: Any, weight: Tensor, dtype: torch.dtype) -> Weight:
@@ -98,30 +115,38 @@ def left_to_layer(layer: Any, dtype: torch.dtype) -> Hosted:
     return Hosted(shape, dtype, "its own layer", multiply=lambda _, x, __: layer(x))
 
 
-def hosted(layer: Any, weight: Any, dtype: torch.dtype) -> Hosted:
-    """A replica of the layer, with a weight that stays in place."""
+def hosted(
+    layer: Any,
+    weight: Any,
+    dtype: torch.dtype,
+    patches: tuple[Tensor, Callable[[Tensor], Sequence[Change]]] | None = None,
+) -> Hosted:
+    """A replica of the layer, with a weight that stays in place.
+
+    `patches` are as for `Patched`. Its bias comes patched already.
+    """
     others = {name: p.to(weight.device) for name, p in _other_parameters(layer).items()}
-    names, context = weight.__tensor_flatten__() if is_quantised(weight) else ([], None)
-    parts = parts_of(weight)
-    kind, attributes, join = type(layer), _attributes(layer), type(weight)
+    parts = (*parts_of(weight), *(patches[:1] if patches else ()), *others.values())
+    kind, attributes, read_patches = type(layer), _attributes(layer), patches and patches[1]
+    like = joined(weight, [torch.empty_like(part, device="meta") for part in parts_of(weight)])
     made: dict[tuple[int, ...], nn.Module] = {}
 
     def multiply(given: Sequence[Tensor], x: Tensor, bias: Tensor | None) -> Any:
         if (key := tuple(map(id, given))) not in made:
-            whole = given[0]
-            if names:
-                whole = join.__tensor_unflatten__(
-                    dict(zip(names, given, strict=False)), context, 0, 0
-                )
-            rest = dict(zip(others, given[len(given) - len(others) :], strict=True))
+            end = len(given) - len(others)
+            weights = dict(zip(others, given[end:], strict=True), weight=joined(like, given))
+            functions = {}
+            if read_patches:  # by whether it has any, a layer picks its arithmetic
+                changes = read_patches(given[end - 1])
+                functions = {"weight_function": changes, "bias_function": [torch.positive]}
             made.clear()
-            made[key] = modules.assemble(kind, attributes, rest | {"weight": whole}, {})
+            made[key] = modules.assemble(kind, attributes | functions, weights, {})
         vars(made[key])["bias"] = bias
         return made[key].forward(x)
 
-    safe = not names or _is_one_of(weight, _CAPTURABLE_LAYOUTS)
+    safe = not is_quantised(weight) or _is_one_of(weight, _CAPTURABLE_LAYOUTS)
     shape, label = (layer.out_features, layer.in_features), repr(_settings(layer))
-    return Hosted(shape, dtype, label, (*parts, *others.values()), multiply, None, safe)
+    return Hosted(shape, dtype, label, parts, multiply, None, safe)
 
 
 def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, group: int) -> Any:

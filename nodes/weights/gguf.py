@@ -17,11 +17,11 @@ from warmstart.weights.formats import Dense, Gguf, Hosted, Packed
 
 from ..comfyui import compat
 from ..comfyui.compat import Capability, Differs, capabilities
+from .patches import LORA, low_rank
 
 _UNPACKED_TYPES = (None, "F32", "F16")
 _RANK_STEP = 16  # a rank is padded to a multiple, so that one kernel serves all
 _TRIAL_ROWS = 16
-_LORA = compat.class_named("comfy.weight_adapter.lora.LoRAAdapter")
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -109,20 +109,12 @@ def _factors(
     patch: Sequence[Any], shape: Sequence[int], device: torch.device
 ) -> tuple[Tensor, Tensor] | None:
     """Two matrices whose product the patch adds to the weight, if that is all that it does."""
-    strength, adapter, strength_model, offset, function = patch
-    if type(adapter) is not _LORA or strength_model != 1 or function is not None:
+    if (factors := low_rank(patch, shape)) is None:
         return None
-    up, down, alpha, *extras = adapter.weights
-    axis, first, count = offset or (0, 0, shape[0])
-    part = [count if index == axis else size for index, size in enumerate(shape)]
-    if any(extra is not None for extra in extras) or (up.ndim, down.ndim) != (2, 2):
-        return None
-    if [len(up), down.shape[1]] != part or up.shape[1] != len(down):
-        return None
-    scale = strength * (1 if alpha is None else alpha / len(down))
+    up, down, scale, axis, first, length = factors
     up, down = (part.to(device, non_blocking=device.type != "cpu") for part in (up, down))
     up = up.float() * scale
-    around = first, shape[axis] - first - count
+    around = first, shape[axis] - first - length
     if axis == 0:
         return F.pad(up, (0, 0, *around)) if any(around) else up, down
     return up, F.pad(down, around)
@@ -137,7 +129,7 @@ def _try(layer: Any, weight: Any) -> bool:
         torch.randn(size, generator=generator, device="cpu").float()
         for size in ((rows // 2, 2), (2, width), (4, width))
     )
-    lora = _LORA(set(), (up, down, 0.05, None, None, None))
+    lora = LORA(set(), (up, down, 0.05, None, None, None))
     replica = copy.copy(layer)
     for patches in ([], [([(0.7, lora, 1.0, (0, rows // 2, rows // 2), None)], "weight")]):
         small = _like(weight, data, torch.Size((rows, width)), patches)

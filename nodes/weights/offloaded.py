@@ -1,12 +1,12 @@
 """A layer that ComfyUI keeps in RAM when dynamic VRAM is off, as it always is for GGUF.
 
-It is uploaded from where it lies. If it has a LoRA, that is merged once, as for a layer in VRAM,
-and we keep the result for as long as RAM is plentiful.
+It is uploaded from where it lies. A LoRA that is to be merged is merged once, as for a layer in
+VRAM, and we keep the result for as long as RAM is plentiful.
 """
 
 import operator
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from warmstart.host.weights import Slot
 from warmstart.torchutil.writes import TensorWatch, can_watch
-from warmstart.weights.formats import Weight, rebuilt, tensors_of
+from warmstart.weights.formats import Packed, Weight
 from warmstart.weights.ring import ALIGNMENT
 
 from ..comfyui.compat import Capability, capabilities
@@ -34,9 +34,9 @@ class OffloadedLayer:
     """It refers to the layer's weights, but not to the layer."""
 
     def __init__(self, op: Any, in_ram: dict[str, Weight], contents: Hashable) -> None:
-        self.contents, self.is_patched = contents, uploads.has_functions(op)
+        self.contents = contents
         self._in_ram, self._stored = in_ram, {name: getattr(op, name) for name in in_ram}
-        self._parts = [t.detach() for t in tensors_of(in_ram.values()) if t.nbytes > _SMALL]
+        self._parts = [t for t in self._all_parts() if t.nbytes > _SMALL]
         sizes = (part.nbytes + -part.nbytes % ALIGNMENT for part in self._parts)
         *self._offsets, self.size = accumulate(sizes, initial=0)
         self._pinned: list[Tensor] = []
@@ -68,14 +68,18 @@ class OffloadedLayer:
     def keep(self, place: Tensor) -> None:
         """Its final bytes are in RAM from the start."""
 
-    def weights(self, op: Any, place: Tensor) -> dict[Slot, Weight]:
+    def tensors(self, place: Tensor) -> list[Any]:
+        """Its weight and its bias. A weight of GGUF's is in one of our formats already."""
         large = iter(self._parts_in(place))
         parts = (
-            next(large) if t.nbytes > _SMALL else t.detach().to(place.device, non_blocking=True)
-            for t in tensors_of(self._in_ram.values())
+            next(large) if t.nbytes > _SMALL else t.to(place.device, non_blocking=True)
+            for t in self._all_parts()
         )
-        weights = rebuilt(self._in_ram.values(), parts)
-        return dict(zip((Slot(op, name) for name in self._in_ram), weights, strict=True))
+        found = {name: _rebuilt(weight, parts) for name, weight in self._in_ram.items()}
+        return [found.get(name) for name in CAST]
+
+    def _all_parts(self) -> list[Tensor]:
+        return [part.detach() for weight in self._in_ram.values() for part in _parts_of(weight)]
 
     def _parts_in(self, place: Tensor) -> list[Tensor]:
         return [
@@ -91,10 +95,11 @@ class OffloadedLayers:
         self._layers: weakref.WeakKeyDictionary[Any, OffloadedLayer] = weakref.WeakKeyDictionary()
 
     def get(
-        self, op: Any, patcher: Any, contents: Hashable, dtype: torch.dtype
+        self, op: Any, patcher: Any, contents: Hashable, dtype: torch.dtype, merged: bool
     ) -> OffloadedLayer | None:
         """None if only ComfyUI can make its weights, or if a merged copy has no room."""
-        contents = contents, dtype, uploads.has_functions(op)
+        merged = merged and uploads.has_functions(op)
+        contents = contents, dtype, merged
         if not _has_only_loras(op, patcher):
             return None
         if (known := self._layers.get(op)) and known.contents == contents:
@@ -103,10 +108,13 @@ class OffloadedLayers:
                 return known
         known = None  # its pins must go before the same memory is pinned again
         self._layers.pop(op, None)
-        if uploads.has_functions(op) and _free_ram() < _TO_MAKE:
+        if merged and _free_ram() < _TO_MAKE:
             return None
         slots = [Slot(op, name) for name in CAST if getattr(op, name) is not None]
-        in_ram = {slot.name: casts.as_weight(slot, _merged(slot, patcher), dtype) for slot in slots}
+        tensors = {slot: _merged(slot, patcher) if merged else slot.stored() for slot in slots}
+        if gguf.is_layer(op):  # the pack's LoRAs are uploaded among these weights' tensors
+            tensors = {slot: casts.as_weight(slot, t, dtype) for slot, t in tensors.items()}
+        in_ram: dict[str, Weight] = {slot.name: tensor for slot, tensor in tensors.items()}
         return self._layers.setdefault(op, OffloadedLayer(op, in_ram, contents))
 
     def trim(self) -> None:
@@ -123,6 +131,16 @@ class OffloadedLayers:
 
     def clear(self) -> None:
         self._layers.clear()
+
+
+def _parts_of(weight: Weight) -> list[Tensor]:
+    return weight.tensors() if isinstance(weight, Packed) else formats.parts_of(weight)
+
+
+def _rebuilt(weight: Weight, parts: Iterator[Tensor]) -> Any:
+    if isinstance(weight, Packed):
+        return weight.with_tensors(parts)
+    return formats.joined(weight, [next(parts) for _ in formats.parts_of(weight)])
 
 
 def _has_only_loras(op: Any, patcher: Any) -> bool:

@@ -5,8 +5,8 @@ rotating transfer streams.
 """
 
 import copy
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -21,6 +21,7 @@ from warmstart.base.override import Override
 from ..comfyui import compat
 from ..comfyui.compat import Capability, Differs, capabilities
 from . import formats, gguf
+from .layers import CAST
 
 #: For a layer, the types and options that `cast_bias_weight` is given.
 Settings = Callable[[Any], dict[str, Any]]
@@ -72,6 +73,20 @@ def alone(op: Any, device: torch.device, settings: Settings) -> tuple[Any, Any]:
 def without_prefetch() -> AbstractContextManager[None]:
     """Some models fetch each block's weights before they call it, which would move them twice."""
     return Override(import_module("comfy.model_prefetch"), "make_prefetch_queue", lambda *_: None)
+
+
+@contextmanager
+def unpatched(ops: Sequence[Any]) -> Iterator[None]:
+    """Meanwhile ComfyUI merges nothing into these layers. Their slots then count as empty."""
+    names = [f"{name}_lowvram_function" for name in CAST]
+    saved = [{name: vars(op).get(name) for name in names} for op in ops]
+    try:
+        for op in ops:
+            vars(op).update(dict.fromkeys(names), _v_signature=None)
+        yield
+    finally:
+        for op, functions in zip(ops, saved, strict=True):
+            vars(op).update(functions, _v_signature=None)
 
 
 def _by_host(op: Any, **settings: Any) -> Any:
@@ -190,7 +205,7 @@ def _agree(first: Any, second: Any, tolerance: float) -> bool:
 
 def is_patched(op: Any) -> bool:
     """Under dynamic VRAM: whether a LoRA is merged whenever its weights are uploaded."""
-    return any(getattr(op, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
+    return any(getattr(op, f"{name}_lowvram_function", None) for name in CAST)
 
 
 def has_functions(op: Any) -> bool:

@@ -72,7 +72,7 @@ METHODS = {
 #: Without these, no block of the job can be compiled.
 FOR_BLOCKS = ("uncast_bias_weight", "BasicTransformerBlock")
 #: These jobs fit, so tests/nodes/dynamic_vram/test_division.py changes what only streaming uses.
-FOR_STREAMING = {"weights/offloaded", "weights/slotted"}
+FOR_STREAMING = {"weights/offloaded", "weights/patches", "weights/pins", "weights/slotted"}
 _numbers = itertools.count()
 
 

@@ -86,7 +86,7 @@ def test_streamed_model_stays_compiled_with_loras_and_patches(compare, streaming
     if (mode, name) == ("legacy", "scaled_fp8_unet"):  # ComfyUI unpacks these for any LoRA
         assert compare(before=[lora(strength=0.3)], **settings, **streaming).counted["traces"] <= 1
     for nodes in ([switch()], [lora(), switch("small_lora_linear")]):  # the first changes biases
-        patched = compare(before=nodes, **settings, **streaming)
+        patched = compare(before=nodes, settled=True, **settings, **streaming)
         assert error(patched.latent, base.latent) > 5e-2 and patched.counted["traces"] == 0
     if name == "small_sd15":
         compare(before=[switch(), patch("adapter")(1.0)], **streaming)

@@ -1,5 +1,6 @@
 """Units that stream get their own weights, in any order and whatever changes meanwhile."""
 
+import math
 import os
 import pkgutil
 import random
@@ -15,6 +16,7 @@ import psutil
 import pytest
 import torch
 from comfy.model_patcher import ModelPatcher, ModelPatcherDynamic
+from comfy.weight_adapter.lokr import LoKrAdapter
 from comfy.weight_adapter.lora import LoRAAdapter
 from torch import nn
 
@@ -33,7 +35,7 @@ from warmstart.runtime.blocks import Unit
 from warmstart.runtime.streaming import Streamer
 from warmstart.weights.ring import BUFFERS
 
-COUNT = 2 * BUFFERS + 1
+COUNT, FP8 = 2 * BUFFERS + 1, torch.float8_e4m3fn
 each_patcher = pytest.mark.parametrize("kind", [ModelPatcherDynamic, ModelPatcher])
 
 
@@ -63,22 +65,52 @@ class Streamed:
                 assert error(self.call(number), wanted) < 1e-5
 
 
-def streamed(card, stored=None, kind=ModelPatcherDynamic):
+def streamed(card, stored=None, kind=ModelPatcherDynamic, **settings):
     card.resize(0)
-    model = Loaded(stored, kind=kind, count=COUNT)
+    model = Loaded(stored, kind=kind, count=COUNT, **settings)
     units = Streamed(model.layers, model.host)
     units.model = model
     return units
 
 
+def more_patches():
+    """A LoRA on some rows, a patch that is none, and one on a bias alone."""
+    factors = torch.randn(16, 4), torch.randn(4, WIDTH) / 16
+    kron = torch.randn(16, 16), torch.randn(16, 16) / 64
+    return {
+        ("layers.0.weight", (0, 8, 16)): LoRAAdapter(set(), (*factors, 2.0, None, None, None)),
+        "layers.2.weight": LoKrAdapter(set(), (*kron, *[None] * 7)),
+        "layers.3.bias": (torch.randn(WIDTH),),
+    }
+
+
 @pytest.mark.parametrize(
     ("kind", "stored"),
-    [(ModelPatcher, "convrot"), (ModelPatcher, "scaled"), (ModelPatcherDynamic, "mxfp8")],
+    [
+        *((ModelPatcher, stored) for stored in (FP8, "scaled_full", "convrot", "mxfp8")),
+        *((ModelPatcherDynamic, stored) for stored in (FP8, "scaled_full", "mxfp8")),
+    ],
 )
-def test_lora_that_comfyui_leaves_unrounded_is_left_to_comfyui(card, kind, stored):
-    units = streamed(card, stored, kind)
-    with units.step():
-        assert [units.call(number) is None for number in (0, 1)] == [True, False]
+@pytest.mark.parametrize("pinnable", [0, math.inf])
+def test_lora_that_comfyui_leaves_unrounded_streams_beside_its_weight(
+    card, turned_off, kind, stored, pinnable
+):
+    card.pinnable = pinnable
+    units = streamed(card, stored, kind, patches=more_patches())
+    expected = [layer(units.x) for layer in units.layers]
+    for _ in range(2):
+        units.check(expected=expected)
+    before = card.counted.copy()
+    units.check(random.Random(0).choices(range(COUNT), k=2 * COUNT), expected)
+    assert card.counted == before
+    lora_bytes = sum(factor.nbytes for factor in units.model.lora.weights[:2])
+    assert units.streamer.bytes < COUNT * WIDTH**2 * 1.1 + 4.1 * lora_bytes and not turned_off()
+
+
+def test_lora_is_not_rounded_into_weights_that_the_loader_narrows(card):
+    units = streamed(card, narrowed_to=FP8)
+    for _ in range(2):
+        units.check()
 
 
 @pytest.mark.parametrize(

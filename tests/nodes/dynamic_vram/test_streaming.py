@@ -23,10 +23,14 @@ def halve(card, jobs):
     card.resize(jobs.base.model_size())  # its file has 16 bits, and a CPU computes in 32
 
 
-def test_lora_that_comfyui_streams_unrounded_gives_comfyuis_picture(jobs_of, card):
-    jobs = jobs_of("small_flux", "scaled")  # a CPU unpacks these
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, "scaled"], ids=str)  # a CPU unpacks these
+def test_lora_that_comfyui_streams_unrounded_gives_its_picture_without_its_merges(
+    jobs_of, card, stored
+):
+    jobs = jobs_of("small_flux", stored)
     card.resize(0)
-    jobs.check(0.7)
+    counted = jobs.check(0.0, 0.7)
+    assert counted["merges"] == counted["traces"] == counted["block_fetches"] == 0
 
 
 @pytest.mark.parametrize("file", [("small_flux", None), ("tiny_wan21", "convrot")])

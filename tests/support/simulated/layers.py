@@ -19,9 +19,11 @@ WIDTH = 256
 
 
 class Loaded:
-    """Every other layer has a LoRA."""
+    """Every other layer has a LoRA. `stored` is a format in `quantised`, or a type."""
 
-    def __init__(self, stored=None, narrowed_to=None, kind=ModelPatcherDynamic, count=4):
+    def __init__(
+        self, stored=None, narrowed_to=None, kind=ModelPatcherDynamic, count=4, patches=None
+    ):
         torch.manual_seed(0)
         with layers_with_weights():
             layers = nn.Sequential(
@@ -29,6 +31,8 @@ class Loaded:
             )
         for weight in layers.requires_grad_(False).parameters():
             weight.normal_(std=WIDTH**-0.5)
+        if isinstance(stored, torch.dtype):
+            layers, stored = layers.to(stored), None
         self.layers = quantised.convert(layers, stored) if stored else layers
         for layer in self.layers:
             if stored:
@@ -41,6 +45,7 @@ class Loaded:
         self.patcher = kind(root, CARD, RAM)
         self.lora = LoRAAdapter(set(), (*torch.randn(2, WIDTH, WIDTH) / 16, *[None] * 4))
         self.patcher.add_patches({f"layers.{n}.weight": self.lora for n in range(0, count, 2)}, 0.7)
+        self.patcher.add_patches(patches or {}, 0.5)
         self.patcher.partially_load(CARD, extra_memory=0.1)  # which dynamic VRAM ignores
         self.host = ComfyHost(self.patcher, torch.float32, Progress(None))
         self.structure = Structure(self.layers, self.host, Classes(self.host))
