@@ -75,7 +75,7 @@ class Streamer:
         if (self._was_asked or self._turns) and not fits:
             blocks = (unit.structure.slots for unit in plan.units if unit.is_block)
             step_end.enter_context(weights.streamed_step(blocks))
-        self._was_asked = False
+        self._was_asked = fits  # then no unit has a reason to ask
         if self._ring is not None:
             self._ring.begin_step()
 

@@ -122,6 +122,16 @@ def test_model_that_prefetches_does_not_move_its_blocks_twice(jobs, card, monkey
     assert queues == {False: STEPS, True: STEPS}
 
 
+def test_prefetch_is_off_from_the_first_step_in_which_a_model_no_longer_fits(jobs, card):
+    def note(*_):
+        is_off.append(comfy.model_prefetch.make_prefetch_queue is not own)
+
+    expected, own, is_off = jobs.eager(), comfy.model_prefetch.make_prefetch_queue, []
+    jobs.base.model.diffusion_model.single_blocks[0].register_forward_pre_hook(note)
+    jobs.require(jobs.run(jobs.model(), lambda _: card.resize(0)), expected)
+    assert is_off == [False] + [True] * (STEPS - 1)
+
+
 def test_job_finishes_if_there_is_no_room_for_a_whole_block(jobs, card, monkeypatch):
     def refuse(*_):
         raise torch.OutOfMemoryError
