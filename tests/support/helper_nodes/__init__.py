@@ -3,6 +3,7 @@
 import time
 import zlib
 from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
 
 import comfy.ldm.modules.attention as attention
 import comfy.model_management
@@ -334,8 +335,11 @@ def KeepInVram(model, mib):
     """Leaves room for only this much of a dynamic model, as a small card would."""
 
     def predict(executor, *args, **kwargs):
-        _limit_pages(executor.class_obj.inner_model, mib)
-        return executor(*args, **kwargs)
+        _limit_pages(inner_model := executor.class_obj.inner_model, mib)
+        with ExitStack() as stack:
+            for vbar in inner_model.dynamic_vbars.values():  # a slow step would have it lifted
+                stack.enter_context(mock.patch.object(vbar, "set_watermark"))
+            return executor(*args, **kwargs)
 
     return _wrapped(model, predict=predict)
 
