@@ -75,6 +75,7 @@ ROWS = {
     "scaled-lora-12": Row(FLUX, "scaled", True, 12),
     "convrot-12": Row(FLUX, "convrot", False, 12),
     "bf16-24": Row(FLUX, PLAIN, False, 24),
+    "fp8-lora-12": Row(FLUX, "fp8", True, 12),
     "scaled-lora-8": Row(FLUX, "scaled", True, 8),
     "bf16-16": Row(FLUX, PLAIN, False, 16),
     "convrot-8": Row(FLUX, "convrot", False, 8),
@@ -82,6 +83,7 @@ ROWS = {
 }
 #: Only if asked for. GGUF needs the ComfyUI-GGUF pack in COMFYUI_PACKS.
 MORE_ROWS = {
+    "unpacked-lora-12": Row(FLUX, "scaled_full", True, 12),
     "wan-8": Row(WAN, "scaled", True, 8),
     "legacy-lora-12": Row(FLUX, "scaled", True, 12, ("--disable-dynamic-vram",)),
     "gguf-lora-12": Row(FLUX, "gguf_q8", True, 12),
@@ -143,6 +145,7 @@ class Machine:
             "job_s": round(second.running, 2),
             "peak_mib": peak[0] // card.MIB,
             "ram_mib": (ram.rss - getattr(ram, "shared", 0)) // card.MIB,  # without mapped files
+            "resident_mib": [run["resident_bytes"] // card.MIB for run in (*early, *runs)],
             "steps_ms": [[round(ms) for ms in run["steps"]] for run in (*early, *runs)],
         }
 
@@ -202,8 +205,9 @@ def prepare(bench, machines):
     for machine in machines:
         model, stored = machine.row.model, machine.row.stored
         needed = [file(model.short, stored), *[file(model.lora, PLAIN)] * machine.row.has_lora]
-        ready[machine] = pool.submit(warm_up, machine, needed, compiling.get((model.name, stored)))
-        compiling.setdefault((model.name, stored), ready[machine])
+        code = model.name, PLAIN if stored == "fp8" else stored  # plain fp8 is widened first
+        ready[machine] = pool.submit(warm_up, machine, needed, compiling.get(code))
+        compiling.setdefault(code, ready[machine])
     whole = {it: file(it.row.model.name, it.row.stored) for it in machines}
     for machine in machines:
         if problem := ready[machine].exception() or whole[machine].exception():

@@ -72,7 +72,7 @@ class WatchBus:
             result = executor(*args, **kwargs)
             clock.mark()
             clock.wait()
-            line = {"steps": clock.milliseconds()}
+            line = {"steps": clock.milliseconds(), "resident_bytes": model.loaded_size()}
             if profilers:
                 profilers[-1].stop()
                 totals = _totals(profilers.pop(), Path(path).with_suffix(".trace"))
