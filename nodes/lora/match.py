@@ -3,10 +3,6 @@
 ComfyUI notices a wrong shape only while it merges, and then samples on without that layer.
 """
 
-import logging
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +10,8 @@ import comfy.lora
 import comfy.utils
 import torch
 from torch import Tensor, nn
+
+from ..comfyui import complaints
 
 
 @dataclass
@@ -85,30 +83,12 @@ def _merges(target: Any, patch: Any, shape: tuple[int, ...]) -> bool:
     key, offset, function = (*((target,) if isinstance(target, str) else target), None, None)[:3]
     # Some adapters look at their values, and so cannot be tried on shapes alone.
     for device in ("meta", "cpu"):
-        with _collecting_complaints() as complaints:
+        with complaints.collected() as logged:  # an adapter reports a failure only there
             try:
                 weight = torch.zeros(shape, device=device)
                 comfy.lora.calculate_weight([(1.0, patch, 1.0, offset, function)], weight, key)
             except Exception:
                 continue
-        if not complaints:
+        if not logged:
             return True
     return False
-
-
-@contextmanager
-def _collecting_complaints() -> Iterator[list[str]]:
-    """ComfyUI's adapters report a failure only in the log."""
-    complaints: list[str] = []
-    thread, root = threading.get_ident(), logging.getLogger()
-
-    def collect(record: logging.LogRecord) -> bool:
-        if record.thread == thread and record.levelno >= logging.WARNING:
-            complaints.append(record.getMessage())
-        return record.thread != thread
-
-    root.addFilter(collect)
-    try:
-        yield complaints
-    finally:
-        root.removeFilter(collect)

@@ -22,7 +22,7 @@ from warmstart.torchutil import modules
 from warmstart.torchutil.values import SCALARS
 from warmstart.weights.formats import Change, Dense, Fp8, Hosted, Int8, Packed, Weight
 
-from ..comfyui import compat
+from ..comfyui import compat, complaints
 from ..comfyui.compat import Capability, Differs, capabilities
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -201,6 +201,7 @@ def _other_parameters(layer: Any) -> dict[str, Tensor]:
 
 
 @torch.inference_mode()  # as in a job; outside it, torch takes a layer apart before ComfyUI sees it
+@complaints.collected("comfy_kitchen.tensor.fp8")  # that a CPU has no product in fp8
 def _try(layer: Any, dtype: torch.dtype) -> Arithmetic:
     """On the CPU and in fp32, where different arithmetic gives clearly different results."""
     real, others = layer.weight, _other_parameters(layer)

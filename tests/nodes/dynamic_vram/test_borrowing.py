@@ -1,10 +1,13 @@
 """What the engine is lent from a dynamic model computes as its layers do, in each format."""
 
+from unittest import mock
+
 import pytest
 import torch
 from comfy.model_patcher import ModelPatcher
 
 from plugin.nodes.comfyui.compat import capabilities
+from plugin.nodes.weights import formats
 from support.simulated.layers import Loaded
 from support.simulated.vram import RAM, WeightRange
 from warmstart.model.classes import Classes
@@ -41,6 +44,17 @@ def test_weights_that_are_offloaded_without_dynamic_vram_have_their_lora(turned_
     assert all(layer.weight.device == RAM for layer in model.layers)
     model.check_streaming()
     assert not turned_off()
+
+
+def test_trial_of_a_format_does_not_log_that_fp8_failed(monkeypatch, caplog):
+    product = mock.Mock(side_effect=NotImplementedError("not on a CPU"))
+    monkeypatch.setattr("comfy_kitchen.tensor.fp8._fp8_scaled_mm", product)
+    monkeypatch.setattr(capabilities, "_verdicts", {})
+    model = Loaded("scaled")
+    assert formats.arithmetic_of(model.layers[1], torch.float32) is formats.Arithmetic.ROUNDED
+    assert product.called and "not on a CPU" not in caplog.text
+    model.layers[1](model.x)
+    assert "not on a CPU" in caplog.text
 
 
 def test_first_cast_of_a_lora_on_narrower_weights_turns_nothing_off(turned_off):
