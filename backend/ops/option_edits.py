@@ -38,7 +38,8 @@ class Tables:
     def __init__(self, arguments: Arguments | None, names: frozenset[str] | None = None) -> None:
         """With `names`, all others are left out."""
         args, kwargs = arguments or ((), {})
-        self._names, given = names, (*enumerate(args), *kwargs.items())
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        self._names = names
         self._seen = [(place, it, self._copy(it)) for place, it in given if type(it) is dict]
 
     def edits(self) -> Iterator[Edit]:

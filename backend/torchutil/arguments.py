@@ -196,7 +196,7 @@ def _fill(
         return instance
     if kind == "closure":
         defaults, named, *cells = _fill(node[3], tensors, leaves, uses)
-        made = FunctionType(node[2], vars(node[1]), None, defaults, tuple(map(CellType, cells)))
+        made = FunctionType(node[2], node[1].__dict__, None, defaults, tuple(map(CellType, cells)))
         made.__kwdefaults__ = named
         return made if uses is None else SealedFunction(made, uses)
     return _SEQUENCES[kind]([_fill(item, tensors, leaves, uses) for item in node[1]])

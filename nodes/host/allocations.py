@@ -92,6 +92,6 @@ class ComfyAllocations(Allocations):
                 stack.close()
 
     @cached_property
-    def _idle_stream(self) -> torch.Stream:
+    def _idle_stream(self) -> torch.cuda.Stream:
         """Torch hands each stream out again and again, but nobody asks for this priority."""
         return torch.cuda.Stream(self._device, priority=-1)
