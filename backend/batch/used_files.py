@@ -1,10 +1,11 @@
 """The models and pictures that jobs name, each with a stamp that changes when the file does."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from ..base.checksum import digest
 from .graph.media import LocalFile
@@ -14,6 +15,7 @@ _MODELS = (
 )  # fmt: skip
 _EMBEDDING = re.compile(r"embedding:([^\s,:()]+)")
 _PIECES, _PIECE = 512, 8192  # bytes
+_LONGEST_HEADER = 10**8  # that the safetensors format allows
 
 
 class Source(Protocol):
@@ -83,13 +85,26 @@ def _local_stamp(path: Path) -> str | None:
 
 
 def sampled_stamp(path: Path) -> str:
-    """Of its size and of pieces from all over it, since models are too large to read each time.
+    """Of its size, of pieces from all over it, and of one from each tensor.
 
-    Unlike a date, it is the same for a copy on another machine.
+    Models are too large to read each time. Unlike a date, it is the same for a copy.
     """
-    with path.open("rb", buffering=0) as file:
+    with path.open("rb") as file:
+        starts = _tensor_starts(file)
         size, pieces = file.seek(0, os.SEEK_END), []
-        for start in (*range(0, size, max(size // _PIECES, _PIECE)), max(size - _PIECE, 0)):
+        starts |= {*range(0, size, max(size // _PIECES, _PIECE)), max(size - _PIECE, 0)}
+        for start in sorted(start for start in starts if 0 <= start < size):
             file.seek(start)
             pieces.append(file.read(_PIECE))
     return stamp(b"".join([b"%d" % size, *pieces]))
+
+
+def _tensor_starts(file: BinaryIO) -> set[int]:
+    """Empty unless it is a safetensors file."""
+    length = int.from_bytes(file.read(8), "little")
+    try:
+        header = json.loads(file.read(length)) if length <= _LONGEST_HEADER else {}
+        tensors = (it for name, it in header.items() if name != "__metadata__")
+        return {8 + length + int(tensor["data_offsets"][0]) for tensor in tensors}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return set()

@@ -3,6 +3,9 @@ import random
 import shutil
 from contextlib import closing
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from support import stores
 from warmstart.batch import jobs
 from warmstart.batch.graph.files import WorkflowFile
@@ -42,3 +45,12 @@ def test_a_models_stamp_follows_its_content_and_not_its_date(tmp_path):
         (tmp_path / "model").write_bytes(data)
         stamps.append(sampled_stamp(tmp_path / "model"))
     assert stamps[0] == stamps[1] and len(set(stamps)) == 3
+
+
+def test_a_models_stamp_notices_a_change_to_any_one_small_tensor(tmp_path):
+    large, stamps = np.zeros(2**21 + 1000, np.float32), set()
+    for changed in (None, *range(8)):
+        small = {f"{n}.norm": np.full(4, n == changed, np.float32) for n in range(8)}
+        save_file(small | {f"{n}.weight": large for n in range(8)}, tmp_path / "model")
+        stamps.add(sampled_stamp(tmp_path / "model"))
+    assert len(stamps) == 9
