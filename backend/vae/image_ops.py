@@ -62,6 +62,12 @@ class ImageOps:
         out: Tensor | None = None,
         mirrored: bool = False,
     ) -> Tensor:
+        if norm.groups is None:
+            (weight,) = self.weights.of_norm(norm) or [self._filled(x, 1)]
+            return self.kernels.rms_norm(
+                x.tensor, weight, self._shift(x), eps=norm.eps, silu=silu, out=out,
+                mirrored=mirrored,
+            )  # fmt: skip
         moments = x.moments if self.whole_moments is None else self.whole_moments(norm, x)
         result = self.kernels.group_norm(
             x.tensor.flatten(1, 2), norm.groups, *self.weights.of_norm(norm), norm.eps, silu=silu,

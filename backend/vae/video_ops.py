@@ -117,22 +117,6 @@ class VideoOps(ImageOps):
             few, parts = [], ceil(count / most)
             yield from x.split([(count + index) // parts for index in range(parts)])
 
-    def normalise(
-        self,
-        norm: Norm,
-        x: Features,
-        *,
-        silu: bool = False,
-        out: Tensor | None = None,
-        mirrored: bool = False,
-    ) -> Tensor:
-        if norm.groups is not None:
-            return super().normalise(norm, x, silu=silu, out=out, mirrored=mirrored)
-        (weight,) = self.weights.of_norm(norm) or [self._filled(x, 1)]
-        return self.kernels.rms_norm(
-            x.tensor, weight, self._shift(x), eps=norm.eps, silu=silu, out=out, mirrored=mirrored
-        )
-
     def convolve(
         self, layer: Any, x: Features, norm: Norm | None = None, *, keep: bool = False
     ) -> Features:
