@@ -23,7 +23,7 @@ from ..comfyui import compat
 from ..comfyui.progress import Progress
 from ..comfyui.services import services
 from ..comfyui.stopwatch import size_text
-from . import vae_families, vae_h3, vae_loads, vae_regions
+from . import vae_families, vae_loads, vae_regions
 from .vae_proxy import ModelProxy, VaeHost
 
 
@@ -100,7 +100,7 @@ def _call(vae: FastVAE, method: str, args: Any, kwargs: Any) -> Any:
             try:
                 with progress.timed(report, what):
                     if half is not None:
-                        return _in_regions(vae, method, stock, progress, half)
+                        return _in_regions(vae, stock, progress, half)
                     size = 0 if given is None else given.numel()
                     return _in_stages(vae, method, stock, progress, report, size)
             except Unsupported as error:
@@ -132,11 +132,10 @@ def _in_stages(
 
 
 def _in_regions(
-    vae: FastVAE, method: str, stock: Callable[[Any], Any], progress: Progress, half: nn.Module
+    vae: FastVAE, stock: Callable[[Any], Any], progress: Progress, half: nn.Module
 ) -> Any:
-    tiling = vae_h3.tiles_in_batches(vae.first_stage_model, method.startswith("decode"))
     options, plans = vae.warmstart.options, vae.warmstart.plans
-    with vae_regions.running(vae, half, options, progress, _transfers(), plans) as plain, tiling:
+    with vae_regions.running(vae, half, options, progress, _transfers(), plans) as plain:
         return stock(plain)
 
 

@@ -20,7 +20,7 @@ from ..comfyui.progress import Progress
 from ..host import ComfyHost
 from ..host.memory import ComfyMemory
 from ..weights.layers import ComfyLayers
-from . import vae_families, vae_h3, vae_tiles
+from . import vae_families, vae_tiles
 
 
 class VaeHost(ComfyHost):
@@ -123,7 +123,7 @@ class ModelProxy:
     def _run(self, method: str, x: Tensor, **options: Any) -> Any:
         vae_families.require_own_functions()
         model = self._original.first_stage_model
-        with self._speedup.active(self._job), vae_h3.tiles_in_batches(model, self._decodes):
+        with self._speedup.active(self._job):
             return getattr(model, method)(x, **options)
 
     def _streams(self, x: Tensor) -> bool:
