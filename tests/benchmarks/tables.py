@@ -55,6 +55,12 @@ SMALL_CARDS = {
     "legacy-lora": "Flux, scaled fp8, a LoRA, no dynamic VRAM",
     "wan": "Wan 14B, two experts, scaled fp8, a LoRA",
 }  # fmt: skip
+TEMPLATES = {"z_image": "Z-Image Turbo", "qwen_edit": "Qwen-Image Edit", "wan22": "Wan 2.2 14B"}
+JOB_PARTS = {
+    "prompt": "prompt", "picture": "start picture", "loading": "loading",
+    "first_steps": "first steps", "later_steps": "later steps", "decode": "decode", "save": "save",
+    "between": "the rest",
+}  # fmt: skip
 SIDES = {"stock": "ComfyUI", "warmstart": "Warmstart"}
 SLOWER_SHOWN = 6
 #: The counters that explain a slow job.
@@ -299,6 +305,37 @@ def _small_card(name):
     return f"{SMALL_CARDS.get(stored, stored)}, {gib} GiB"
 
 
+def whole_jobs(run):
+    rows = run.results["rows"]
+    for name, stock, ours in _on_both_sides(rows):
+        job = rows[name]["job"]
+        size = TIMES.join(map(str, filter(None, (job["side"], job["side"], job["frames"]))))
+        yield {
+            "seconds a job (GPU time)": _whole_job(rows[name]),
+            "job": f"{size}, {job['steps']} steps",
+            **{
+                title: f"{figures['seconds']:.2f} ({figures['gpu_s']:.1f})"
+                for title, figures in zip(SIDES.values(), (stock, ours), strict=True)
+            },
+            "gain": gain(stock["seconds"], ours["seconds"], ".2f"),
+            "gain over GPU time": gain(stock["gpu_s"], ours["seconds"]),
+            "difference": number(rows[name].get("difference"), ".1%"),
+        }
+
+
+def job_parts(run):
+    rows = run.results["rows"]
+    for name, stock, ours in _on_both_sides(rows):
+        changes = {
+            title: change(stock["ms"], ours["ms"], n, ".0f") for n, title in JOB_PARTS.items()
+        }
+        yield {"ms, ComfyUI → Warmstart": _whole_job(rows[name]), **changes}
+
+
+def _whole_job(row):
+    return TEMPLATES[row["template"]] + (f", {row['gib']} GiB" if row["gib"] else "")
+
+
 def _on_both_sides(rows, names=None):
     """The name and the two sides' figures of each row that has both."""
     for name in names or rows:
@@ -358,6 +395,7 @@ KINDS = {rows.__name__: [rows] for rows in _PLAIN} | {
     "changing_jobs": [changing_jobs, slower_jobs],
     "popular": [popular, popular_jobs],
     "small_cards": [small_cards, uploads],
+    "whole_jobs": [whole_jobs, job_parts],
     "vae": [vae, vae_nodes],
 }
 

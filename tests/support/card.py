@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 
 import psutil
@@ -69,6 +70,29 @@ def peak_of(server, *, children=True):
     (thread := threading.Thread(target=look)).start()
     try:
         yield peak
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextmanager
+def busy_time():
+    """Yields a list with the seconds in which any kernel ran, by the driver's count.
+
+    That comes in steps of about 0.2 s, so the card must be idle for as long before and after.
+    """
+    busy, done, card = [0.0], threading.Event(), handle()
+
+    def look():
+        last = time.perf_counter()
+        while not done.wait(0.01):
+            share, now = pynvml.nvmlDeviceGetUtilizationRates(card).gpu / 100, time.perf_counter()
+            busy[0], last = busy[0] + share * (now - last), now
+
+    (thread := threading.Thread(target=look)).start()
+    try:
+        yield busy
+        time.sleep(0.2)
     finally:
         done.set()
         thread.join()

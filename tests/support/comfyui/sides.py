@@ -94,7 +94,7 @@ class Bench:
     def folder_of(self, side, machine):
         return self.work / f"{side}-{machine}"
 
-    def start(self, side, machine="", packs=(), **env):
+    def start(self, side, machine="", packs=(), flags=(), **env):
         """Servers of one side and `machine` share their store and every cache. It does not wait."""
         base = self.folder_of(side, machine)
         (base / "temp").mkdir(parents=True, exist_ok=True)
@@ -103,7 +103,7 @@ class Bench:
             "TORCHINDUCTOR_CACHE_DIR": base / "inductor", "TRITON_CACHE_DIR": base / "triton",
             "CUDA_CACHE_PATH": base / "cuda",
         } | env  # fmt: skip
-        flags = ["--cpu"] * self.args.small
+        flags = [*flags, *["--cpu"] * self.args.small]
         if side == STOCK:
             flags += [*_WITHOUT_US, *(pack.name for pack in packs)]
         server = Server(base, self.args.folder, *flags, env=env, packs=packs)
