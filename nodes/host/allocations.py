@@ -15,6 +15,7 @@ from ..comfyui import recording
 from ..comfyui.compat import Capability, capabilities
 
 _Value = TypeVar("_Value")
+#: False until tests/e2e/gpu/test_comfy_compiler.py, which sets it, has passed on a GPU.
 COOPERATES = False
 _MOST_OUTLIVED = 3  # recordings in a run. Libraries make their workspaces in the first.
 
