@@ -19,7 +19,7 @@ from ..kernels.library import Library, target_of
 from ..kernels.quantised.gguf_blocks import BlockType
 from ..ops import int8
 from ..ops.fused import GEGLU, QUANTISE, ROPE
-from ..weights.formats import Fp8, Gguf, Route, Weight
+from ..weights.formats import Fp8, Gguf, Patched, Route, Weight
 from .passes.fx_nodes import value
 from .size_guards import meaning
 
@@ -33,7 +33,7 @@ _Calls = Iterator[tuple[str, Sequence[Any]]]
 def unpacked_forms(weights: Sequence[Weight]) -> list[tuple[Any, ...]]:
     """No graph shows which formats are unpacked for it. This does, in a form that suits JSON."""
     forms: set[tuple[Any, ...]] = set()
-    for weight in weights:
+    for weight in (it.base if isinstance(it, Patched) else it for it in weights):
         if isinstance(weight, Gguf):
             forms.add((weight.kind.name, weight.data.shape[1], weight.work, weight.dtype))
         elif isinstance(weight, Fp8) and weight.route is Route.UNPACKED:
