@@ -44,10 +44,26 @@ def _build(form: Form, target: Target) -> Binary:
         elif trait == "1":
             constants[name] = 1
     signature = {n: "constexpr" if n in constants else types[n] for n in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, constants, multiples)
+    make_source = _gluon_source if kernel.is_gluon() else triton.compiler.ASTSource
+    source = make_source(kernel, signature, constants, multiples)
     options = {"num_warps": form.warps, "num_stages": form.stages}
     compiled = triton.compile(source, GPUTarget(*target), options)
     return read(compiled.metadata_group, (t for t in signature.values() if t != "constexpr"))
+
+
+def _gluon_source(kernel: Any, signature: dict[str, str], *rest: Any) -> Any:
+    """There a descriptor's type also says how its tiles lie in shared memory."""
+    from triton.experimental.gluon import _runtime, language
+
+    def with_layout(kind: str) -> str:
+        if not kind.startswith("tensordesc"):
+            return kind
+        tile = triton.language.str_to_ty(kind, None).block_type
+        layout = language.NVMMASharedLayout.get_default_for(tile.shape, tile.element_ty)
+        return f"{kind[:-1]},{layout!r}>"
+
+    laid_out = {name: with_layout(kind) for name, kind in signature.items()}
+    return _runtime.GluonASTSource(kernel, laid_out, *rest)
 
 
 def read(files: Mapping[str, str], types: Iterable[str]) -> Binary:

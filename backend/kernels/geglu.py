@@ -3,16 +3,12 @@
 Each program computes the same columns of both halves, so the product is never written out.
 """
 
-import functools
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..torchutil import devices
 from .driver import Tiled
-from .launch import Launcher, ceil_div
+from .launch import Launcher, aligned, ceil_div, multiprocessors
 
 _ROWS, _DEPTH = 128, 64
 #: Columns, warps, stages, and programs for each multiprocessor. Two at a time hide the gating.
@@ -63,23 +59,14 @@ def _geglu(
 
 def geglu(launch: Launcher, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     width, depth = weight.shape[0] // 2, weight.shape[1]
-    flat, halves = _aligned(x).view(-1, depth), _aligned(weight).view(2, width, depth)
+    flat, halves = aligned(x).view(-1, depth), aligned(weight).view(2, width, depth)
     rows, out = flat.shape[0], x.new_empty(*x.shape[:-1], width)
     columns, warps, stages, sharing = _WIDE if min(rows, depth) >= _LEAST_WIDE else _NARROW
     tiles = ceil_div(rows, _ROWS) * ceil_div(width, columns)
     launch(
-        _geglu, (min(tiles, sharing * _multiprocessors(x.device)), 1, 1), _aligned(bias),
+        _geglu, (min(tiles, sharing * multiprocessors(x.device)), 1, 1), aligned(bias),
         Tiled(flat, (_ROWS, _DEPTH)), Tiled(halves, (2, columns, _DEPTH)),
         Tiled(out.view(rows, width), (_ROWS, columns)),
         rows, width, depth, warps=warps, stages=stages, ROWS=_ROWS, COLUMNS=columns, DEPTH=_DEPTH,
     )  # fmt: skip
     return out
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    return (tensor.clone() if tensor.data_ptr() % 16 else tensor).contiguous()
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return int(devices.properties(device).multi_processor_count) if device.type == "cuda" else 2

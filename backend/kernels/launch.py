@@ -1,5 +1,6 @@
 """Works out which form of a kernel a call needs, and launches that."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -32,6 +33,16 @@ def ceil_div(size: int, tile: int) -> int:
 def dense_rows(x: Tensor) -> Tensor:
     """For a kernel that takes the strides of all dimensions but the last."""
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def aligned(x: Tensor) -> Tensor:
+    """For a tensor copy engine."""
+    return (x.clone() if x.data_ptr() % 16 else x).contiguous()
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return int(devices.properties(device).multi_processor_count) if device.type == "cuda" else 2
 
 
 class Launcher:

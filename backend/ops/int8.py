@@ -1,7 +1,7 @@
 """Linear layers whose weights are int8, by our kernels or the host's operator: whichever is faster.
 
 The choice is made when the operator runs, so it is no part of compiled code.
-All of our tilings give the same bits.
+All of our tilings give the same bits, except that a resident one rounds a SwiGLU only once.
 """
 
 import time
@@ -11,6 +11,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.errors import NoCode, Unsupported
@@ -26,6 +27,7 @@ _FOR_FEW = (Tiling(16, 64, 256, 4, 3),)
 # Each fits the 99 KiB of shared memory that consumer cards give a program.
 _FOR_ANY_CARD = (Tiling(128, 128, 64, 4, 4), Tiling(128, 256, 64, 8, 4))
 _WITH_COPY_ENGINE = (Tiling(128, 128, 128, 4, 3, True), Tiling(64, 128, 128, 4, 3, True))
+_FOR_HOPPER = (Tiling(128, 256, 128, 8, 4, True, resident=True),)
 # comfy-kitchen's keeps a workspace for each stream, which it allocates and frees by itself.
 _NOT_CAPTURABLE = "no CUDA graph can hold the host's int8 operator"
 _HOST = "host"
@@ -46,6 +48,13 @@ class Layers(NamedTuple):
     scales: Sequence[Tensor]
     biases: Sequence[Tensor]
     group: int
+    gated: bool = False  # the last two are a SwiGLU's gate and factor, and have one result
+
+    def combined(self, products: list[Tensor]) -> list[Tensor]:
+        if not self.gated:
+            return products
+        *others, gate, factor = products
+        return [*others, F.silu(gate, inplace=True).mul_(factor)]
 
     def each(self) -> list[tuple[Tensor, Tensor, Tensor | None]]:
         biases: Sequence[Tensor | None] = self.biases or [None] * len(self.weights)
@@ -58,12 +67,19 @@ def tilings(capability: tuple[int, int], *, few_rows: bool) -> tuple[Tiling, ...
         return _FOR_FEW
     if capability[0] < 9:
         return _FOR_ANY_CARD
-    return _WITH_COPY_ENGINE + (_FOR_ANY_CARD if capability[0] > 9 else ())
+    return _WITH_COPY_ENGINE + (_FOR_ANY_CARD if capability[0] > 9 else _FOR_HOPPER)
 
 
 def by_kernels(kernels: Kernels, rows: Rows, layers: Layers, tiling: Tiling | None) -> list[Tensor]:
     given = kernels.int8_rows(rows, layers.group)
-    products = (kernels.int8_product(*given, *it, rows.x.dtype, tiling) for it in layers.each())
+    at_once = layers.gated and tiling is not None and tiling.resident
+    apart = layers.each()[: -2 if at_once else None]
+    products = [kernels.int8_product(*given, *layer, rows.x.dtype, tiling) for layer in apart]
+    if at_once:
+        pair = (part[-2:] for part in (layers.weights, layers.scales, layers.biases))
+        products.append(kernels.gated_product(*given, *pair, rows.x.dtype))
+    else:
+        products = layers.combined(products)
     return [product.view(*rows.x.shape[:-1], product.shape[1]) for product in products]
 
 
@@ -95,7 +111,7 @@ def _by_host(linear: context.HostLinear | None, rows: Rows, layers: Layers) -> l
     if products.is_capturing(rows.x):
         raise Unsupported(_NOT_CAPTURABLE)
     x = rows.computed().contiguous()
-    return [linear(x, *layer, layers.group).contiguous() for layer in layers.each()]
+    return layers.combined([linear(x, *it, layers.group).contiguous() for it in layers.each()])
 
 
 def _fastest(
@@ -107,7 +123,7 @@ def _fastest(
     tokens = "few" if count <= _FEW_ROWS else "some" if count <= _SOME_ROWS else "many"
     widths = "+".join(str(len(weight)) for weight in layers.weights)
     shape = f"{x.dtype}, {tokens} tokens, {rows.width} to {widths}, after {rows.step.value}"
-    shape += f", rotated by {layers.group}" * bool(layers.group)
+    shape += f", rotated by {layers.group}" * bool(layers.group) + ", gated" * layers.gated
     question, own = Question("int8", x.device, shape), _named_tilings(x.device, tokens == "few")
     if question not in now.decided:
         if now.tuner.known(question, [_HOST, *own]) is None and _may_measure(now, x):
@@ -155,7 +171,8 @@ def _fused(*arguments: Any) -> list[Tensor]:
 
 def _results_like(*arguments: Any) -> list[Tensor]:
     rows, layers = arguments_of(*arguments)
-    return [rows.x.new_empty(*rows.x.shape[:-1], len(weight)) for weight in layers.weights]
+    weights = layers.weights[: -1 if layers.gated else None]
+    return [rows.x.new_empty(*rows.x.shape[:-1], len(weight)) for weight in weights]
 
 
 #: What a format calls. It is plain PyTorch, so it serves outside compiled code too.
@@ -167,7 +184,8 @@ LINEAR = define(
 #: What a pattern puts in its place: the fields of `Rows`, then those of `Layers`.
 FUSED = define(
     "int8_fused(Tensor x, str step, Tensor? factor, Tensor? before, Tensor? gain, Tensor? shift, "
-    "float eps, Tensor[] weights, Tensor[] scales, Tensor[] biases, int group) -> Tensor[]",
+    "float eps, Tensor[] weights, Tensor[] scales, Tensor[] biases, int group, bool gated) "
+    "-> Tensor[]",
     _fused,
     _results_like,
 )

@@ -1,5 +1,6 @@
 """Compiles every kernel for a card that need not be here: `python -m support.other_cards 86`.
 
+Names of kernels may follow, to build only those.
 Prints the shared memory that each form needs, as JSON. It is a process of its own, since the tests
 run Triton's interpreter where there is no GPU.
 """
@@ -46,6 +47,8 @@ def calls(capability, dtype):
     for few_rows in (False, True):
         for tiling in int8.tilings(divmod(capability, 10), few_rows=few_rows):
             yield "int8_product", (rounded, scales, rounded, scales, zeros(32), dtype, tiling)
+    if capability == 90:
+        yield "gated_product", (rounded, scales, [rounded] * 2, [scales] * 2, [], dtype)
     for kind in (torch.float8_e4m3fn, torch.float8_e5m2):
         yield "widen", (tokens.to(kind), scale, dtype)
     for kind in BlockType:
@@ -53,7 +56,7 @@ def calls(capability, dtype):
         yield "unpack", (data, kind, torch.float16, zeros(32, 128), zeros(128, 3072), dtype)
 
 
-def main(capability):
+def main(capability, names):
     support.load_plugin()
     from warmstart import kernels
     from warmstart.kernels.binaries import Target
@@ -61,10 +64,12 @@ def main(capability):
 
     library, needed = Library(Target("cuda", capability, 32), None), {}
     for name, arguments in calls(capability, torch.bfloat16):
+        if names and name not in names:
+            continue
         forms = kernels.forms_for(methodcaller(name, *arguments))
         needed.setdefault(name, []).extend(library.binary(form).shared for form in forms)
     print(json.dumps(needed))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -14,7 +14,7 @@ from ...ops import callouts
 
 Node = Any  # an `fx.Node`, whose arguments can be anything; or None where a search fails
 aten = torch.ops.aten
-_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 _COPIES = (aten.clone.default, aten.alias.default, aten.detach.default)
 _VIEWS = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
 
@@ -53,6 +53,13 @@ def viewed(node: Node) -> Node:
     return node
 
 
+def aliases(node: Node) -> bool:
+    """Whether its result shares memory with its first argument."""
+    schema = getattr(node.target, "_schema", None)
+    declared = schema is not None and any(result.alias_info for result in schema.returns)
+    return declared or calls(node, aten._unsafe_view.default)
+
+
 def sole_user(node: Node) -> Node:
     users = [user for user in node.users if user.target is not aten.sym_size.int]
     return users[0] if len(users) == 1 else None
@@ -62,6 +69,15 @@ def is_gelu(node: Any, form: str) -> bool:
     return calls(node, aten.gelu.default) and node.kwargs.get("approximate", "none") == form
 
 
+def swiglu_inputs(node: Any) -> tuple[Node, Node] | None:
+    """The gate and the factor, if it is the SiLU of one times the other."""
+    if calls(node, aten.mul.Tensor):
+        for gate, factor in (node.args, node.args[::-1]):
+            if calls(gate, aten.silu.default) and alike(gate, factor):
+                return gate.args[0], factor
+    return None
+
+
 def argument(node: Node, position: int, default: Any) -> Any:
     return node.args[position] if position < len(node.args) else default
 
@@ -69,7 +85,7 @@ def argument(node: Node, position: int, default: Any) -> Any:
 def pieces(node: Node) -> dict[int, Node] | None:
     """By their position, if the tensor is only ever split along its last dimension."""
     split, last = sole_user(node), value(node).ndim - 1
-    if split is None or not calls(split, *_SPLITS) or argument(split, 2, 0) not in (last, -1):
+    if split is None or not calls(split, *SPLITS) or argument(split, 2, 0) not in (last, -1):
         return None
     found: dict[Any, Node] = {u.args[1]: u for u in split.users if calls(u, operator.getitem)}
     return found if len(found) == len(split.users) == len(value(split)) else None

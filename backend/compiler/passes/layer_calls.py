@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from ...ops.callouts import CALL_OUT_LAYER
-from .fx_nodes import Node, aten, calls, sole_user, value
+from .fx_nodes import Node, aliases, aten, calls, sole_user, value
 
 # Where one of these changes nothing, Inductor passes its input on.
 _MAY_BE_DROPPED = (
-    *(aten.clone.default, aten._to_copy.default, aten._unsafe_view.default, aten.cat.default),
+    *(aten.clone.default, aten._to_copy.default, aten.cat.default),
     *(aten.repeat.default, aten.constant_pad_nd.default, operator.getitem),
 )
 
@@ -38,17 +38,12 @@ def _is_private(node: Node) -> bool:
     """Whether nothing but its one user can see the memory of this tensor."""
     if node.op == "placeholder" or sole_user(node) is None:
         return False
-    if calls(node, operator.getitem) and not _aliases(node.args[0]):
+    if calls(node, operator.getitem) and not aliases(node.args[0]):
         return True  # one of several fresh results
-    if not (_aliases(node) or calls(node, *_MAY_BE_DROPPED) or _is_neutral(node)):
+    if not (aliases(node) or calls(node, *_MAY_BE_DROPPED) or _is_neutral(node)):
         return True
     sources = (source for source in node.all_input_nodes if not calls(source, aten.sym_size.int))
     return all(_is_private(source) for source in sources if _holds_tensors(source))
-
-
-def _aliases(node: Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    return schema is not None and any(result.alias_info for result in schema.returns)
 
 
 def _is_neutral(node: Node) -> bool:

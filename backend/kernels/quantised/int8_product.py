@@ -76,6 +76,11 @@ def int8_product(
     tiling: Tiling,
 ) -> Tensor:
     (rows, depth), width = x.shape, len(weight)
+    if tiling.resident and depth % 16 == width % 16 == 0:
+        from ..hopper_product import hopper_product  # Gluon, which no other card needs
+
+        biases = [] if bias is None else [bias]
+        return hopper_product(launch, x, x_scales, [weight], [scales], biases, dtype)
     out = x.new_empty(rows, width, dtype=dtype)
     matrices: list[Any] = [x.contiguous(), weight.contiguous(), out]
     # A tensor copy engine needs every row to begin at a multiple of 16 bytes.

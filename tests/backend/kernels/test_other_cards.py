@@ -15,17 +15,26 @@ pytest.importorskip("triton")
 SHARED_MEMORY = 99 * 1024  # what one program may have, on all three
 
 
-@pytest.mark.parametrize("capability", [86, 89, 120])
-def test_every_kernel_that_the_card_uses_compiles_and_fits(capability, monkeypatch):
+def shared_memory(capability, *names):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "support.other_cards", str(capability)]
+    command = [sys.executable, "-m", "support.other_cards", str(capability), *names]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    needed = json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_hoppers_own_product_compiles_and_fits():
+    assert SHARED_MEMORY < shared_memory(90, "gated_product")["gated_product"][0] <= 227 * 1024
+
+
+@pytest.mark.parametrize("capability", [86, 89, 120])
+def test_every_kernel_that_the_card_uses_compiles_and_fits(capability, monkeypatch):
+    needed = shared_memory(capability)
     assert all(0 <= max(sizes) <= SHARED_MEMORY for sizes in needed.values()), needed
 
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(capability, 10))
     fusions = patterns._available.__wrapped__(torch.device("cuda"), with_kernels=True)
-    assert "int8" in fusions and "geglu" not in fusions
-    assert set(Kernels._fields) - needed.keys() == {"geglu", *["quantise"] * (capability < 89)}
+    assert "int8" in fusions and not {"geglu", "swiglu"} & set(fusions)
+    unused = {"geglu", "gated_product", *["quantise"] * (capability < 89)}
+    assert set(Kernels._fields) - needed.keys() == unused

@@ -11,28 +11,21 @@ from comfy.ldm.lumina.model import JointTransformerBlock
 from comfy.ldm.modules.attention import BasicTransformerBlock
 from comfy.ldm.qwen_image.model import QwenImageTransformerBlock
 from comfy.ldm.wan.model import WanAttentionBlock
-from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from plugin.nodes.comfyui.progress import Progress
-from plugin.nodes.host import ComfyHost
+from support.comfyui.tracing import request_for
 from support.comfyui.workflows import error
-from support.seeded import quantised
+from support.seeded import blocks, quantised
 from support.toys import operator_context
-from warmstart.base.options import FUSIONS, Options
+from warmstart.base.options import FUSIONS
 from warmstart.compiler import serialize
 from warmstart.compiler.passes.marks import marking
 from warmstart.compiler.tracing.trace import trace
-from warmstart.model.classes import Classes
-from warmstart.model.structure import Structure
 from warmstart.ops import fused
-from warmstart.ops.callouts import Exchange
-from warmstart.regions.request import CompileProgress, Request, RunScope
 from warmstart.torchutil.arguments import Call
 from warmstart.weights import narrowing
-from warmstart.weights.inputs import Weights
 
-CPU, OPS, WIDTH = torch.device("cpu"), comfy.ops.disable_weight_init, 64
+OPS, WIDTH = comfy.ops.disable_weight_init, 64
 
 
 def tokens(count, width=WIDTH):
@@ -57,9 +50,9 @@ class Overwriting(nn.Module):
         value, gate = self.gated(x).chunk(2, -1)
         q, k, v = (layer(x).unflatten(2, (2, 32)).transpose(1, 2) for layer in self.qkv)
         normed, both = self.norm(x.unflatten(2, (2, 32))), torch.cat([x, x * x], -1)
-        x.mul_(3)
+        x[:, 1:].mul_(3)
         last = self.last(both)
-        both.mul_(2)
+        both.div_(2)
         rotated = torch.ops.comfy_kitchen.apply_rope1(normed, matrices)
         return value * F.gelu(gate), F.scaled_dot_product_attention(q, k, v), rotated, x + last
 
@@ -118,7 +111,6 @@ BLOCKS = {
 
 @torch.no_grad()
 def traced(name, fusions, in_fp8=False, stored=None):
-    """How often the graph calls each function, and its error."""
     torch.manual_seed(0)
     make, arguments, _ = BLOCKS[name]
     block, kwargs = make().eval(), arguments()
@@ -126,21 +118,18 @@ def traced(name, fusions, in_fp8=False, stored=None):
         weight.normal_(std=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5)
     if stored is not None:
         quantised.convert(block, stored)
-    patcher = ModelPatcher(block, CPU, CPU)
-    host = ComfyHost(patcher, torch.float32, Progress(None))
-    structure = Structure(block, host, classes := Classes(host))
-    picks = narrowing.picks(block, structure.slots, host.layers.is_plain_linear) if in_fp8 else []
-    weights = Weights(narrowing.narrowed(host.weights.in_place(structure.slots), picks))
     if name != "overwriting":
         kwargs["transformer_options"] = {}
-    prepared = host.code.block_arguments(block, ((), kwargs), Exchange())
-    request = Request(
-        structure, prepared, weights, host=host, classes=classes, flags=(),
-        run=RunScope(Options(), fusions, CompileProgress(), 0),
-    )  # fmt: skip
-    nodes = trace(request.trace_input()).task["nodes"]
+    return rewritten(block, kwargs, fusions, in_fp8)
+
+
+@torch.no_grad()
+def rewritten(block, kwargs, fusions=FUSIONS, in_fp8=False):
+    """How often the graph calls each function, and its error."""
+    request = request_for(block, kwargs, fusions, in_fp8=in_fp8)
+    nodes, call, weights = trace(request.trace_input()).task["nodes"], request.call, request.weights
     with weights.active():
-        inputs = [*(x.clone() for x in request.call.tensors), *weights.tensors]
+        inputs = [*call.ints, *(x.clone() for x in call.tensors), *weights.tensors]
         result = serialize.run(nodes, inputs)
     with torch.inference_mode():
         expected = Call(block(**kwargs)).tensors
@@ -158,6 +147,26 @@ def test_patterns_are_found_and_keep_the_result(name):
     calls, distance = traced(name, FUSIONS)
     assert {function: calls[function] for function in BLOCKS[name][2]} == BLOCKS[name][2]
     assert distance < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "expected"),
+    [
+        ("minimax_h3", "convrot", {"int8_fused": 4, "silu": 0}),
+        ("ltx_2", "scaled", {"quantised_gelu": 2, "rms_adaln": 0}),
+        ("z_image", None, {"rope": 2}),
+        ("krea_2", None, {"rope": 2, "_rms_norm": 2}),
+        ("krea_2", "convrot", {"int8_fused": 4, "silu": 0}),
+        ("klein_single", "convrot", {"int8_fused": 2, "silu": 0}),
+        ("qwen_edit", None, {"linear_gelu": 2, "rope": 2}),
+        ("klein_double", None, {"rope": 2}),
+        ("klein_single", None, {"rope": 2, "linear_of_both": 1}),
+    ],
+)
+def test_much_used_block_is_fused_and_keeps_its_result(name, stored, expected):
+    calls, distance = rewritten(*blocks.seeded(name, stored))
+    assert {function: calls[function] for function in expected} == expected
+    assert distance < (1e-5 if stored is None else 1e-3)
 
 
 def test_without_fusions_qwen_copies_queries_and_keys_into_another_layout():
@@ -190,7 +199,7 @@ def test_fp8_quantises_each_input_once(monkeypatch, name, products, quantised, w
         ("flux single", {"layer norm": 1, "GELU": 1, "nothing": 1}),
         ("wan", {"layer norm": 2, "GELU": 1, "nothing": 4}),
         ("qwen", {"layer norm": 4, "GELU": 2, "nothing": 4}),
-        ("z-image", {"RMS norm": 2, "SwiGLU": 1, "nothing": 2}),
+        ("z-image", {"RMS norm": 2, "nothing": 3}),
         ("unet", {"layer norm": 3, "nothing": 4}),
         ("overwriting", {"nothing": 3}),
     ],

@@ -1,0 +1,140 @@
+"""Rewrites small functions, most of them made so that a careless rewrite changes the result."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+from warmstart.base.options import FUSIONS
+from warmstart.compiler.passes.marks import marking
+from warmstart.compiler.passes.patterns import fuse
+from warmstart.ops import attention, int8
+
+
+def rewritten(function, *shapes):
+    """How often the new graph calls each function. Its results and writes must be the old ones."""
+    generator = torch.Generator().manual_seed(0)
+    given = [torch.randn(shape, generator=generator) for shape in shapes]
+
+    def marked(*inputs):
+        with attention.redirected(), marking():
+            return function(*inputs)
+
+    module = make_fx(marked, tracing_mode="fake")(*given)
+    fuse(module.graph, FUSIONS)
+    copies = [x.clone() for x in given]
+    result = torch.fx.Interpreter(module).run(*copies)
+    assert_close((result, copies), (function(*given), given), atol=1e-4, rtol=1e-4)
+    names = (node.target.__name__ for node in module.graph.nodes if callable(node.target))
+    gated = ("gated" for node in module.graph.nodes if node.target is int8.FUSED and node.args[-1])
+    return Counter([*(name.partition(".")[0] for name in names), *gated])
+
+
+def unseen(x):
+    return x.sin().mul_(x).add_(1)
+
+
+def piece(x):
+    first, second = x.sin().chunk(2)
+    return first.mul_(first.cos()) + second
+
+
+def to_an_input(x):
+    return x.mul_(2) + 1
+
+
+def seen_in_the_whole(x):
+    whole = x.sin()
+    whole[:2].mul_(2)
+    return whole
+
+
+def seen_in_an_earlier_view(x):
+    whole = x.sin()
+    view = whole.T
+    return whole.mul_(2), view + 1
+
+
+def seen_in_a_second_split(x):
+    whole = x.sin()
+    first, again = whole.chunk(2)[0], whole.chunk(2)[0]
+    return first.mul_(2) + again
+
+
+def written_as_out(x):
+    return torch.sin(x.cos(), out=x).mul_(2) + 1
+
+
+def of_a_wider_type(x):
+    return x.sin().mul_(x.double())
+
+
+@pytest.mark.parametrize(
+    ("function", "left"),
+    [
+        (unseen, 0), (piece, 0), (to_an_input, 1), (seen_in_the_whole, 1),
+        (seen_in_an_earlier_view, 1), (seen_in_a_second_split, 1),
+        (written_as_out, 1), (of_a_wider_type, 1),
+    ],
+)  # fmt: skip
+def test_write_becomes_a_new_tensor_only_if_nothing_else_sees_it(function, left):
+    calls = rewritten(function, (4, 6))
+    assert calls["mul_"] + calls["add_"] == left
+
+
+def layer(x, weight, bias):
+    return int8.LINEAR(x, (weight * 20).char(), weight[:, :1] / 20, bias, 0)
+
+
+def gate_first(x, weight, bias):
+    gate, factor = layer(x, weight, bias).chunk(2, -1)
+    return F.silu(gate) * factor
+
+
+def gate_last(x, weight, bias):
+    factor, gate = layer(x, weight, bias).chunk(2, -1)
+    return factor * F.silu(gate)
+
+
+def gate_is_returned(x, weight, bias):
+    gate, factor = layer(x, weight, bias).chunk(2, -1)
+    return F.silu(gate) * factor, gate
+
+
+def gates_itself(x, weight, bias):
+    both = layer(x, weight, bias)
+    return F.silu(both) * both
+
+
+def one_bias(x, weight, bias):
+    return F.silu(layer(x, weight, bias)) * layer(x, weight * 2, None)
+
+
+def two_inputs(x, weight, bias):
+    return F.silu(layer(x, weight, bias)) * layer(x + 1, weight, bias)
+
+
+def input_is_written(x, weight, bias):
+    gate, factor = layer(x, weight, bias).chunk(2, -1)
+    x.mul_(2)
+    return F.silu(gate) * factor
+
+
+def written_before_the_product(x, weight, bias):
+    weight.view(-1).mul_(2)
+    return gate_first(x, weight, bias)
+
+
+@pytest.mark.parametrize(
+    ("function", "fused"),
+    [
+        (gate_first, 1), (gate_last, 1), (written_before_the_product, 1), (gate_is_returned, 0),
+        (gates_itself, 0), (one_bias, 0), (two_inputs, 0), (input_is_written, 0),
+    ],
+)  # fmt: skip
+def test_swiglu_is_one_product_only_if_its_layers_serve_nothing_else(function, fused):
+    calls = rewritten(function, (2, 5, 16), (64, 16), (64,))
+    assert calls["gated"] == fused
