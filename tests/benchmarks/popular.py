@@ -2,9 +2,10 @@
 
     python dev.py benchmark popular [--models h3 z_image] [--sides own peer] [--parallel 2]
 
-It needs one NVIDIA GPU. Each model has its real width. It is timed at two depths with few blocks,
-and the line through those gives its real depth. `--all-blocks` times that itself. A model's results
-replace its earlier ones in `--out`. docs/benchmarks.md has the method.
+Each model has its real width. It is timed at two depths with few blocks, and the line through those
+gives its real depth. That magnifies any disturbance up to twentyfold, so it needs an NVIDIA GPU
+that nothing else uses. `--all-blocks` times the real depth itself. A model's results replace its
+earlier ones in `--out`.
 """
 
 import argparse
