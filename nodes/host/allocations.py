@@ -15,8 +15,6 @@ from ..comfyui import recording
 from ..comfyui.compat import Capability, capabilities
 
 _Value = TypeVar("_Value")
-#: False until tests/e2e/gpu/test_comfy_compiler.py, which sets it, has passed on a GPU.
-COOPERATES = False
 _MOST_OUTLIVED = 3  # recordings in a run. Libraries make their workspaces in the first.
 
 
@@ -63,7 +61,7 @@ class ComfyAllocations(Allocations):
             call.enter_context(recording.turned_off(self._device))
 
     def _can_cooperate(self) -> bool:
-        if not COOPERATES or recording.turned_off.is_ours or not recording.suits_us():
+        if recording.turned_off.is_ours or not recording.suits_us():
             return False
         if self._outlived >= _MOST_OUTLIVED:
             return False

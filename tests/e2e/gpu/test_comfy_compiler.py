@@ -42,9 +42,8 @@ def counted_by_compiler(server, on=True):
     return Counter(json.loads(re.findall("The compiler counted (.*)", server.log())[-1]))
 
 
-def compare(server, workflow, before=(), after=(), *, stock_is_recorded=True, cooperating=True):
+def compare(server, workflow, before=(), after=(), *, stock_is_recorded=True):
     """Returns our counters, and the compiler's with and without Compile Model."""
-    server.run_node("Cooperate", on=cooperating, number=next(_numbers))
     counted_by_compiler(server)
     ours = server.run(workflow([*before, COMPILE, *after], steps=STEPS))
     with_us = counted_by_compiler(server, stock_is_recorded)
@@ -80,12 +79,6 @@ def test_compiled_blocks_are_recorded_and_nothing_of_ours_is(server, folder, fam
         before = [lora(f"{JOBS[family].tiny}_lora", strength)]
         jobs.append(compare(server, popular(folder, family, size), before, after))
     assert_recorded(jobs, streamed)
-
-
-def test_without_cooperation_only_other_models_are_recorded(server, folder):
-    for workflow in (popular(folder, "h3"), partial(with_cached_prefix, width=128, height=128)):
-        counted, with_us, without_us = compare(server, workflow, cooperating=False)
-        assert not with_us and without_us["steps"] == STEPS and counted["block_replays"]
 
 
 def test_patch_that_keeps_a_tensor_around_step_ends_the_recording_and_not_the_job(server, folder):

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from plugin.nodes.comfyui.compat import Capability, capabilities
 from plugin.nodes.comfyui.progress import Progress
-from plugin.nodes.host import ComfyHost, allocations
+from plugin.nodes.host import ComfyHost
 from support import toys
 from support.simulated import comfy_compiler, interpreted
 from warmstart.torchutil import modules
@@ -57,7 +57,6 @@ def compiler(monkeypatch):
     made = comfy_compiler.on_cpu(patch)
     made.install(patch)
     patch(modules, "foreign_mode", lambda: None)
-    patch(allocations, "COOPERATES", True)
     patch(capabilities, "off", {})
     patch(capabilities, "_confirmed", set())
     return made

@@ -1,7 +1,6 @@
 """Makes this ComfyUI look to Warmstart like one that it has never seen. ComfyUI itself runs on."""
 
 import functools
-import importlib
 import json
 import logging
 import pkgutil
@@ -156,10 +155,3 @@ def KeepAcrossBlocks(model):
     clone, kept = model.clone(), []
     clone.model_options["transformer_options"]["optimized_attention_override"] = attend
     return clone
-
-
-@node("INT", on="BOOLEAN", number="INT")
-def Cooperate(on, number):
-    """Whether Warmstart works inside the compiler's recording, or turns it off."""
-    importlib.import_module(f"{_plugin()}.host.allocations").COOPERATES = on
-    return number
