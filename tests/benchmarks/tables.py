@@ -51,7 +51,8 @@ LAUNCHES = {
 }  # fmt: skip
 SMALL_CARDS = {
     "scaled-lora": "Flux, scaled fp8, a LoRA", "convrot": "Flux, int8 ConvRot",
-    "bf16": "Flux, 16-bit", "gguf-lora": "Flux, GGUF Q8_0, a LoRA",
+    "bf16": "Flux, 16-bit", "fp8-lora": "Flux, plain fp8, a LoRA",
+    "gguf-lora": "Flux, GGUF Q8_0, a LoRA",
     "legacy-lora": "Flux, scaled fp8, a LoRA, no dynamic VRAM",
     "wan": "Wan 14B, two experts, scaled fp8, a LoRA",
 }  # fmt: skip
