@@ -80,7 +80,8 @@ def streaming(server, mode, flags, store, model_folder, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["small_sd15", "fp8_unet", "scaled_fp8_unet"])
 def test_streamed_model_stays_compiled_with_loras_and_patches(compare, streaming, mode, name):
-    settings = {**FORMATS[name], "tolerance": 6e-2} if name in FORMATS else {}
+    # Only scaled fp8 rounds its inputs to 8 bits, which magnifies any last bit.
+    settings = FORMATS.get(name, {}) | ({"tolerance": 6e-2} if name == "scaled_fp8_unet" else {})
     base = compare(**settings, **streaming)
     assert base.counted["replays"] == 0
     if (mode, name) == ("legacy", "scaled_fp8_unet"):  # ComfyUI unpacks these for any LoRA
