@@ -132,19 +132,21 @@ def rope(
 ) -> Tensor:
     """Joins parts of (samples, tokens, heads, channels), and rotates each pair of channels.
 
-    `matrices` are (samples or 1, tokens or 1, pairs, 2, 2). With `weights`, each part first has an
-    RMS norm, over a head or over all heads: as many channels as its weight has. A pair is two
-    neighbours, or with `halves` one channel from each half of a head.
+    `matrices` are (samples or 1, tokens or 1, heads or 1, pairs, 2, 2), and channels beyond their
+    pairs stay as they are. With `weights`, each part first has an RMS norm, over a head or over all
+    heads: as many channels as its weight has. A pair is two neighbours, or with `halves` one
+    channel from each half of those that are rotated.
     """
     wide = [_wide(part) for part in parts]
     for index, weight in enumerate(weights):
         rows = wide[index].flatten(2).unflatten(2, (-1, len(weight)))
         wide[index] = F.rms_norm(rows, weight.shape, _wide(weight), eps).reshape(wide[index].shape)
-    joined, matrices = torch.cat(wide, 1), matrices[:, :, None]
+    joined, rest = torch.cat(wide, 1).tensor_split([2 * matrices.shape[3]], 3)
     pairs = joined.unflatten(3, (2, -1)).mT if halves else joined.unflatten(3, (-1, 2))
     pairs = pairs[..., None, :]
     rotated = matrices[..., 0] * pairs[..., 0] + matrices[..., 1] * pairs[..., 1]
-    return (rotated.mT if halves else rotated).flatten(3).to(parts[0].dtype).contiguous()
+    whole = torch.cat([(rotated.mT if halves else rotated).flatten(3), rest], 3)
+    return whole.to(parts[0].dtype).contiguous()
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -1,6 +1,6 @@
 """The RMS norm of queries or keys and their rotary embedding, in one pass.
 
-A program takes all heads of one token, so it reads that token's matrices once.
+A program takes all heads of one token, so it reads matrices that they share once.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,39 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Launcher, dense_rows, power_of_two
+
+
+@triton.jit
+def _halves(pair: tl.tensor, PAIRS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The channels of each pair. Those that are not rotated make up the last pairs."""
+    if 2 * PAIRS == WIDTH:
+        low, high = pair, pair + PAIRS
+    else:
+        low = pair + tl.where(pair < PAIRS, 0, PAIRS)
+        high = pair + tl.where(pair < PAIRS, PAIRS, WIDTH // 2)
+    return low, high
+
+
+@triton.jit
+def _load_pairs(
+    heads: tl.tensor,
+    used: tl.tensor,
+    HALVES: tl.constexpr,
+    PAIRS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALL_PAIRS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """`heads` is a column of pointers."""
+    if HALVES:
+        pair = tl.arange(0, ALL_PAIRS)[None, :]
+        at_low, at_high = _halves(pair, PAIRS, WIDTH)
+        low = tl.load(heads + at_low, used & (pair < WIDTH // 2), other=0.0)
+        high = tl.load(heads + at_high, used & (pair < WIDTH // 2), other=0.0)
+    else:
+        channel = tl.arange(0, 2 * ALL_PAIRS)[None, :]
+        both = tl.load(heads + channel, used & (channel < WIDTH), other=0.0)
+        low, high = both.reshape(both.shape[0], ALL_PAIRS, 2).split()
+    return low.to(tl.float32), high.to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["first", "tokens", "matrix_samples", "matrix_tokens", "eps"])
@@ -28,35 +61,45 @@ def _rope(
     eps: tl.tensor,
     NORMED: tl.constexpr,  # how many channels share a norm
     HALVES: tl.constexpr,
+    PAIRS: tl.constexpr,  # that are rotated
+    SHARED: tl.constexpr,  # whether all heads have the same matrices
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ALL_HEADS: tl.constexpr,
-    ALL_WIDTH: tl.constexpr,
+    ALL_PAIRS: tl.constexpr,
 ) -> None:
     token, sample = tl.program_id(0), tl.program_id(1)
+    head, alone = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, 1)[:, None]
     # Asked for first, so that it arrives during the norm. A remainder in 64 bits would be slow.
     place = sample % matrix_samples * matrix_tokens + (first + token) % matrix_tokens
-    entry = tl.arange(0, 2 * ALL_WIDTH)
-    matrix = tl.load(matrices + place.to(tl.int64) * 2 * WIDTH + entry, entry < 2 * WIDTH)
+    owner, entry = alone if SHARED else head, tl.arange(0, 4 * ALL_PAIRS)[None, :]
+    matrices += (place.to(tl.int64) * (1 if SHARED else HEADS) + owner) * 4 * PAIRS
+    matrix = tl.load(matrices + entry, (owner < HEADS) & (entry < 4 * PAIRS))
     token, sample = token.to(tl.int64), sample.to(tl.int64)
-    head, channel = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, ALL_WIDTH)[None, :]
-    present = channel < WIDTH
-    if HALVES:  # the two channels of a pair become neighbours in the tile
-        channel = channel // 2 + channel % 2 * (WIDTH // 2)
-    used = (head < HEADS) & present
-    x += sample * sample_stride + token * token_stride
-    value = tl.load(x + head.to(tl.int64) * head_stride + channel, used, other=0.0).to(tl.float32)
-    if NORMED == WIDTH:
-        value *= tl.rsqrt(tl.sum(value * value, 1) / NORMED + eps)[:, None]
-        value *= tl.load(weight + channel, present).to(tl.float32)
-    elif NORMED:
-        value *= tl.rsqrt(tl.sum(value * value) / NORMED + eps)
-        value *= tl.load(weight + head * WIDTH + channel, used).to(tl.float32)
-    of_even, of_odd = matrix.to(tl.float32).reshape(1, ALL_WIDTH // 2, 2, 2).split()
-    even, odd = value.reshape(ALL_HEADS, ALL_WIDTH // 2, 1, 2).split()
-    rotated = (of_even * even + of_odd * odd).reshape(ALL_HEADS, ALL_WIDTH)
-    out += ((sample * tokens + first + token) * HEADS + head) * WIDTH + channel
-    tl.store(out, rotated.to(x.dtype.element_ty), used)
+    x += sample * sample_stride + token * token_stride + head.to(tl.int64) * head_stride
+    low, high = _load_pairs(x, head < HEADS, HALVES, PAIRS, WIDTH, ALL_PAIRS)
+    if NORMED:
+        squares = tl.sum(low * low + high * high, 1)[:, None]
+        inverse = tl.rsqrt((squares if NORMED == WIDTH else tl.sum(squares)) / NORMED + eps)
+        row = alone if NORMED == WIDTH else head
+        gains = _load_pairs(weight + row * WIDTH, row < HEADS, HALVES, PAIRS, WIDTH, ALL_PAIRS)
+        low, high = low * inverse * gains[0], high * inverse * gains[1]
+    of_low, of_high = matrix.reshape(owner.shape[0], ALL_PAIRS, 2, 2).split()
+    of_low, of_high = of_low.to(tl.float32).split(), of_high.to(tl.float32).split()
+    pair = tl.arange(0, ALL_PAIRS)[None, :]
+    low, high = (
+        tl.where(pair < PAIRS, of_low[0] * low + of_high[0] * high, low).to(out.dtype.element_ty),
+        tl.where(pair < PAIRS, of_low[1] * low + of_high[1] * high, high).to(out.dtype.element_ty),
+    )
+    out += ((sample * tokens + first + token) * HEADS + head) * WIDTH
+    if HALVES:
+        at_low, at_high = _halves(pair, PAIRS, WIDTH)
+        tl.store(out + at_low, low, (head < HEADS) & (pair < WIDTH // 2))
+        tl.store(out + at_high, high, (head < HEADS) & (pair < WIDTH // 2))
+    else:
+        channel = tl.arange(0, 2 * ALL_PAIRS)[None, :]
+        both = tl.join(low, high).reshape(ALL_HEADS, 2 * ALL_PAIRS)
+        tl.store(out + channel, both, (head < HEADS) & (channel < WIDTH))
 
 
 def rope(
@@ -70,15 +113,16 @@ def rope(
     samples, _, heads, width = parts[0].shape
     tokens, first = sum(part.shape[1] for part in parts), 0
     out, matrices = parts[0].new_empty(samples, tokens, heads, width), matrices.contiguous()
-    tile = power_of_two(heads), power_of_two(width)
+    tile = power_of_two(heads), power_of_two(width // 2)
     for index, part in enumerate(map(dense_rows, parts)):
         launch(
             _rope, (part.shape[1], samples, 1), part, out,
             weights[index].contiguous() if weights else part, matrices,
             *part.stride()[:3], first, tokens, *matrices.shape[:2], float(eps),
-            warps=8 if tile[0] * tile[1] > 4096 else 4,
-            NORMED=weights[index].numel() if weights else 0,
-            HALVES=halves, HEADS=heads, WIDTH=width, ALL_HEADS=tile[0], ALL_WIDTH=tile[1],
+            warps=8 if tile[0] * tile[1] > 2048 else 4,
+            NORMED=weights[index].numel() if weights else 0, HALVES=halves,
+            PAIRS=matrices.shape[3], SHARED=matrices.shape[2] == 1,
+            HEADS=heads, WIDTH=width, ALL_HEADS=tile[0], ALL_PAIRS=tile[1],
         )  # fmt: skip
         first += part.shape[1]
     return out

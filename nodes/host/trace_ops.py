@@ -1,7 +1,4 @@
-"""Forms of ComfyUI's and comfy-kitchen's functions that trace for any size, and fuse.
-
-comfy-kitchen's in-place forms of rope have none, and stay one kernel of its own.
-"""
+"""Forms of ComfyUI's and comfy-kitchen's functions that trace for any size, and fuse."""
 
 import sys
 from collections.abc import Callable
@@ -15,6 +12,7 @@ from torch import Tensor
 
 from warmstart.base.swaps import swapped
 from warmstart.compiler.passes.marks import RMS_NORM
+from warmstart.compiler.size_guards import meaning
 from warmstart.ops.fused import ROPE
 
 from . import attention
@@ -49,9 +47,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         "int8_attention_masked": partial(_with_whole_heads, "int8_attention_masked"),
     }  # fmt: skip
     for suffix, halves in (("", False), ("_split_half", True)):
-        forms[f"apply_rope{suffix}"] = partial(_rotate_both, halves)
-        forms[f"rms_rope{suffix}"] = partial(_norm_and_rotate_both, halves)
-        forms[f"apply_rope{suffix}1"] = forms[f"rms_rope{suffix}1"] = partial(_rotate, halves)
+        rotations: dict[str, Callable[..., Any]] = {
+            f"apply_rope{suffix}": _rotate_both, f"rms_rope{suffix}": _norm_and_rotate_both,
+            f"apply_rope{suffix}1": _rotate, f"rms_rope{suffix}1": _rotate,
+        }  # fmt: skip
+        for name, rotation in rotations.items():
+            forms[name] = partial(rotation, halves)
+            forms[f"{name}_"] = partial(_in_place, forms[name])
     return {
         getattr(kitchen, name).default: form
         for name, form in forms.items()
@@ -78,6 +80,16 @@ def _with_whole_heads(name: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) ->
     return operator(*padded, *mask, size**-0.5 if scale is None else scale)[..., :size]
 
 
+def _in_place(form: Callable[..., Any], *arguments: Any) -> Any:
+    """Its results replace its first arguments. A pass removes the copy if nobody can tell."""
+    if (results := form(*arguments)) is NotImplemented:
+        return results
+    rotated = [results] if isinstance(results, Tensor) else results
+    for x, result in zip(arguments, rotated, strict=False):
+        x.copy_(result)
+    return None
+
+
 def _rotate_both(halves: bool, q: Tensor, k: Tensor, matrices: Tensor) -> Any:
     return _pair(_rotate(halves, q, matrices), _rotate(halves, k, matrices))
 
@@ -90,8 +102,10 @@ def _norm_and_rotate_both(
     q_norm: Tensor,
     k_norm: Any = None,
     eps: float = 1e-6,
-    rotated_channels: int = 0,  # the shape of `matrices` shows it too
+    rotated_channels: int = 0,
 ) -> Any:
+    if (rotated_channels or q.shape[-1]) != 2 * matrices.shape[-3]:
+        return NotImplemented
     norms = q_norm, q_norm if k_norm is None else k_norm
     return _pair(
         *(_rotate(halves, x, matrices, n, eps) for x, n in zip((q, k), norms, strict=True))
@@ -105,14 +119,16 @@ def _pair(*rotated: Any) -> Any:
 def _rotate(
     halves: bool, x: Tensor, matrices: Tensor, norm: Tensor | None = None, eps: float = 1e-6
 ) -> Any:
-    """Multiplies each pair of channels by its 2x2 matrix, which all heads share."""
-    if x.ndim != 4 or matrices.shape[3:] != (x.shape[3] // 2, 2, 2):
+    """Multiplies each pair of channels by its 2x2 matrix."""
+    if x.ndim != 4 or matrices.ndim != 6 or matrices.shape[4:] != (2, 2):
         return NotImplemented
-    heads_first = matrices.shape[2] != 1
+    heads_first = matrices.shape[1] == 1 and matrices.shape[2] != 1
     if heads_first:
         x, matrices = x.transpose(1, 2), matrices.transpose(1, 2)
-    sizes = zip(matrices.shape, (*x.shape[:2], 1), strict=False)
-    if any(have not in (1, need) for have, need in sizes):
+    if any(have not in (1, need) for have, need in zip(matrices.shape, x.shape[:3], strict=False)):
         return NotImplemented
-    rotated = ROPE([x], [] if norm is None else [norm], eps, matrices.squeeze(2), halves)
+    # The kernel has a form for each count of heads and of pairs, so `int` fixes the latter.
+    if not isinstance(meaning(x.shape[2]), int) or 2 * int(matrices.shape[3]) > x.shape[3]:
+        return NotImplemented
+    rotated = ROPE([x], [] if norm is None else [norm], eps, matrices, halves)
     return rotated.transpose(1, 2) if heads_first else rotated

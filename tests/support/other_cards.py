@@ -32,8 +32,8 @@ def calls(capability, dtype):
     yield "rms_norm", (x, vector, vector)
     yield "softmax", (zeros(64, 4096, dtype=torch.float32), 4096, 1.0, dtype)
     yield "silu_linear", (x[0], zeros(320, 1280), zeros(320))
-    for halves in (False, True):
-        matrices = zeros(1, 9, 64, 2, 2, dtype=torch.float32)
+    for halves, heads in ((False, 1), (True, 40)):
+        matrices = zeros(1, 9, heads, 64, 2, 2, dtype=torch.float32)
         yield "rope", ([zeros(1, 9, 40, 128)], [zeros(5120)], 1e-6, matrices, halves)
     for width in attention_backends.own_heads(divmod(capability, 10)):
         yield "attend", (*[zeros(2, 77, 8, width)] * 3, 1.0)

@@ -46,6 +46,17 @@ def fuse(graph: fx.Graph, names: Collection[str]) -> None:
         node.target = plain.get(node.target, node.target)
 
 
+def _norm_without_casts(norm: Node) -> None:
+    """The mark computes in fp32 anyway, and other patterns can then see what it is given."""
+    widened, narrowed = norm.args[0], sole_user(norm)
+    if not all(calls(cast, aten._to_copy.default) for cast in (widened, narrowed)):
+        return
+    x = widened.args[0]
+    is_wide = value(norm).dtype == torch.float32
+    if is_wide and fx_nodes.alike(narrowed, x) and undisturbed(widened, narrowed):
+        replace(narrowed, RMS_NORM, x, *norm.args[1:])
+
+
 def _geglu(linear: Node) -> None:
     """A layer whose halves gate each other becomes our product, which gates before it writes."""
     halves = fx_nodes.pieces(linear) if layers.is_plain(linear) and linear.args[2] else None
@@ -159,6 +170,7 @@ def _norm_into_rope(rope: Node) -> None:
 
 #: The name that `WARMSTART_DISABLE` knows it by, the nodes that it is given, and the pattern.
 _PATTERNS: list[tuple[str | None, Any, Callable[[Node], None]]] = [
+    (None, RMS_NORM, _norm_without_casts),
     ("swiglu", aten.mul.Tensor, gating.swiglu),
     (None, fp8.LINEAR, quantised.fp8_linear),
     ("int8", int8.LINEAR, functools.partial(quantised.int8_linear, fold=True)),

@@ -6,14 +6,15 @@ No pattern may move work across a write, and Inductor copies all of a tensor if 
 import operator
 from typing import Any
 
-from .fx_nodes import SPLITS, Node, aliases, aten, calls, has_effect, value
+from ...torchutil.arguments import dense_strides
+from .fx_nodes import SPLITS, Node, aliases, alike, aten, calls, has_effect, value
 
 _OUT_OF_PLACE = {
     aten.mul_.Tensor: aten.mul.Tensor,
     aten.add_.Tensor: aten.add.Tensor,
     aten.addcmul_.default: aten.addcmul.default,
 }
-TARGETS = tuple(_OUT_OF_PLACE)
+TARGETS = (*_OUT_OF_PLACE, aten.copy_.default)
 
 
 def out_of_place(write: Node) -> None:
@@ -21,12 +22,23 @@ def out_of_place(write: Node) -> None:
     target, *others = write.args
     if not _ends_with(target, write):
         return
-    if value(target).is_contiguous() and all(_has_type(it, value(target).dtype) for it in others):
+    if calls(write, aten.copy_.default):
+        source = others[0]
+        if alike(target, source) and _ends_with(source, write) and _can_stand_for(source, target):
+            write.replace_all_uses_with(source)
+            write.graph.erase_node(write)
+    elif value(target).is_contiguous() and all(_has_type(it, value(target).dtype) for it in others):
         write.target = _OUT_OF_PLACE[write.target]
 
 
 def _has_type(operand: Node, dtype: Any) -> bool:
     return getattr(getattr(operand, "meta", {}).get("val"), "dtype", dtype) == dtype
+
+
+def _can_stand_for(source: Node, target: Node) -> bool:
+    """Whether it allows every view that the target does."""
+    order = value(target).dim_order()
+    return str(value(source).stride()) == str(tuple(dense_strides(value(target).shape, order)))
 
 
 def _ends_with(node: Node, last: Node) -> bool:

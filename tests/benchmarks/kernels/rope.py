@@ -7,7 +7,7 @@ if __name__ == "__main__":
     cases = {
         (samples, tokens, heads): [
             [noise(samples, tokens, heads, 128)], [noise(normed)], 1e-6,
-            noise(1, tokens, 64, 2, 2).float(),
+            noise(1, tokens, 1, 64, 2, 2).float(),
         ]
         for samples, tokens, heads, normed in shapes
     }  # fmt: skip

@@ -30,6 +30,24 @@ def test_rotation_is_comfyuis(x_shape, matrix_shape):
     assert_close(rotate(q, k, matrices), comfy.ldm.flux.math.apply_rope(q, k, matrices))
 
 
+@pytest.mark.parametrize("heads", [1, 3], ids=["shared", "each head's own"])
+@pytest.mark.parametrize(
+    ("name", "pairs"),
+    [
+        ("apply_rope_", 8), ("apply_rope_split_half", 8), ("apply_rope_split_half_", 8),
+        ("rms_rope_", 8), ("rms_rope_split_half", 6), ("rms_rope_split_half_", 6),
+    ],
+)  # fmt: skip
+def test_rotation_gives_and_writes_what_kitchens_does(name, pairs, heads):
+    operator = getattr(torch.ops.comfy_kitchen, name).default
+    ours, rest = torch.randn(2, 2, 5, 3, 16), [torch.randn(1, 5, heads, pairs, 2, 2)]
+    if name.startswith("rms"):
+        rest += [*torch.randn(2, 16), 1e-5, *[2 * pairs] * ("split" in name)]
+    theirs = ours.clone()
+    result = trace_ops.decompositions()[operator](*ours, *rest)
+    assert_close((result, ours), (operator(*theirs, *rest), theirs))
+
+
 def test_rotation_with_more_positions_than_tokens_is_left_to_comfyui():
     rotate = trace_ops.decompositions()[torch.ops.comfy_kitchen.apply_rope1.default]
     assert rotate(torch.randn(1, 2, 5, 8), torch.randn(1, 1, 9, 4, 2, 2)) is NotImplemented

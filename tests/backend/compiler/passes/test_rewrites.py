@@ -38,8 +38,8 @@ def unseen(x):
 
 
 def piece(x):
-    first, second = x.sin().chunk(2)
-    return first.mul_(first.cos()) + second
+    first, second = x.sin().chunk(2, -1)
+    return first.copy_(first.cos()) + second
 
 
 def to_an_input(x):
@@ -64,6 +64,12 @@ def seen_in_a_second_split(x):
     return first.mul_(2) + again
 
 
+def source_is_written_later(x):
+    target, source = x.sin(), x.cos()
+    target.copy_(source)
+    return target + source.mul_(x.double())
+
+
 def written_as_out(x):
     return torch.sin(x.cos(), out=x).mul_(2) + 1
 
@@ -76,13 +82,20 @@ def of_a_wider_type(x):
     ("function", "left"),
     [
         (unseen, 0), (piece, 0), (to_an_input, 1), (seen_in_the_whole, 1),
-        (seen_in_an_earlier_view, 1), (seen_in_a_second_split, 1),
+        (seen_in_an_earlier_view, 1), (seen_in_a_second_split, 1), (source_is_written_later, 2),
         (written_as_out, 1), (of_a_wider_type, 1),
     ],
 )  # fmt: skip
 def test_write_becomes_a_new_tensor_only_if_nothing_else_sees_it(function, left):
     calls = rewritten(function, (4, 6))
-    assert calls["mul_"] + calls["add_"] == left
+    assert calls["mul_"] + calls["add_"] + calls["copy_"] == left
+
+
+def test_norm_needs_no_casts_to_compute_in_fp32():
+    def norm(x, weight):
+        return F.rms_norm(x.half().float(), [6], weight, 1e-5).half()
+
+    assert rewritten(norm, (4, 6), (6,))["_to_copy"] == 1
 
 
 def layer(x, weight, bias):
