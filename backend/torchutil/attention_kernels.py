@@ -4,7 +4,9 @@ That function can only be steered by flags, which all threads share.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -71,7 +73,7 @@ def by_default(
 
 
 def attend(
-    names: Iterable[str],
+    names: Sequence[str],
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
 ) -> Tensor:  # fmt: skip
     """By the first of the named kernels that takes these inputs, or else by plain products."""
@@ -79,23 +81,29 @@ def attend(
 
 
 def first_that_takes(
-    names: Iterable[str], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
+    names: Sequence[str], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
 ) -> Callable[..., Tensor]:
     """The function that `attend` calls. It goes by types, sizes and strides alone."""
     masks = (None, torch.bool, torch.float32, q.dtype)
     valid = q.dtype == k.dtype == v.dtype and getattr(mask, "dtype", None) in masks
     if not (valid and q.numel() and k.numel() and v.numel()):  # torch answers without a kernel
         return by_default
-    inputs = cuda.SDPAParams(q, k, v, mask, 0.0, causal, q.shape[1] != k.shape[1])
-    return next(
-        (run for takes, run in map(_KERNELS.__getitem__, names) if takes(inputs)), _products
-    )
+    grouped = q.shape[1] != k.shape[1]
+    inputs = cuda.SDPAParams(q, k, v, mask, 0.0, causal, grouped)
+    kernels = (run for takes, run in map(_KERNELS.__getitem__, names) if takes(inputs))
+    return next(kernels, partial(_with_repeated_heads, names) if grouped else _products)
+
+
+def _with_repeated_heads(
+    names: Sequence[str], q: Tensor, k: Tensor, v: Tensor, *rest: Any
+) -> Tensor:
+    """The efficient kernel, which is all that an older card has, takes no groups of heads."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return attend(names, q, k, v, *rest)
 
 
 def _products(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensor:
     bias = None if mask is None else _additive(mask, q.dtype)
-    return torch._scaled_dot_product_attention_math(
-        q, k, v, bias, 0.0, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )[0]
+    return torch._scaled_dot_product_attention_math(q, k, v, bias, 0.0, causal, scale=scale)[0]

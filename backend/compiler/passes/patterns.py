@@ -10,7 +10,7 @@ from torch import fx
 from ...base.options import Options
 from ...kernels import reference
 from ...ops import attention, fp8, fused, int8
-from . import fx_nodes, gating, layers, quantised, replacements, writes
+from . import fx_nodes, gating, heads, layers, quantised, replacements, writes
 from .fx_nodes import Node, aten, calls, insert, origin, replace, sole_user, undisturbed, value
 from .marks import LINEAR, PLAIN, RMS_NORM
 
@@ -182,4 +182,5 @@ _PATTERNS: list[tuple[str | None, Any, Callable[[Node], None]]] = [
     ("sums", LINEAR, _last_residual),
     ("qkv", attention.OPERATOR, _qkv),
     ("rope", fused.ROPE, _norm_into_rope),
+    ("qkv", attention.OPERATOR, heads.without_copies),
 ]

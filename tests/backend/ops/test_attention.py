@@ -99,6 +99,14 @@ def test_kernel_called_by_name_gives_the_bits_of_torchs_function(first):
 
 
 @pytest.mark.gpu
+def test_card_with_only_the_efficient_kernel_uses_it_for_grouped_heads():
+    q, k, v, *rest = calls(torch.float16, "cuda")["grouped"]
+    repeated = (x.repeat_interleave(2, 1) for x in (k, v))
+    expected = attention_kernels.attend(["efficient"], q, *repeated, *rest)
+    assert torch.equal(attention_kernels.attend(["efficient"], q, k, v, *rest), expected)
+
+
+@pytest.mark.gpu
 def test_operator_sets_no_flag_of_the_process(monkeypatch):
     q = heads(4, 40, torch.float16, "cuda", 64)
     expected = F.scaled_dot_product_attention(q.float(), q.float(), q.float())

@@ -152,11 +152,11 @@ def test_patterns_are_found_and_keep_the_result(name):
 @pytest.mark.parametrize(
     ("name", "stored", "expected"),
     [
-        ("minimax_h3", None, {"rope": 2, "copy_": 0, "_rms_norm": 2}),
+        ("minimax_h3", None, {"rope": 2, "copy_": 0, "clone": 0, "_rms_norm": 2}),
         ("minimax_h3", "convrot", {"int8_fused": 4, "silu": 0, "rope": 2, "copy_": 0}),
         ("ltx_2", "scaled", {"rope": 8, "quantised_gelu": 2, "rms_adaln": 0}),
-        ("z_image", None, {"rope": 2}),
-        ("krea_2", None, {"rope": 2, "_rms_norm": 2}),
+        ("z_image", None, {"rope": 2, "repeat": 0}),
+        ("krea_2", None, {"rope": 2, "_rms_norm": 2, "clone": 0}),
         ("krea_2", "convrot", {"int8_fused": 4, "silu": 0}),
         ("klein_single", "convrot", {"int8_fused": 2, "silu": 0}),
         ("qwen_edit", None, {"linear_gelu": 2, "rope": 2}),

@@ -98,6 +98,44 @@ def test_norm_needs_no_casts_to_compute_in_fp32():
     assert rewritten(norm, (4, 6), (6,))["_to_copy"] == 1
 
 
+def in_groups(k):
+    return k.repeat_interleave(2, 1)
+
+
+def in_turns(k):
+    return k[:, None].repeat(1, 2, 1, 1, 1).flatten(1, 2)
+
+
+def tokens_twice(k):
+    return in_groups(k).repeat_interleave(2, 2)
+
+
+@pytest.mark.parametrize(
+    ("keys", "values", "copies"),
+    [
+        (in_groups, in_groups, 0), (in_turns, in_turns, 2), (in_groups, in_turns, 2),
+        (tokens_twice, tokens_twice, 4),
+    ],
+)  # fmt: skip
+def test_attention_shares_key_heads_only_where_the_model_repeats_each_in_a_row(
+    keys, values, copies
+):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q.transpose(1, 2), keys(k), values(v))
+
+    calls = rewritten(attend, (2, 5, 4, 8), (2, 2, 5, 8), (2, 2, 5, 8))
+    assert calls["clone"] + calls["repeat"] == copies
+
+
+def test_attention_keeps_a_copy_whose_source_is_written():
+    def attend(q, k):
+        copy = k.clone()
+        k.mul_(2)
+        return F.scaled_dot_product_attention(q.transpose(1, 2), copy, k)
+
+    assert rewritten(attend, (2, 5, 2, 8), (2, 2, 5, 8))["clone"] == 1
+
+
 def layer(x, weight, bias):
     return int8.LINEAR(x, (weight * 20).char(), weight[:, :1] / 20, bias, 0)
 
