@@ -8,7 +8,7 @@ from typing import Literal
 OnMiss = Literal["compile", "eager", "stop"]
 WHEN = ("auto", "before_sampling", "background")
 PRECISIONS = ("default", "fp8")
-FUSIONS = ("geglu", "gelu", "int8", "norms", "qkv", "rope", "sums", "swiglu")
+FUSIONS = ("geglu", "gelu", "int8", "norms", "qkv", "rope", "sums")
 PARTS = (
     "regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts", "switch",
     "streaming", *FUSIONS

@@ -69,8 +69,6 @@ def _calls(node: fx.Node, device: torch.device) -> _Calls:
                 for tiling in int8.tilings(capability, few_rows=few):
                     for layer in layers.each():
                         yield "int8_product", (*given, *layer, rows.x.dtype, tiling)
-            if layers.gated:
-                yield "gated_product", (*given, *(part[-2:] for part in layers[:3]), rows.x.dtype)
 
 
 def _unpackings(name: str, width: int, *types: str) -> _Calls:

@@ -36,7 +36,6 @@ class Kernels(NamedTuple):
     quantise: Callable[..., tuple[Tensor, Tensor]]
     int8_rows: Callable[..., tuple[Tensor, Tensor]]
     int8_product: Callable[..., Tensor]
-    gated_product: Callable[..., Tensor]
     widen: Callable[..., Tensor]
     unpack: Callable[..., Tensor]
 
@@ -44,7 +43,6 @@ class Kernels(NamedTuple):
 _MODULES = {  # the others have a module of their name beside this one
     **dict.fromkeys(("gather_moments", "add_with_moments"), "group_norm"),
     **{n: f"quantised.{n}" for n in ("quantise", "int8_rows", "int8_product", "widen", "unpack")},
-    "gated_product": "hopper_product",
 }
 
 

@@ -1,7 +1,7 @@
 """Linear layers whose weights are int8, by our kernels or the host's operator: whichever is faster.
 
 The choice is made when the operator runs, so it is no part of compiled code.
-All of our tilings give the same bits, except that a resident one rounds a SwiGLU only once.
+All of our tilings give the same bits.
 """
 
 import time
@@ -11,7 +11,6 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.errors import NoCode, Unsupported
@@ -48,13 +47,6 @@ class Layers(NamedTuple):
     scales: Sequence[Tensor]
     biases: Sequence[Tensor]
     group: int
-    gated: bool = False  # the last two are a SwiGLU's gate and factor, and have one result
-
-    def combined(self, products: list[Tensor]) -> list[Tensor]:
-        if not self.gated:
-            return products
-        *others, gate, factor = products
-        return [*others, F.silu(gate, inplace=True).mul_(factor)]
 
     def each(self) -> list[tuple[Tensor, Tensor, Tensor | None]]:
         biases: Sequence[Tensor | None] = self.biases or [None] * len(self.weights)
@@ -72,14 +64,7 @@ def tilings(capability: tuple[int, int], *, few_rows: bool) -> tuple[Tiling, ...
 
 def by_kernels(kernels: Kernels, rows: Rows, layers: Layers, tiling: Tiling | None) -> list[Tensor]:
     given = kernels.int8_rows(rows, layers.group)
-    at_once = layers.gated and tiling is not None and tiling.resident
-    apart = layers.each()[: -2 if at_once else None]
-    products = [kernels.int8_product(*given, *layer, rows.x.dtype, tiling) for layer in apart]
-    if at_once:
-        pair = (part[-2:] for part in (layers.weights, layers.scales, layers.biases))
-        products.append(kernels.gated_product(*given, *pair, rows.x.dtype))
-    else:
-        products = layers.combined(products)
+    products = (kernels.int8_product(*given, *it, rows.x.dtype, tiling) for it in layers.each())
     return [product.view(*rows.x.shape[:-1], product.shape[1]) for product in products]
 
 
@@ -111,7 +96,7 @@ def _by_host(linear: context.HostLinear | None, rows: Rows, layers: Layers) -> l
     if products.is_capturing(rows.x):
         raise Unsupported(_NOT_CAPTURABLE)
     x = rows.computed().contiguous()
-    return layers.combined([linear(x, *it, layers.group).contiguous() for it in layers.each()])
+    return [linear(x, *layer, layers.group).contiguous() for layer in layers.each()]
 
 
 def _fastest(
@@ -123,7 +108,7 @@ def _fastest(
     tokens = "few" if count <= _FEW_ROWS else "some" if count <= _SOME_ROWS else "many"
     widths = "+".join(str(len(weight)) for weight in layers.weights)
     shape = f"{x.dtype}, {tokens} tokens, {rows.width} to {widths}, after {rows.step.value}"
-    shape += f", rotated by {layers.group}" * bool(layers.group) + ", gated" * layers.gated
+    shape += f", rotated by {layers.group}" * bool(layers.group)
     question, own = Question("int8", x.device, shape), _named_tilings(x.device, tokens == "few")
     if question not in now.decided:
         if now.tuner.known(question, [_HOST, *own]) is None and _may_measure(now, x):
@@ -171,8 +156,7 @@ def _fused(*arguments: Any) -> list[Tensor]:
 
 def _results_like(*arguments: Any) -> list[Tensor]:
     rows, layers = arguments_of(*arguments)
-    weights = layers.weights[: -1 if layers.gated else None]
-    return [rows.x.new_empty(*rows.x.shape[:-1], len(weight)) for weight in weights]
+    return [rows.x.new_empty(*rows.x.shape[:-1], len(weight)) for weight in layers.weights]
 
 
 #: What a format calls. It is plain PyTorch, so it serves outside compiled code too.
@@ -184,8 +168,7 @@ LINEAR = define(
 #: What a pattern puts in its place: the fields of `Rows`, then those of `Layers`.
 FUSED = define(
     "int8_fused(Tensor x, str step, Tensor? factor, Tensor? before, Tensor? gain, Tensor? shift, "
-    "float eps, Tensor[] weights, Tensor[] scales, Tensor[] biases, int group, bool gated) "
-    "-> Tensor[]",
+    "float eps, Tensor[] weights, Tensor[] scales, Tensor[] biases, int group) -> Tensor[]",
     _fused,
     _results_like,
 )

@@ -47,8 +47,6 @@ def calls(capability, dtype):
     for few_rows in (False, True):
         for tiling in int8.tilings(divmod(capability, 10), few_rows=few_rows):
             yield "int8_product", (rounded, scales, rounded, scales, zeros(32), dtype, tiling)
-    if capability == 90:
-        yield "gated_product", (rounded, scales, [rounded] * 2, [scales] * 2, [], dtype)
     for kind in (torch.float8_e4m3fn, torch.float8_e5m2):
         yield "widen", (tokens.to(kind), scale, dtype)
     for kind in BlockType:

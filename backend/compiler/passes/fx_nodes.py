@@ -69,15 +69,6 @@ def is_gelu(node: Any, form: str) -> bool:
     return calls(node, aten.gelu.default) and node.kwargs.get("approximate", "none") == form
 
 
-def swiglu_inputs(node: Any) -> tuple[Node, Node] | None:
-    """The gate and the factor, if it is the SiLU of one times the other."""
-    if calls(node, aten.mul.Tensor):
-        for gate, factor in (node.args, node.args[::-1]):
-            if calls(gate, aten.silu.default) and alike(gate, factor):
-                return gate.args[0], factor
-    return None
-
-
 def argument(node: Node, position: int, default: Any) -> Any:
     return node.args[position] if position < len(node.args) else default
 

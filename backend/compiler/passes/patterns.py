@@ -10,9 +10,11 @@ from torch import fx
 from ...base.options import Options
 from ...kernels import reference
 from ...ops import attention, fp8, fused, int8
-from . import fx_nodes, gating, heads, layers, quantised, replacements, writes
+from . import fx_nodes, head_copies, quantised, replacements, writes
 from .fx_nodes import Node, aten, calls, insert, origin, replace, sole_user, undisturbed, value
 from .marks import LINEAR, PLAIN, RMS_NORM
+
+_ALIGNMENT = 16  # channels
 
 
 def chosen(options: Options, device: torch.device) -> tuple[str, ...]:
@@ -26,7 +28,7 @@ def _available(device: torch.device, with_kernels: bool) -> list[str]:
         return []
     # Only there was our matrix product measured to beat cuBLAS's.
     hopper = device.type == "cpu" or torch.cuda.get_device_capability(device) == (9, 0)
-    own = ["int8", "rope", *["geglu", "swiglu"] * hopper] if with_kernels else []
+    own = ["int8", "rope", *["geglu"] * hopper] if with_kernels else []
     return ["gelu", "norms", "qkv", "sums", *own]
 
 
@@ -46,6 +48,15 @@ def fuse(graph: fx.Graph, names: Collection[str]) -> None:
         node.target = plain.get(node.target, node.target)
 
 
+def _is_plain_linear(node: Any) -> bool:
+    """In 16 bits, as the kernels want it, and with sizes that keep every row aligned."""
+    if not calls(node, LINEAR):
+        return False
+    result, weight = value(node), value(node.args[1])
+    narrow = result.dtype.itemsize == 2 or result.device.type == "cpu"
+    return narrow and all(type(size) is int and size % _ALIGNMENT == 0 for size in weight.shape)
+
+
 def _norm_without_casts(norm: Node) -> None:
     """The mark computes in fp32 anyway, and other patterns can then see what it is given."""
     widened, narrowed = norm.args[0], sole_user(norm)
@@ -59,34 +70,43 @@ def _norm_without_casts(norm: Node) -> None:
 
 def _geglu(linear: Node) -> None:
     """A layer whose halves gate each other becomes our product, which gates before it writes."""
-    halves = fx_nodes.pieces(linear) if layers.is_plain(linear) and linear.args[2] else None
+    halves = fx_nodes.pieces(linear) if _is_plain_linear(linear) and linear.args[2] else None
     if halves is None or len(halves) != 2 or not fx_nodes.is_gelu(sole_user(halves[1]), "none"):
         return
     product, widths = sole_user(halves[0]), {str(value(half).shape[-1]) for half in halves.values()}
     if not calls(product, aten.mul.Tensor) or sole_user(sole_user(halves[1])) is not product:
         return
-    aligned = len(value(linear.args[1])) % (2 * layers.ALIGNMENT) == 0
+    aligned = len(value(linear.args[1])) % (2 * _ALIGNMENT) == 0
     if aligned and len(widths) == 1 and undisturbed(linear, product):
         replace(product, fused.GEGLU, *linear.args)
 
 
 def _split_off_gelu(linear: Node) -> None:
     """Flux makes queries, keys, values and the input of its GELU in one product."""
-    parts = fx_nodes.pieces(linear) if layers.is_plain(linear) and linear.args[2] else None
-    if parts and any(fx_nodes.is_gelu(sole_user(part), "tanh") for part in parts.values()):
-        layers.take_apart(linear)
+    parts = fx_nodes.pieces(linear) if _is_plain_linear(linear) and linear.args[2] else None
+    if parts is None or not any(fx_nodes.is_gelu(sole_user(p), "tanh") for p in parts.values()):
+        return
+    widths = [value(parts[index]).shape[-1] for index in range(len(parts))]
+    if any(type(width) is not int or width % _ALIGNMENT for width in widths):
+        return
+    x, *whole = linear.args
+    for index, part in parts.items():
+        first, last = sum(widths[:index]), sum(widths[: index + 1])
+        weight, bias = (insert(linear, aten.slice.Tensor, w, 0, first, last) for w in whole)
+        weight.meta["val"] = value(whole[0])[first:last]
+        replace(part, LINEAR, x, weight, bias, before=linear)
 
 
 def _gelu(linear: Node) -> None:
     """cuBLAS applies the tanh form in its epilogue."""
     gelu = sole_user(linear)
-    if layers.is_plain(linear) and linear.args[2] and fx_nodes.is_gelu(gelu, "tanh"):
+    if _is_plain_linear(linear) and linear.args[2] and fx_nodes.is_gelu(gelu, "tanh"):
         replace(gelu, fused.LINEAR_GELU, *linear.args, before=linear)
 
 
 def _skip_concatenation(linear: Node) -> None:
     x, weight, bias = linear.args
-    parts = fx_nodes.last_joined(x) if layers.is_plain(linear) else None
+    parts = fx_nodes.last_joined(x) if _is_plain_linear(linear) else None
     if parts is not None and undisturbed(x, linear):
         replace(linear, replacements.linear_of_both, *parts, weight, bias)
 
@@ -94,7 +114,7 @@ def _skip_concatenation(linear: Node) -> None:
 def _last_residual(linear: Node) -> None:
     """Inductor joins the other residual sums to the norms that follow them."""
     total = sole_user(linear)
-    if not layers.is_plain(linear) or not calls(total, aten.add.Tensor) or total.kwargs:
+    if not _is_plain_linear(linear) or not calls(total, aten.add.Tensor) or total.kwargs:
         return
     skips = [node for node in total.all_input_nodes if node is not linear]
     if len(skips) != 1 or [user.op for user in total.users] != ["output"]:
@@ -103,11 +123,11 @@ def _last_residual(linear: Node) -> None:
         replace(total, replacements.add_linear, skips[0], *linear.args)
 
 
-def _projection(split: Node) -> Node:
+def _projection(heads: Node) -> Node:
     """The linear layer without a bias whose result, in heads, this is."""
-    view, swapped = origin(split)
+    view, swapped = origin(heads)
     linear = fx_nodes.viewed(view)
-    if not swapped or not layers.is_plain(linear) or linear.args[2] or not sole_user(linear):
+    if not swapped or not _is_plain_linear(linear) or linear.args[2] or not sole_user(linear):
         return None
     same_tokens = str(value(linear).shape[:-1]) == str(value(view).shape[:2])
     return linear if same_tokens else None
@@ -120,12 +140,12 @@ def _qkv(attend: Node) -> None:
     if mask is not None or causal or len(linears) != 3:
         return
     (x, context, other), weights = ([linear.args[i] for linear in linears] for i in (0, 1))
-    counts = {str(value(split).shape[1::2]) for split in inputs}
+    counts = {str(value(heads).shape[1::2]) for heads in inputs}
     if context is other and len(counts) == 1 and all(undisturbed(n, attend) for n in linears):
-        count = value(inputs[0]).shape[1]
-        if type(count) is int:
+        heads = value(inputs[0]).shape[1]
+        if type(heads) is int:
             context = None if context is x else context
-            replace(attend, fused.PROJECT_AND_ATTEND, x, context, weights, count, scale)
+            replace(attend, fused.PROJECT_AND_ATTEND, x, context, weights, heads, scale)
 
 
 def _normed_parts(node: Node, swapped: bool) -> Iterator[tuple[Node, bool, Node] | None]:
@@ -171,7 +191,6 @@ def _norm_into_rope(rope: Node) -> None:
 #: The name that `WARMSTART_DISABLE` knows it by, the nodes that it is given, and the pattern.
 _PATTERNS: list[tuple[str | None, Any, Callable[[Node], None]]] = [
     (None, RMS_NORM, _norm_without_casts),
-    ("swiglu", aten.mul.Tensor, gating.swiglu),
     (None, fp8.LINEAR, quantised.fp8_linear),
     ("int8", int8.LINEAR, functools.partial(quantised.int8_linear, fold=True)),
     (None, int8.LINEAR, functools.partial(quantised.int8_linear, fold=False)),
@@ -182,5 +201,5 @@ _PATTERNS: list[tuple[str | None, Any, Callable[[Node], None]]] = [
     ("sums", LINEAR, _last_residual),
     ("qkv", attention.OPERATOR, _qkv),
     ("rope", fused.ROPE, _norm_into_rope),
-    ("qkv", attention.OPERATOR, heads.without_copies),
+    ("qkv", attention.OPERATOR, head_copies.without_copies),
 ]

@@ -45,29 +45,17 @@ def int8_linear(first: Node, *, fold: bool) -> None:
     def belongs(other: Node) -> bool:
         if not calls(other, int8.LINEAR) or not other.users or other.args[4] != group:
             return False
-        ready = all(
-            node.op == "placeholder" or node < first
-            for node in other.all_input_nodes
-            if node is not x
-        )
+        ready = all(node.op == "placeholder" for node in other.all_input_nodes if node is not x)
         return ready and (other.args[3] is None) == (bias is None) and undisturbed(first, other)
 
     layers = [first, *(user for user in x.users if user is not first and belongs(user))]
-    gate = next((user for n in layers for user in n.users if _gates(user, layers)), None)
-    pair = list(gate.args) if gate else []
-    layers = [layer for layer in layers if layer not in pair]
     source = (fold and (_activation(x, first) or _norm(x, first))) or _Source(x)
-    given = [[n.args[i] for n in (*layers, *pair) if n.args[i]] for i in (1, 2, 3)]
-    rows = source.x, source.step.value, *source[2:]
-    fused = insert(first, int8.FUSED, *rows, *given, group, gate is not None)
-    for index, layer in enumerate([*layers, gate] if gate else layers):
+    weights, scales, biases = ([n.args[i] for n in layers if n.args[i]] for i in (1, 2, 3))
+    fused = insert(
+        first, int8.FUSED, source.x, source.step.value, *source[2:], weights, scales, biases, group
+    )
+    for index, layer in enumerate(layers):
         replace(layer, operator.getitem, fused, index)
-    if gate:
-        first.graph.erase_node(gate)
-
-
-def _gates(node: Node, layers: list[Node]) -> bool:
-    return calls(node, replacements.swiglu) and all(layer in layers for layer in node.args)
 
 
 def _activation(x: Node, linear: Node) -> _Source | None:
@@ -76,11 +64,10 @@ def _activation(x: Node, linear: Node) -> _Source | None:
     found, start = None, last
     if fx_nodes.is_gelu(last, "tanh"):
         found = _Source(last.args[0], RowStep.GELU)
-    elif pair := fx_nodes.swiglu_inputs(last):
-        found = _Source(pair[0], RowStep.SWIGLU, pair[1])
-        start = min(node for node in last.args if calls(node, aten.silu.default))
-    elif before and not swapped:
-        found, start = _Source(x.args[0][-1]), x
+    elif calls(last, aten.mul.Tensor):
+        for gate, factor in (last.args, last.args[::-1]):
+            if calls(gate, aten.silu.default) and alike(gate, factor):
+                found, start = _Source(gate.args[0], RowStep.SWIGLU, factor), gate
     if found is None or swapped or not undisturbed(start, linear):
         return None
     return found._replace(before=before[0] if before else None)

@@ -22,10 +22,6 @@ def linear_of_both(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor |
     return total
 
 
-def swiglu(gate: Tensor, factor: Tensor) -> Tensor:
-    return F.silu(gate) * factor
-
-
 def quantised_gelu(x: Tensor, before: Tensor | None, scale: Tensor | None) -> list[Tensor]:
     """As `fp8.rounded`, of `before` joined with the GELU of `x`."""
     rows = [None if part is None else part.flatten(0, -2) for part in (x, before)]

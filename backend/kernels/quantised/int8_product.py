@@ -77,10 +77,9 @@ def int8_product(
 ) -> Tensor:
     (rows, depth), width = x.shape, len(weight)
     if tiling.resident and depth % 16 == width % 16 == 0:
-        from ..hopper_product import hopper_product  # Gluon, which no other card needs
+        from .hopper_product import hopper_product  # Gluon, which no other card needs
 
-        biases = [] if bias is None else [bias]
-        return hopper_product(launch, x, x_scales, [weight], [scales], biases, dtype)
+        return hopper_product(launch, x, x_scales, weight, scales, bias, dtype)
     out = x.new_empty(rows, width, dtype=dtype)
     matrices: list[Any] = [x.contiguous(), weight.contiguous(), out]
     # A tensor copy engine needs every row to begin at a multiple of 16 bytes.

@@ -1,6 +1,5 @@
 """What the kernels that round to 8 bits are given and what they compute, in plain PyTorch."""
 
-from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -114,21 +113,6 @@ def int8_product(
     """`scales` is one number, or one for each row of `weight`."""
     result = whole_product(x, weight).mul_(x_scales).mul_(scales.reshape(-1))
     return (result if bias is None else result.add_(bias)).to(dtype)
-
-
-def gated_product(
-    x: Tensor,
-    x_scales: Tensor,
-    weights: Sequence[Tensor],
-    scales: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    dtype: torch.dtype,
-) -> Tensor:
-    """The SiLU of the first layer's result, times the second's."""
-    added: Sequence[Tensor | None] = biases or [None] * 2
-    layers = zip(weights, scales, added, strict=True)
-    gate, factor = (int8_product(x, x_scales, *layer, dtype) for layer in layers)
-    return F.silu(gate, inplace=True).mul_(factor)
 
 
 def quantise(x: Tensor, before: Tensor | None, scale: Tensor | None) -> tuple[Tensor, Tensor]:

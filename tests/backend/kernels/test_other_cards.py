@@ -24,7 +24,7 @@ def shared_memory(capability, *names):
 
 
 def test_hoppers_own_product_compiles_and_fits():
-    assert SHARED_MEMORY < shared_memory(90, "gated_product")["gated_product"][0] <= 227 * 1024
+    assert SHARED_MEMORY < max(shared_memory(90, "int8_product")["int8_product"]) <= 227 * 1024
 
 
 @pytest.mark.parametrize("capability", [86, 89, 120])
@@ -35,6 +35,6 @@ def test_every_kernel_that_the_card_uses_compiles_and_fits(capability, monkeypat
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(capability, 10))
     fusions = patterns._available.__wrapped__(torch.device("cuda"), with_kernels=True)
-    assert "int8" in fusions and not {"geglu", "swiglu"} & set(fusions)
-    unused = {"geglu", "gated_product", *["quantise"] * (capability < 89)}
+    assert "int8" in fusions and "geglu" not in fusions
+    unused = {"geglu", *["quantise"] * (capability < 89)}
     assert set(Kernels._fields) - needed.keys() == unused

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from warmstart.base.options import FUSIONS
 from warmstart.compiler.passes.marks import marking
 from warmstart.compiler.passes.patterns import fuse
-from warmstart.ops import attention, int8
+from warmstart.ops import attention
 
 
 def rewritten(function, *shapes):
@@ -29,8 +29,7 @@ def rewritten(function, *shapes):
     result = torch.fx.Interpreter(module).run(*copies)
     assert_close((result, copies), (function(*given), given), atol=1e-4, rtol=1e-4)
     names = (node.target.__name__ for node in module.graph.nodes if callable(node.target))
-    gated = ("gated" for node in module.graph.nodes if node.target is int8.FUSED and node.args[-1])
-    return Counter([*(name.partition(".")[0] for name in names), *gated])
+    return Counter(name.partition(".")[0] for name in names)
 
 
 def unseen(x):
@@ -134,58 +133,3 @@ def test_attention_keeps_a_copy_whose_source_is_written():
         return F.scaled_dot_product_attention(q.transpose(1, 2), copy, k)
 
     assert rewritten(attend, (2, 5, 2, 8), (2, 2, 5, 8))["clone"] == 1
-
-
-def layer(x, weight, bias):
-    return int8.LINEAR(x, (weight * 20).char(), weight[:, :1] / 20, bias, 0)
-
-
-def gate_first(x, weight, bias):
-    gate, factor = layer(x, weight, bias).chunk(2, -1)
-    return F.silu(gate) * factor
-
-
-def gate_last(x, weight, bias):
-    factor, gate = layer(x, weight, bias).chunk(2, -1)
-    return factor * F.silu(gate)
-
-
-def gate_is_returned(x, weight, bias):
-    gate, factor = layer(x, weight, bias).chunk(2, -1)
-    return F.silu(gate) * factor, gate
-
-
-def gates_itself(x, weight, bias):
-    both = layer(x, weight, bias)
-    return F.silu(both) * both
-
-
-def one_bias(x, weight, bias):
-    return F.silu(layer(x, weight, bias)) * layer(x, weight * 2, None)
-
-
-def two_inputs(x, weight, bias):
-    return F.silu(layer(x, weight, bias)) * layer(x + 1, weight, bias)
-
-
-def input_is_written(x, weight, bias):
-    gate, factor = layer(x, weight, bias).chunk(2, -1)
-    x.mul_(2)
-    return F.silu(gate) * factor
-
-
-def written_before_the_product(x, weight, bias):
-    weight.view(-1).mul_(2)
-    return gate_first(x, weight, bias)
-
-
-@pytest.mark.parametrize(
-    ("function", "fused"),
-    [
-        (gate_first, 1), (gate_last, 1), (written_before_the_product, 1), (gate_is_returned, 0),
-        (gates_itself, 0), (one_bias, 0), (two_inputs, 0), (input_is_written, 0),
-    ],
-)  # fmt: skip
-def test_swiglu_is_one_product_only_if_its_layers_serve_nothing_else(function, fused):
-    calls = rewritten(function, (2, 5, 16), (64, 16), (64,))
-    assert calls["gated"] == fused

@@ -1,11 +1,8 @@
-"""An int8 layer, or the two of a SwiGLU, on the asynchronous matrix units of an H100 or H200.
+"""The int8 product on the asynchronous matrix units of an H100 or H200.
 
-It is written in Gluon, Triton's lower level. Triton itself waits for each int8 instruction, and
-cannot load two weights into one tile. A program stays on its multiprocessor, and loads the next
-tile's inputs while it writes one out. A tile's halves are neighbours, or one from each layer.
+It is written in Gluon, Triton's lower level. Triton itself waits for each int8 instruction.
+A program stays on its multiprocessor, and loads the next tile's inputs while it writes one out.
 """
-
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from .driver import Tiled
-from .launch import Launcher, aligned, ceil_div, multiprocessors
+from ..driver import Tiled
+from ..launch import Launcher, aligned, ceil_div, multiprocessors
 
 _ROWS, _HALF, _DEPTH = 128, 128, 128
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
@@ -37,23 +34,22 @@ def _fetch(
     sources: gl.tuple,
     buffers: gl.tuple,
     counts: gl.tuple,
-    GATED: gl.constexpr,
     BAND: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:
     """Starts to load the step that is `ahead`, and returns the one after it."""
     tile, step, row, column = ahead
-    x, first, second = sources
+    x, weight = sources
     lefts, rights, arrivals = buffers
     ROWS: gl.constexpr = x.block_type.shape[0]
     DEPTH: gl.constexpr = x.block_type.shape[1]
-    HALF: gl.constexpr = first.block_type.shape[0]
+    HALF: gl.constexpr = weight.block_type.shape[0]
     exists, arrival, right = tile < counts[0] * counts[1], arrivals.index(slot), rights.index(slot)
-    low = column * (HALF if GATED else 2 * HALF)
-    high, inner = low + (0 if GATED else HALF), step * DEPTH
-    mbarrier.expect(arrival, x.block_type.nbytes + 2 * first.block_type.nbytes, exists)
+    low = column * 2 * HALF
+    high, inner = low + HALF, step * DEPTH
+    mbarrier.expect(arrival, x.block_type.nbytes + 2 * weight.block_type.nbytes, exists)
     tma.async_copy_global_to_shared(x, [row * ROWS, inner], arrival, lefts.index(slot), exists)
-    tma.async_copy_global_to_shared(first, [low, inner], arrival, right.slice(0, HALF), exists)
-    tma.async_copy_global_to_shared(second, [high, inner], arrival, right.slice(HALF, HALF), exists)
+    tma.async_copy_global_to_shared(weight, [low, inner], arrival, right.slice(0, HALF), exists)
+    tma.async_copy_global_to_shared(weight, [high, inner], arrival, right.slice(HALF, HALF), exists)
     step += 1
     if step == counts[2]:
         tile, step = tile + gl.num_programs(0), 0
@@ -99,42 +95,38 @@ def _write(
 def _hopper_product(
     x_scales: gl.tensor,
     x: gl.tensor,
-    first: gl.tensor,
-    second: gl.tensor,
+    weight: gl.tensor,
     out: gl.tensor,
-    first_scales: gl.tensor,
-    second_scales: gl.tensor,
-    first_bias: gl.tensor,
-    second_bias: gl.tensor,
+    scales: gl.tensor,
+    bias: gl.tensor,
     rows: gl.tensor,
     width: gl.tensor,
     depth: gl.tensor,
     scale_pitch: gl.tensor,
-    GATED: gl.constexpr,
     BIASED: gl.constexpr,
     STAGES: gl.constexpr,
     BAND: gl.constexpr,
 ) -> None:
     ROWS: gl.constexpr = x.block_type.shape[0]
     DEPTH: gl.constexpr = x.block_type.shape[1]
-    HALF: gl.constexpr = first.block_type.shape[0]
-    COLUMNS: gl.constexpr = HALF if GATED else 2 * HALF
+    HALF: gl.constexpr = weight.block_type.shape[0]
+    COLUMNS: gl.constexpr = 2 * HALF
     WARPS: gl.constexpr = [gl.num_warps(), 1]
     # An instruction takes half of a tile's columns. Triton has none for 256 in int8.
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], WARPS, [16, HALF, DEPTH // 4])
     lefts = gl.allocate_shared_memory(x.dtype, [STAGES, ROWS, DEPTH], x.layout)
-    rights = gl.allocate_shared_memory(x.dtype, [STAGES, 2 * HALF, DEPTH], first.layout)
+    rights = gl.allocate_shared_memory(x.dtype, [STAGES, 2 * HALF, DEPTH], weight.layout)
     staged = gl.allocate_shared_memory(out.dtype, [ROWS, HALF], out.layout)
     arrivals = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(arrivals.index(stage), count=1)
-    sources, buffers = (x, first, second), (lefts, rights, arrivals)
+    sources, buffers = (x, weight), (lefts, rights, arrivals)
     counts = gl.cdiv(rows, ROWS), gl.cdiv(width, COLUMNS), gl.cdiv(depth, DEPTH)
 
     row, column = _corner(gl.program_id(0), counts, BAND)
     ahead = gl.program_id(0), gl.to_tensor(0), row, column
     for stage in gl.static_range(STAGES - 1):
-        ahead = _fetch(ahead, stage, sources, buffers, counts, GATED, BAND)
+        ahead = _fetch(ahead, stage, sources, buffers, counts, BAND)
     done = 0
     for tile in range(gl.program_id(0), counts[0] * counts[1], gl.num_programs(0)):
         total = gl.zeros((ROWS, 2 * HALF), gl.int32, LAYOUT)
@@ -146,28 +138,20 @@ def _hopper_product(
             total = hopper.warpgroup_mma_wait(1, [running])
             _barrier()  # every warp has read the step before, whose place is now free
             slot = (done + STAGES - 1) % STAGES
-            ahead = _fetch(ahead, slot, sources, buffers, counts, GATED, BAND)
+            ahead = _fetch(ahead, slot, sources, buffers, counts, BAND)
             done += 1
         row, column = _corner(tile, counts, BAND)
         row, column = row * ROWS, column * COLUMNS
         token = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
         row_scales = gl.load(x_scales + token, token < rows)
         total = hopper.warpgroup_mma_wait(0, [total])
-        low, high = total.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
-        low = _finished(
-            low, row_scales, first_scales, first_bias, column, width, scale_pitch,
-            LAYOUT, BIASED,
-        )  # fmt: skip
-        if not GATED:
-            _write(out, staged, row, column, low)
-            column += HALF
-        high = _finished(
-            high, row_scales, second_scales, second_bias, column, width, scale_pitch,
-            LAYOUT, BIASED,
-        )  # fmt: skip
-        if GATED:
-            high *= low / (1 + gl.exp2(low * -1.4426950409))
-        _write(out, staged, row, column, high)
+        halves = total.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
+        for half in gl.static_range(2):
+            start = column + half * HALF
+            result = _finished(
+                halves[half], row_scales, scales, bias, start, width, scale_pitch, LAYOUT, BIASED
+            )
+            _write(out, staged, row, start, result)
     tma.store_wait(0)
 
 
@@ -175,26 +159,19 @@ def hopper_product(
     launch: Launcher,
     x: Tensor,
     x_scales: Tensor,
-    weights: Sequence[Tensor],
-    scales: Sequence[Tensor],
-    biases: Sequence[Tensor],
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    (rows, depth), width, gated = x.shape, len(weights[0]), len(weights) == 2
+    (rows, depth), width = x.shape, len(weight)
     out = x.new_empty(rows, width, dtype=dtype)
-    vectors = [
-        given[end].contiguous() if given else out for given in (scales, biases) for end in (0, -1)
-    ]
-    tiles = ceil_div(rows, _ROWS) * ceil_div(width, _HALF if gated else 2 * _HALF)
+    tiles = ceil_div(rows, _ROWS) * ceil_div(width, 2 * _HALF)
     launch(
-        _hopper_product, (min(tiles, multiprocessors(x.device)), 1, 1),
-        x_scales.contiguous(), Tiled(aligned(x), (_ROWS, _DEPTH)),
-        *(Tiled(aligned(weights[end]), (_HALF, _DEPTH)) for end in (0, -1)),
-        Tiled(out, (_ROWS, _HALF)), *vectors, rows, width, depth,
-        int(vectors[0].numel() > 1),
-        warps=8, GATED=gated, BIASED=bool(biases), STAGES=4, BAND=8,
+        _hopper_product, (min(tiles, multiprocessors(x.device)), 1, 1), x_scales.contiguous(),
+        Tiled(aligned(x), (_ROWS, _DEPTH)), Tiled(aligned(weight), (_HALF, _DEPTH)),
+        Tiled(out, (_ROWS, _HALF)), scales.contiguous(), out if bias is None else bias.contiguous(),
+        rows, width, depth, int(scales.numel() > 1),
+        warps=8, BIASED=bias is not None, STAGES=4, BAND=8,
     )  # fmt: skip
     return out
-
-
-gated_product = hopper_product  # of two weights
