@@ -17,6 +17,9 @@ NO_ROOM = ("KeepInVram", {"mib": 0})
 LEAST_SLOT = 2**14  # bytes; ComfyUI keeps smaller layers in VRAM
 #: H3 and LTX run their blocks for the prompt only once, before the first step.
 IN_A_STEP = r"(?!token_refiner|\w+_connector).*(blocks|layers)\.\d"
+#: Where inputs are rounded to fp8, a change of 1e-4 in noise and prompt moves stock's own result
+#: by 32% and 4%. So these are held to the compiled model that fits.
+UNSTABLE_IN_FP8 = ("krea2", "klein")
 
 
 @pytest.fixture(scope="module", params=PLACES)
@@ -44,18 +47,19 @@ def test_every_block_streams_compiled_also_with_a_lora(server, model_folder, job
     def sample(*nodes):
         # LTX keeps its first latent frame as it is, so it needs more than one.
         settings = {"stored": job.stored, "steps": 3, "prompt": "a red fox", "frames": 17}
-        return server.run(text_to_image(job.tiny, [*nodes, NO_ROOM], **settings))
+        return server.run(text_to_image(job.tiny, nodes, **settings))
 
     job.write(model_folder, job.tiny)
     # A last bit can flip the rounding of an input to 8 bits.
     tolerance = 6e-2 if server.on_gpu else 2e-2 if job.stored == "convrot" else 1e-4
     results = []
     for loras in ([], [lora(f"{job.tiny}_lora")]):
-        results.append(ours := sample(*loras, COMPILE))
+        results.append(ours := sample(*loras, COMPILE, NO_ROOM))
         status = server.status()
         assert ours.counted["eager_calls"] == 0 < ours.counted["compiled_calls"], status
         assert status["models"][-1]["streamed_bytes"] >= bytes_of_blocks(model_folder, job), status
-        assert error(ours.latent, sample(*loras).latent) < tolerance
+        reference = COMPILE if server.on_gpu and job.family in UNSTABLE_IN_FP8 else NO_ROOM
+        assert error(ours.latent, sample(*loras, reference).latent) < tolerance
     base, patched = results
     assert patched.counted["traces"] == 0 and error(patched.latent, base.latent) > tolerance
     assert not [it for it in status["messages"] if it.startswith(Capability.STREAMING.value)]
