@@ -88,7 +88,8 @@ def _spans(vae: Any, axis: int, length: int, settings: dict[str, Any]) -> list[_
         upscale_ratio=ratios, upscale_index_formula=formulas, output_channels=length, device="cpu",
         output_device="cpu", vae_dtype=torch.float32, vae_output_dtype=lambda: torch.float32,
     )  # fmt: skip
-    shares = comfy.sd.VAE.decode_tiled_3d(probe, along(torch.arange(length)), **settings)
+    places = along(torch.arange(length, device="cpu"))
+    shares = comfy.sd.VAE.decode_tiled_3d(probe, places, **settings)
     if shares.isnan().any():
         raise Unsupported("its tiles leave gaps")
     spans = []
