@@ -80,7 +80,8 @@ def _spans(vae: Any, axis: int, length: int, settings: dict[str, Any]) -> list[_
         start, count = int(positions.min()), positions.numel()
         tiles.append(slice(start, start + count))
         size = ratio(count) if callable(ratio) else ratio * count
-        return torch.eye(length)[start].view(1, -1, 1, 1, 1) * along(torch.ones(size))
+        channel = torch.eye(length, device="cpu")[start].view(1, -1, 1, 1, 1)
+        return channel * along(torch.ones(size, device="cpu"))
 
     probe = copy.copy(vae)
     vars(probe).update(
