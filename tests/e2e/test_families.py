@@ -13,11 +13,11 @@ from support.seeded.popular import JOBS
 
 #: How many blocks each has, and how many compiles they need.
 FAMILIES = {
-    "wan21": (3, 1), "qwen": (2, 1), "sd35_medium": (4, 3), "z_image": (7, 3), "kontext": (4, 2),
+    "wan21": (3, 1), "qwen": (2, 1), "z_image": (7, 3), "kontext": (4, 2),
 }  # fmt: skip
 MORE_FAMILIES = {
     "wan21_i2v": (3, 1), "wan21_vace": (8, 3), "wan22_5b": (3, 1), "qwen_edit": (2, 1),
-    "qwen_edit_2511": (2, 1), "sd35_large": (4, 2),
+    "qwen_edit_2511": (2, 1), "sd35_medium": (4, 3), "sd35_large": (4, 2),
     "ace_step": (8, 2), "auraflow": (4, 2), "cascade": (8, 2), "chroma": (6, 3),
     "cogvideox": (2, 1), "cosmos": (2, 1), "cosmos_predict2": (2, 1), "flux2": (4, 2),
     "hidream": (4, 2), "hunyuan3d": (4, 2), "hunyuan_dit": (6, 2), "hunyuan_video": (6, 3),
