@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from ..base.errors import NoCode, Unsupported
 from ..base.override import Override, is_replaced
 from ..torchutil import fakes, modules
-from ..torchutil.arguments import Call, Deferred, Hidden, fill, in_words
+from ..torchutil.arguments import Call, Hidden, fill, in_words
 from ..torchutil.values import SCALARS
-from . import callouts, option_edits
+from . import callouts
 from .callouts import CALL_OUT_LAYER, Callout, Diverged, Exchange, Results
+from .option_edits import is_edited, value_at
 
 #: The indices and keys that lead to a value from the block's arguments.
 Place = Sequence[int | str]
@@ -252,17 +253,10 @@ def _replacing(value: Any, places: dict[int, Place], find: Callable[[Place], obj
     return value
 
 
-def _at(arguments: Any, place: Place) -> Any:
-    for step in place:
-        arguments = arguments[step]
-        arguments = arguments.make() if type(arguments) is Deferred else arguments
-    return arguments
-
-
 def _find(exchange: Exchange, place: Place) -> Any:
     with suppress(LookupError, TypeError):
-        return _at(exchange.given, place)
-    return _at(Call(exchange.prepared).rebuild(), place)  # the host has added it
+        return value_at(exchange.given, place)
+    return value_at(Call(exchange.prepared).rebuild(), place)  # the host has added it
 
 
 @functools.lru_cache(maxsize=1024)
@@ -288,4 +282,4 @@ def _is_edited(exchange: Exchange, at: Place, now: Any, before: Any) -> bool:
     """Whether a patch changed what compiled code may have built in."""
     if type(now) is list:
         return len(now) != len(before) or any(a is not b for a, b in zip(now, before, strict=True))
-    return option_edits.is_edited(now, before, lambda: _at(exchange.prepared, at))
+    return is_edited(now, before, lambda: value_at(exchange.prepared, at))

@@ -4,7 +4,7 @@ Compiled code has such options built in. It can have asked for any name, or have
 no trace shows that. So only an option that it has as `Hidden` may change, to another such value.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -72,11 +72,17 @@ def _assigned(now: Table, before: Table) -> list[Any]:
     return [name for name, value in now.items() if name not in before or value is not before[name]]
 
 
+def value_at(arguments: Any, steps: Sequence[int | str]) -> Any:
+    for step in steps:
+        arguments = arguments[step]
+        arguments = arguments.make() if type(arguments) is Deferred else arguments
+    return arguments
+
+
 def _at(arguments: Arguments, place: int | str) -> Table:
     """Empty if a host has left it out."""
     with suppress(LookupError):
-        found = arguments[0][place] if isinstance(place, int) else arguments[1][place]
-        found = found.make() if type(found) is Deferred else found
+        found = value_at(arguments, (0 if isinstance(place, int) else 1, place))
         if type(found) is dict:
             return found
     return {}

@@ -1,9 +1,8 @@
 """The stages that only video autoencoders have: they change the count of frames, or fold pixels."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import tee
+from itertools import chain, tee
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +43,7 @@ class SpreadFrames(Stage):
         x = next(chunks)
         first, *rest = x.split([1, len(x.tensor) - 1])
         yield first
-        yield from super().stream(ops, _after(rest, chunks))
+        yield from super().stream(ops, chain(rest, chunks))
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class MergeFrames(Stage):
             return
         x = next(chunks)
         yield Features(x.with_bias()[:1].clone(), is_last=False)
-        yield from super().stream(ops, _after([x], chunks))
+        yield from super().stream(ops, chain([x], chunks))
 
 
 @dataclass(frozen=True)
@@ -185,8 +184,3 @@ class Bypassed(Stage):
 def trailing(block: tuple[int, ...], pixels: int) -> int:
     """How many of a block's last dimensions span that many pixels. `ValueError` if none do."""
     return [prod(block[start:]) for start in range(len(block), -1, -1)].index(pixels)
-
-
-def _after(first: list[Features], others: Chunks) -> Iterator[Features]:
-    yield from first
-    yield from others
