@@ -1,6 +1,5 @@
 """Tiny models of ComfyUI's families, each beside eager. docs/compatibility.md lists them."""
 
-import os
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +7,7 @@ import pytest
 
 from support.comfyui.server import Server
 from support.comfyui.workflows import COMPILE, error, lora, text_to_image, two_experts
+from support.marks import on_request
 from support.seeded import models
 from support.seeded.popular import JOBS
 
@@ -25,7 +25,6 @@ MORE_FAMILIES = {
     "pixart": (2, 1), "stable_audio": (3, 1), "ace_step15": (10, 4), "ernie": (2, 1),
     "hunyuan3d21": (7, 3), "krea2": (6, 2), "lens": (2, 1), "ltx2": (2, 1),
 }  # fmt: skip
-on_request = pytest.mark.skipif(not os.environ.get("ALL_FAMILIES"), reason="set ALL_FAMILIES=1")
 # Prompts of equal length share a batch.
 FIRST = {"prompt": "a red fox", "negative": "a bad photo"}
 OTHERS = [

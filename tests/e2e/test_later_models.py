@@ -8,9 +8,9 @@ import pytest
 from support import CHECKOUT
 from support.comfyui.server import Server
 from support.comfyui.workflows import COMPILE, error, lora, text_to_image, with_cached_prefix
+from support.marks import on_request
 from support.seeded import models, quantised
 
-on_request = pytest.mark.skipif(not os.environ.get("ALL_FAMILIES"), reason="set ALL_FAMILIES=1")
 DEVICES = [pytest.param("cpu", marks=on_request), pytest.param("gpu", marks=pytest.mark.gpu)]
 STG = "LTXVSpatioTemporalGuidance"
 

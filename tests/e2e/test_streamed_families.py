@@ -1,6 +1,5 @@
 """The models that most people run, as their templates ship them, with no room for any weight."""
 
-import os
 import re
 
 import pytest
@@ -9,9 +8,9 @@ from safetensors.torch import load_file
 from plugin.nodes.comfyui.compat import Capability
 from support.comfyui.server import Server, on_simulated_gpu
 from support.comfyui.workflows import COMPILE, error, lora, text_to_image
+from support.marks import on_request
 from support.seeded.popular import JOBS
 
-on_request = pytest.mark.skipif(not os.environ.get("ALL_FAMILIES"), reason="set ALL_FAMILIES=1")
 PLACES = [pytest.param("cpu", marks=on_request), pytest.param("gpu", marks=pytest.mark.gpu)]
 NO_ROOM = ("KeepInVram", {"mib": 0})
 LEAST_SLOT = 2**14  # bytes; ComfyUI keeps smaller layers in VRAM

@@ -1,7 +1,6 @@
 """VAE Speedup on narrow VAEs of LTX-2, MiniMax H3 and Flux 2, and on forms of later hosts."""
 
 import json
-import os
 
 import comfy.model_patcher
 import comfy.sd
@@ -15,12 +14,12 @@ from comfy.ldm.wan import vae2_2 as wan22
 from plugin.nodes.attach import vae as adapter
 from support.comfyui.fast_vae import counters, fast, noise, seeded
 from support.comfyui.workflows import error
+from support.marks import on_request
 from support.seeded import quantised, vaes
 from warmstart.base.options import Options
 
 pytestmark = pytest.mark.usefixtures("engine")
 CPU = torch.device("cpu")
-others = pytest.mark.skipif(not os.environ.get("ALL_FAMILIES"), reason="ALL_FAMILIES is not set")
 
 
 @torch.inference_mode()
@@ -54,7 +53,7 @@ def test_ltx_streams_its_frames(ltx, engine):
 
 
 @pytest.mark.parametrize(
-    ("frames", "tile_t"), [(1, None), pytest.param(3, None, marks=others), (5, 3)]
+    ("frames", "tile_t"), [(1, None), pytest.param(3, None, marks=on_request), (5, 3)]
 )
 def test_tiles_are_joined_as_comfyui_joins_them(ltx, engine, frames, tile_t):
     tiles = {"tile_x": 3, "tile_y": 3, "overlap": 1, "tile_t": tile_t, "overlap_t": tile_t and 1}
@@ -74,13 +73,13 @@ def small_h3(monkeypatch, stored=None):
 
 @pytest.mark.parametrize(
     ("method", "frames"),
-    [("encode", 1), pytest.param("encode", 6, marks=others), ("encode_tiled", 1)],
+    [("encode", 1), pytest.param("encode", 6, marks=on_request), ("encode_tiled", 1)],
 )
 def test_h3_encodes_its_tiles_in_stages(monkeypatch, engine, method, frames):
     require_same(engine, small_h3(monkeypatch), method, pixels(frames, 48, 32 + 32 // frames, 3))
 
 
-@pytest.mark.parametrize("stored", [None, pytest.param("convrot", marks=others)])
+@pytest.mark.parametrize("stored", [None, pytest.param("convrot", marks=on_request)])
 def test_transformer_decoder_gets_regions_that_serve_all_sizes(monkeypatch, engine, stored):
     vae = small_h3(monkeypatch, stored)
     ours = adapter.attach(vae, Options(background=False), None, measure=False)

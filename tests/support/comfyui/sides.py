@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import card, comfyui_path
+from .. import card, comfyui_version
 from .server import Result, Server, risen
 
 STOCK, OURS = SIDES = "stock", "warmstart"
@@ -131,8 +131,7 @@ class Bench:
 
 
 def _machine(args):
-    version = (comfyui_path() / "comfyui_version.py").read_text().split('"')[1]
-    return ({"gpu": "CPU"} if args.small else card.describe()) | {"ComfyUI": version}
+    return ({"gpu": "CPU"} if args.small else card.describe()) | {"ComfyUI": comfyui_version()}
 
 
 def parser_for(description, name):
