@@ -3,6 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from . import onediff
+from .approximate_model import ApproximateModel
 from .compile_controlnet import CompileControlNet
 from .compile_model import CompileModel
 from .load_compiled_cache import LoadCompiledCache
@@ -15,7 +16,7 @@ class WarmstartExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         routes.register()  # here, since an old ComfyUI never calls `on_load`
         compilers: list[type[io.ComfyNode]] = [
-            CompileModel, LoadCompiledCache, CompileControlNet, VaeSpeedup,
+            CompileModel, ApproximateModel, LoadCompiledCache, CompileControlNet, VaeSpeedup,
             *onediff.unclaimed_nodes(),
         ]  # fmt: skip
         for node in compilers:

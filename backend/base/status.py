@@ -22,6 +22,7 @@ COUNTERS = (
     "captures",
     "replays",
     "block_replays",
+    "skipped_steps",
     "switches",
     "vae_calls",
     "vae_strips",

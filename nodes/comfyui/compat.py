@@ -50,6 +50,7 @@ class Capability(Enum):
     """Each value says what happens without it."""
 
     SAMPLING = "models run uncompiled"
+    APPROXIMATING = "Approximate Model does nothing"
     CONTROLNET = "ControlNets run uncompiled"
     VAE = "VAEs run as they are"
     BORROWING = "all that needs ComfyUI's weights runs uncompiled"
