@@ -1,16 +1,6 @@
 """What the host knows of the job that is running, and of the pauses between jobs."""
 
-from typing import NamedTuple, Protocol
-
-from ..torchutil.arguments import Arguments
-
-
-class Position(NamedTuple):
-    """Where a call of the model stands in its run."""
-
-    step: int
-    sigma: float | None = None
-    branches: tuple[int, ...] = ()  # of CFG, for each part of the batch: 0 is the positive prompt
+from typing import Protocol
 
 
 class IdleWork(Protocol):
@@ -27,12 +17,6 @@ class IdleWork(Protocol):
 
 class Jobs:
     planned_steps: int | None = None  # of this run, if known
-    _calls = 0
-
-    def position(self, arguments: Arguments) -> Position:
-        """It may wait for the device, so it is asked only for a policy, once for each call."""
-        self._calls += 1
-        return Position(self._calls - 1)
 
     def run_when_idle(self, work: IdleWork) -> bool:
         """True if the host will have it catch up between jobs, and tell it when one begins."""

@@ -38,7 +38,7 @@ from .engine import Engine
 from .fallback import or_eager, rules_everything_out
 from .held import HeldWeights
 from .plan import Plan
-from .step import BlockPolicy, Mode, RunContext, Step
+from .step import Mode, RunContext, Step
 
 
 class Run:
@@ -53,11 +53,10 @@ class Run:
         options: Options,
         name: str,
         *,
-        policy: BlockPolicy | None = None,
         attention: AttentionBackend | None = None,
     ) -> None:
         self._engine, self._model, self._family = engine, model, family
-        self._host, self._options, self._policy = host, options, policy
+        self._host, self._options = host, options
         state = self._state = engine.state_of(model, name, family.name, host.device)
         self.report = state.report
         state.begin_run()
@@ -129,7 +128,7 @@ class Run:
         """Where no region has its code, the units note what is needed. Then they only cost time."""
         form = None
         may_be_waiting = self._waiting_steps or self._last_was_waiting
-        if self._options.background and may_be_waiting and self._policy is None:
+        if self._options.background and may_be_waiting:
             with suppress(RecursionError):  # other nodes can put anything among the arguments
                 form = form_of(arguments)
         if form in self._waiting_steps:
@@ -181,9 +180,7 @@ class Run:
         code = self._host.code
         usual_layout = plan.patched is not None or code.shows_activations(arguments)
         step = Step(self._context, Mode.OPEN, usual_layout)
-        if self._policy and self._policy.applies(position := self._host.jobs.position(arguments)):
-            step.position, step.capture_blocker = position, "some of its blocks may be skipped"
-        elif not self._family.replayable:
+        if not self._family.replayable:
             step.capture_blocker = "the model's own loop runs between them"
         else:
             step.capture_blocker = plan.patched
@@ -307,16 +304,7 @@ class Run:
                 renew(unit)
             return unit.call(step, eager, args, kwargs)
 
-        def ask_policy(unit: Unit, eager: Forward, args: Any, kwargs: Any) -> Any:
-            number = plan.region_numbers.get(unit)
-            if not (self._policy and step.position) or number is None or self._state.depth > 1:
-                return call(unit, eager, args, kwargs)
-            return self._policy.run_block(
-                step.position, number, lambda *a, **k: call(unit, eager, a, k), (args, kwargs)
-            )
-
-        handler = call if step.position is None else ask_policy
-        with together(Override(u.module, "forward", partial(handler, u)) for u in plan.units):
+        with together(Override(u.module, "forward", partial(call, u)) for u in plan.units):
             result = forward(*arguments[0], **arguments[1])
         self._host.allocations.after_block()
         if not self._family.rewrites:

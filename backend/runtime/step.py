@@ -16,27 +16,11 @@ from ..graphs.ranges import Ranges
 from ..graphs.step import unrecorded
 from ..guards.provenance import Provenance, Verdict
 from ..host import Host
-from ..host.jobs import Position
 from ..ops.channels_last import ChannelsLast
 from ..ops.context import OperatorContext
 from ..regions.cache import Regions
 from ..regions.request import RunScope
 from ..torchutil import precision
-from ..torchutil.arguments import Arguments
-
-
-class BlockPolicy:
-    """May skip blocks, or forecast their results. It runs outside compiled code."""
-
-    def applies(self, position: Position) -> bool:
-        """A step that it leaves alone can be replayed whole."""
-        return False
-
-    def run_block(
-        self, position: Position, number: int, block: Callable[..., Any], arguments: Arguments
-    ) -> Any:
-        """Stands for a call of a region. They are numbered in the order of the model."""
-        return block(*arguments[0], **arguments[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +50,6 @@ class Step:
     run: RunContext
     mode: Mode
     usual_layout: bool  # other code looks at feature maps, so they leave each block contiguous
-    position: Position | None = None  # if a policy applies to it
     ranges: Ranges | None = None  # if its blocks may be replayed
     numbers: Mapping[Any, int] = field(default_factory=dict)  # of the plan's units
     flags: precision.Flags = field(default_factory=precision.flags)

@@ -247,7 +247,6 @@ class Session:
         host=None,
         family=None,
         disabled=(),
-        policy=None,
         attention=None,
         **options,
     ):
@@ -261,7 +260,6 @@ class Session:
             host,
             options,
             "Toy",
-            policy=policy,
             attention=attention,
         )
         self.report = self.run.report

@@ -1,4 +1,4 @@
-"""A policy decides which blocks run, and the user's attention takes the place of ours."""
+"""The user's attention takes the place of ours."""
 
 import torch
 import torch.nn.functional as F
@@ -7,32 +7,6 @@ from support import toys
 from support.simulated.graphs import REPLAYABLE
 from support.toys import Session, Stack, tokens
 from warmstart.ops.attention_backends import AttentionBackend
-from warmstart.runtime.step import BlockPolicy
-
-
-class SkippingLast(BlockPolicy):
-    """In every fourth step."""
-
-    def applies(self, position):
-        return position.step % 4 == 3
-
-    def run_block(self, position, number, block, arguments):
-        return (
-            arguments[0][0]
-            if number == 1
-            else super().run_block(position, number, block, arguments)
-        )
-
-
-def test_policy_skips_blocks_and_other_steps_keep_their_graph(warm_engine, device_with_graphs):
-    model, x = Stack().to(device_with_graphs), tokens(device=device_with_graphs)
-    with Session(warm_engine, model, family=REPLAYABLE, policy=SkippingLast()) as step:
-        for number in range(9):
-            skips = number % 4 == 3
-            expected = model.blocks[0](x) if skips else model(x)
-            torch.testing.assert_close(step(x), expected, atol=1e-4, rtol=1e-4)
-            assert step.counted["replays"] == (number > 1 and not skips)
-            assert step.counted["compiled_calls"] == (1 if number > 1 else 2)
 
 
 class FirstKeys(AttentionBackend):
