@@ -26,8 +26,8 @@ from .statics import Statics
 # Graphs are kept for this many shapes, since CFG, PAG and areas can need several in one run. People
 # come back to sizes and prompt lengths, so more are kept while they take little memory.
 _FEW_SHAPES, _MOST_SHAPES, _LITTLE_MEMORY = 6, 64, 2 * 2**30
-# Steps. So few do not pay for a capture, unless the shape comes back. Ranges save half as much.
-_SHORT_RUN, _SHORT_RUN_BY_RANGES = 4, 12
+# Steps. So few do not pay for a capture, unless the shape comes back. Ranges save less a step.
+_SHORT_RUN, _SHORT_RUN_BY_RANGES = 4, 6
 _LONG_WAIT = 32  # steps, for a graph that pays later
 
 

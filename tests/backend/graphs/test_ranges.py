@@ -82,7 +82,7 @@ def test_a_block_that_changes_between_two_steps_is_right_at_once_and_compiled_ag
         assert [assert_right(step, model) for _ in range(4)][-1] == 4
 
 
-@pytest.mark.parametrize(("planned_steps", "first_replay"), [(8, 14), (20, 3)])
+@pytest.mark.parametrize(("planned_steps", "first_replay"), [(6, 8), (8, 3)])
 def test_a_short_run_gets_ranges_only_if_its_shape_comes_back(
     quick_engine, device, planned_steps, first_replay
 ):
