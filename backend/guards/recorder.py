@@ -53,7 +53,7 @@ class Recorder:
         self._reach = ReachableState(host, purpose)
         self._sources: dict[str, str] = {}
         self._named: set[str] = set()  # packages that the code asks for by name
-        self._unfollowed: set[str] = set()  # the modules of libraries that have run
+        self._unfollowed: set[str] = set()  # modules that have run, and need no look
         self._assigned: set[str] = set()
         self._asked = Asked()
         self._followed: set[tuple[int, types.CodeType, int | None]] = set()
@@ -109,10 +109,12 @@ class Recorder:
             if module != COMPILED_CALL[0]:
                 self._unfollowed.add(module)
             return None
+        if (is_adapter := self._host.code.is_adapter(module)) and not self._fake:
+            self._unfollowed.add(module)
+            return None
         if self._is_aside(frame):
             return None
         with self._noting_refusals():
-            is_adapter = self._host.code.is_adapter(module)
             is_followed = not (is_adapter or is_layer) and self._admit(frame, module)
             if self._fake and not is_followed:
                 self._asked.by_function(frame, is_hosts=not is_layer)
