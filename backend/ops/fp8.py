@@ -5,9 +5,12 @@ from torch import Tensor
 
 from ..kernels.quantised import rounding
 from ..torchutil import products
+from . import context
 from .library import define
 
 _ROWS_AT_ONCE = 4096  # rounding takes their copy in fp32
+_WIDENED = torch.float8_e4m3fn, torch.float8_e5m2
+_LEAST_WIDENED = 2**20  # elements; below it our launch takes longer than torch's cast
 
 
 def rounded(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> list[Tensor]:
@@ -47,3 +50,10 @@ PRODUCT = define(
     products.scaled_linear,
     lambda x, _, weight, __, ___, dtype: x.new_empty(x.shape[0], len(weight), dtype=dtype),
 )
+
+
+def widened(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight.to(dtype)` for plain fp8, for which torch's own cast is slow."""
+    if weight.dtype in _WIDENED and weight.numel() >= _LEAST_WIDENED and weight.is_contiguous():
+        return context.kernels_or_references(weight.device).widen(weight, None, dtype)
+    return weight.to(dtype)

@@ -135,6 +135,7 @@ def row_scales(x: Tensor) -> Tensor:
     return x.abs().amax(-1, keepdim=True).float().clamp_min(LEAST_BOUND) / FP8_MOST
 
 
-def widen(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """An fp8 matrix times its one scale."""
-    return data.to(dtype).mul_(scale.reshape(()).to(dtype))
+def widen(data: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """An fp8 matrix times its one scale, if it has one."""
+    wide = data.to(dtype)
+    return wide if scale is None else wide.mul_(scale.reshape(()).to(dtype))
