@@ -41,8 +41,9 @@ def when_input() -> Any:
 
 def precision_input() -> Any:
     tooltip = (
-        "default gives the picture that you would get without this node. fp8 is faster and "
-        "needs less VRAM, but changes the picture. It needs an RTX 40 series, an H100 or later."
+        "default gives the picture that you would get without this node. fp8 and int8 are "
+        "faster and need less VRAM, but change the picture. int8 needs an RTX 30 series card or "
+        "later, and fp8 an RTX 40 series card, an H100 or later."
     )
     return choice("precision", PRECISIONS, tooltip)
 

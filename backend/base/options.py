@@ -7,7 +7,7 @@ from typing import Literal
 
 OnMiss = Literal["compile", "eager", "stop"]
 WHEN = ("auto", "before_sampling", "background")
-PRECISIONS = ("default", "fp8")
+PRECISIONS = ("default", "fp8", "int8")
 FUSIONS = ("geglu", "gelu", "int8", "norms", "qkv", "rope", "sums")
 PARTS = (
     "regions", "kernels", "attention", "graphs", "copies", "reuse", "prompts", "switch",
@@ -40,6 +40,11 @@ class Options:
             _require("WARMSTART_DISABLE", part, PARTS)
         when = default if when == "auto" else when
         return cls(when == "background", frozenset(disabled), precision=precision)
+
+    @property
+    def narrows(self) -> bool:
+        """Whether blocks run on 8-bit copies of the host's weights."""
+        return self.precision != "default"
 
     def uses(self, part: str) -> bool:
         return part not in self.disabled

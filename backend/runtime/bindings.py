@@ -108,18 +108,18 @@ class WeightBindings:
         self._state.report.streamed_bytes = self._streamer.bytes
 
     def _fetch(self, unit: Unit, stack: ExitStack, private: bool) -> BoundWeights:
-        host, in_fp8 = self._host, self._options.precision == "fp8"
+        host, options = self._host, self._options
         if (bound := stack.enter_context(self._streamer.lend(unit))) is None:
             stack.close()
             weights = stack.enter_context(host.weights.lend(unit.structure.slots))
         else:
             # The host's layers leave our buffers alone, but the units inside this one need them.
             private = _has_inner_units(unit)
-            if not (private or in_fp8):
+            if not (private or options.narrows):
                 return bound
             weights = bound.widened(host.compute_dtype).given
-        if in_fp8:
-            weights = narrowing.narrowed(weights, unit.fp8_picks(host))
+        if options.narrows:
+            weights = narrowing.narrowed(weights, unit.fp8_picks(host), options.precision)
         if private:
             weights = rebuilt(weights, [tensor.clone() for tensor in tensors_of(weights)])
             stack.close()
@@ -128,8 +128,8 @@ class WeightBindings:
     def _epoch(self, step_end: ExitStack) -> Hashable | None:
         if self.low_memory:
             return None
-        if self._options.precision == "fp8":
-            return "fp8", self._host.weights.epoch()
+        if self._options.narrows:
+            return self._options.precision, self._host.weights.epoch()
         return step_end.enter_context(self._host.weights.hold())
 
     def _is_filled(self) -> bool:
@@ -140,7 +140,7 @@ class WeightBindings:
         filled, state.filled_for = self._is_filled(), None
         if not self._supply(plan, plan.units, repack, filled=filled):
             return
-        if self._options.precision != "fp8" or not filled:
+        if not (self._options.narrows and filled):
             state.copies.commit()
         identity = plan.identity()
         state.keep_graphs_for(identity)
@@ -152,11 +152,11 @@ class WeightBindings:
         state = self._state
         supply = Supply(plan, self._host, state.copies)
         try:
-            if self._options.precision == "fp8":
+            if self._options.narrows:
                 state.pristine.release()
                 if not filled:
-                    supply.copy_in_fp8(units)
-                supply.bind_in_fp8(units)
+                    supply.copy_narrowed(units, self._options.precision)
+                supply.bind_narrowed(units)
             else:
                 state.copies.groups.clear()
                 supply.bind(units, repack=repack)
@@ -220,13 +220,13 @@ class Supply:
         for unit, (like, tensors) in self._lent.items():
             unit.held = self._bound(unit, like, tensors)
 
-    def copy_in_fp8(self, units: Sequence[Unit]) -> None:
+    def copy_narrowed(self, units: Sequence[Unit], precision: str) -> None:
         """Our copies take the place of the host's, for as many units as there is room for."""
         with self._host.weights.streaming():
             for unit in units:
-                self._narrow(unit)
+                self._narrow(unit, precision)
 
-    def bind_in_fp8(self, units: Sequence[Unit]) -> None:
+    def bind_narrowed(self, units: Sequence[Unit]) -> None:
         for unit in units:
             kept = self._copies.groups.get(self._numbers[unit])
             unit.held = BoundWeights(unit.structure, *kept) if kept else None
@@ -308,7 +308,7 @@ class Supply:
             if not it.lasts:  # a graph would outlive it
                 self._lent.pop(it.unit, None)
 
-    def _narrow(self, unit: Unit) -> None:
+    def _narrow(self, unit: Unit, precision: str) -> None:
         host, number, slots = self._host, self._numbers[unit], unit.structure.slots
         has_room = self._copies.groups.pop(number, None) is not None
         self._origins.watch(unit, (), ())
@@ -320,7 +320,7 @@ class Supply:
         if origins is not None and (has_room or host.memory.find_room(size)):
             self._origins.watch(unit, origins, ())
             with host.weights.lend(slots) as lent:
-                weights = narrowing.narrowed(lent, picks)
+                weights = narrowing.narrowed(lent, picks, precision)
                 sources = [*tensors_of(weights), *_derived(unit, tensors_of(lent))]
                 bound = self._bound(unit, weights, self._copies.copy_at_once(number, sources))
             self._copies.groups[number] = bound.given, bound.derived

@@ -106,7 +106,7 @@ class Unit:
         return (*(address(tensor) for tensor in tensors if tensor is not None), *formats)
 
     def fp8_picks(self, host: Host) -> list[int]:
-        """The positions of the weights that it takes in fp8, at that precision."""
+        """The positions of the weights that it takes in 8 bits, at such a precision."""
         return []
 
     def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
@@ -154,7 +154,7 @@ class Unit:
     ) -> Block:
         """What a first call is compared with. Blocks in the `inner` lists are left out."""
         replaced: dict[nn.Module, nn.Module] = {blocks: nn.ModuleList() for blocks in inner}
-        if step.options.precision == "fp8":  # the host has no block with such weights
+        if step.options.narrows:  # the host has no block with such weights
             return first_call.own_block(bound.twin, bound.twin.forward, replaced)
         replaced |= {layer: self.structure.opaque_twin(layer) for layer in self.structure.callouts}
         return first_call.own_block(self.module, eager, replaced)

@@ -12,7 +12,7 @@ from .formats import Weight
 
 
 class WeightCopies:
-    """Repacked, cast or in fp8 for speed, or kept at one address for replays.
+    """Repacked, cast or in 8 bits for speed, or kept at one address for replays.
 
     The buffers outlive a run. Their contents do not: each new epoch overwrites them.
 

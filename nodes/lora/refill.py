@@ -38,7 +38,7 @@ _GROUP_BYTES = 256 * 2**20
 
 def switch(patcher: Any, options: Options, sample_args: Any, stale: Layers) -> None:
     """Fills the slots that the load before one sampler run has left empty."""
-    if options.precision == "fp8":  # its copies are made from streamed weights
+    if options.narrows:  # its copies are made from streamed weights
         return
     engine, model = services.engine, patcher.model.diffusion_model
     name = type(patcher.model).__name__

@@ -21,7 +21,7 @@ def request_for(block, kwargs, fusions, *, device="cpu", dtype=torch.float32, in
     picks = narrowing.picks(block, structure.slots, host.layers.is_plain_linear) if in_fp8 else []
     return Request(
         structure, host.code.block_arguments(block, ((), kwargs), Exchange()),
-        Weights(narrowing.narrowed(host.weights.in_place(structure.slots), picks)),
+        Weights(narrowing.narrowed(host.weights.in_place(structure.slots), picks, "fp8")),
         host=host, classes=classes, flags=(),
         run=RunScope(Options(), fusions, CompileProgress(), 0),
     )  # fmt: skip
