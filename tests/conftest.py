@@ -8,6 +8,7 @@ from support.startup import sitecustomize
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(sitecustomize.__file__), os.environ.get("PYTHONPATH")])
 )
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # importing bitsandbytes would look for a kernel there
 
 import torch
 

@@ -115,14 +115,22 @@ class StandIn(Substitute):
     `handler(module, original, args, kwargs)` answers the calls of all threads.
     """
 
-    def __init__(self, module: object, name: str, handler: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        module: object,
+        name: str,
+        handler: Callable[..., Any],
+        inside: tuple[object, str] | None = None,
+    ) -> None:
+        """`inside` is the object and the attribute where hooks keep the method, if any do."""
         self._module, self._name = weakref.ref(module), name
         self.handler: Callable[..., Any] | None = handler
         # Accelerate's hooks move weights and then call this attribute, so we go inside them.
-        place = f"_old_{name}" if f"_old_{name}" in vars(module) else name
-        self.foreign = _foreign(module, name, vars(module).get(place))
+        old = f"_old_{name}"
+        holder, place = inside or (module, old if old in vars(module) else name)
+        self.foreign = _foreign(module, name, vars(holder).get(place))
         self.__signature__ = inspect.signature(_bound(module, name))
-        vars(module)[place] = self
+        vars(holder)[place] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
@@ -133,15 +141,16 @@ class StandIn(Substitute):
             return original(*args, **kwargs)
         return self.handler(module, original, args, kwargs)
 
-    def remove(self) -> None:
-        """Where other code has wrapped it meanwhile, it stays, and passes calls on."""
+    def remove(self, *holders: object) -> None:
+        """Also from the `holders`. Where other code has wrapped it, it stays to pass calls on."""
         self.handler, module = None, self._module()
-        attributes = {} if module is None else vars(module)
-        for place in [place for place, value in attributes.items() if value is self]:
-            if place == self._name and self.foreign is None:
-                del attributes[place]
-            else:
-                attributes[place] = self.foreign or _bound(module, self._name)
+        for holder in () if module is None else (module, *holders):
+            attributes = vars(holder)
+            for place in [place for place, value in attributes.items() if value is self]:
+                if holder is module and place == self._name and self.foreign is None:
+                    del attributes[place]
+                else:
+                    attributes[place] = self.foreign or _bound(module, self._name)
 
     @property
     def _owner(self) -> object:

@@ -1,6 +1,6 @@
 """What a model's modules and their attributes mean to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from torch import nn
 
@@ -32,6 +32,21 @@ class Layers:
     def traced_attribute(self, value: object) -> object:
         """What a trace gets for a function that a module holds: an equal one that it can follow."""
         return value
+
+    def helper_attributes(self, helper: object) -> Mapping[str, object]:
+        """What a key and a trace get of an object that a module calls, such as its processor."""
+        return vars(helper)
+
+    def needless_patches(self, module: nn.Module) -> Collection[str]:
+        """Its replaced methods that a region does without, since `lend` does all that they do."""
+        return ()
+
+    def inner_forward(self, module: nn.Module) -> tuple[object, str] | None:
+        """If the host's hooks wrap its `forward`: the object and the attribute that hold its own.
+
+        A region then stands in there, and the hooks run around it.
+        """
+        return None
 
     def unsupported(self, module: nn.Module) -> str | None:
         """Why the weights of this one module cannot be lent, if so."""

@@ -69,6 +69,10 @@ class WeightSource:
         """Whether `lend` gives the same values throughout that epoch."""
         return True
 
+    def is_moved_in_steps(self, slot: Slot) -> bool:
+        """Whether the host's hooks give it other memory all the time. It is then only lent."""
+        return False
+
     def streaming(self) -> AbstractContextManager[None]:
         """If the host can, it takes the weights out of VRAM, and `lend` leaves none there."""
         return nullcontext()

@@ -2,7 +2,7 @@
 
 import inspect
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import nn
 
@@ -49,10 +49,10 @@ class Classes(Watch):
             self._methods[cls] = frozenset(n for n in names if callable(getattr(cls, n, None)))
         return self._methods[cls]
 
-    def is_overridden(self, module: nn.Module) -> bool:
+    def is_overridden(self, module: nn.Module, excused: Collection[str] = ()) -> bool:
         """Whether other code has replaced a method on this one module."""
         names = vars(module).keys() & self.methods(type(module))
-        return any(is_replaced(module, name) for name in names)
+        return any(is_replaced(module, name) for name in names if name not in excused)
 
     def words(self, cls: type, above: frozenset[str]) -> frozenset[str]:
         """`above`, with the names and strings in its code. Others were put there from outside."""

@@ -105,6 +105,8 @@ class Structure:
         self._layers: dict[nn.Module, _Layer] = {}
         self._seen: dict[nn.Module, dict[str, object]] = {}
         self._has_twin = self._has_drifted = False
+        #: Hooks of the host's run around whatever stands in for its `forward`.
+        self.is_wrapped = split and host.layers.inner_forward(root) is not None
         self._read(root, "", frozenset(), None)
         #: Blocks of one outline share their code, unless it reads a setting in which they differ.
         self.outline = digest("\n".join(self.lines))
@@ -117,6 +119,11 @@ class Structure:
     def size(self) -> int:
         """The number of its parameters, those in callouts included."""
         return sum(weight.shape.numel() for weight in self.root.parameters())
+
+    def entrance(self) -> tuple[object, str]:
+        """The object and the attribute through which the model comes to the root's own code."""
+        inner = self._host.layers.inner_forward(self.root) if self.is_wrapped else None
+        return inner or (self.root, "forward")
 
     def changed(self) -> bool:
         if self._container_watch.changed() or self.drift.matters():
@@ -257,7 +264,7 @@ class Structure:
 
     def _read_method(self, layer: _Layer, name: str) -> str | None:
         module = layer.module
-        if not is_replaced(module, name):
+        if not is_replaced(module, name) or name in self._excused(module):
             return None
         if name == padding.METHOD and (way := padding.seamless(module)):
             layer.attributes[name] = way
@@ -285,21 +292,33 @@ class Structure:
 
     def _is_patched(self, outer: nn.Module) -> bool:
         module = self._host.layers.plain_layer(outer)
-        return modules.has_hooks(module) or self._classes.is_overridden(module)
+        return modules.has_hooks(module) or self._classes.is_overridden(
+            module, self._excused(module)
+        )
+
+    def only_fetches(self, module: nn.Module) -> bool:
+        return "forward" in self._excused(module) and not self._is_patched(module)
+
+    def _excused(self, module: nn.Module) -> Collection[str]:
+        """Its replaced methods that are no patch to a region."""
+        if module is self.root and self.is_wrapped:
+            return ("forward",)
+        return self._host.layers.needless_patches(module) if self._split else ()
 
     def _is_helper(self, value: object) -> bool:
         """An object of the model's own that it calls, such as an attention processor."""
         own = package_of(type(value).__module__) in self._host.code.packages
         if not (own and callable(value) and hasattr(value, "__dict__")):
             return False
-        return all(is_plain(part) or _is_activation(part) for part in vars(value).values())
+        parts = self._host.layers.helper_attributes(value).values()
+        return all(is_plain(part) or _is_activation(part) for part in parts)
 
     def _read_helper(self, helper: object, path: str) -> str:
         class_name, problem = self._classes.read(type(helper))
         self.problem = self.problem or problem
         self.containers += mutable_parts(vars(helper))
         settings = {}
-        for name, part in sorted(vars(helper).items()):
+        for name, part in sorted(self._host.layers.helper_attributes(helper).items()):
             if isinstance(part, nn.Module):
                 self._read(part, f"{path}.{name}", frozenset(), None)
             else:
@@ -408,7 +427,7 @@ class Structure:
             return seal(f"{type(module).__name__}.{name}", uses)
         helper = getattr(module, name)
         twin = object.__new__(type(helper))  # `copy` would leave a note on its class
-        for name, part in vars(helper).items():
+        for name, part in self._host.layers.helper_attributes(helper).items():
             if isinstance(part, nn.Module):
                 vars(twin)[name] = self._twin(part, iter(()), uses, hollow=False)
             else:

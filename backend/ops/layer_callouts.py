@@ -48,6 +48,9 @@ class Block(Protocol):
 
     def changed(self) -> bool: ...
 
+    def only_fetches(self, module: nn.Module) -> bool:
+        """Whether all that was patched in is the host's way to bring the module its weights."""
+
 
 @dataclass(frozen=True)
 class LayerCallout(Callout):
@@ -119,9 +122,9 @@ class LayerCallout(Callout):
         self, exchange: Exchange, module: nn.Module, method: str,
         original: Callable[..., Any], args: Any, kwargs: Any,
     ) -> Any:  # fmt: skip
-        if exchange.is_rehearsal:
+        if exchange.is_rehearsal and not self.block.only_fetches(module):
             return _unpatched(module, method, args, kwargs)
-        if exchange.is_in_callout:
+        if exchange.is_rehearsal or exchange.is_in_callout:
             return original(*args, **kwargs)
         if exchange.taken is not None:
             found = functools.partial(_find, exchange)

@@ -27,7 +27,7 @@ from ..model import first_call
 from ..model.classes import Classes
 from ..model.first_call import Block
 from ..model.structure import Structure
-from ..ops import attention
+from ..ops import attention, fp8
 from ..ops.callouts import Diverged, Exchange
 from ..regions.cache import Unchecked
 from ..regions.request import Request, form_of
@@ -67,7 +67,9 @@ class BoundWeights:
         """Plain fp8 is cast outside compiled code, so the same code serves it, on every card."""
         if dtype is None or not self.narrow:
             return self
-        return BoundWeights(self._structure, [w.to(dtype) if _is_fp8(w) else w for w in self.given])
+        return BoundWeights(
+            self._structure, [fp8.widened(w, dtype) if _is_fp8(w) else w for w in self.given]
+        )
 
 
 def _is_fp8(weight: Weight) -> TypeGuard[Tensor]:
@@ -223,7 +225,9 @@ class Region(Unit):
             may_stop=bool(split) or self.held is None, own_block=own,
             unchanged=() if step.mode is Mode.OPEN else step.provenances,
         )  # fmt: skip
-        replayable = step.ranges and bound is self.held and not self.structure.callouts
+        # A hook may skip its block, which a range would have run already.
+        is_alone = not (self.structure.callouts or self.structure.is_wrapped)
+        replayable = step.ranges and bound is self.held and is_alone
         replay = partial(self._replayed, step, bool(split)) if replayable else None
         before = run.operators.host_calls
         try:

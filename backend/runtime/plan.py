@@ -15,6 +15,7 @@ from ..model.families import (
     added_blocks,
     cores,
     is_most_of,
+    is_worth_compiling,
     numbering,
     parts,
     repeated_blocks,
@@ -44,8 +45,6 @@ class Plan:
             self._left.update([] if is_most_of(inner, block) else [block])
         self.units = list({unit.module: unit for unit in self._divide(model)}.values())
         self.numbers = {unit: number for number, unit in enumerate(self.units)}
-        regions = (unit for unit in self.units if isinstance(unit, Region))
-        self.region_numbers: dict[Unit, int] = {unit: n for n, unit in enumerate(regions)}
         self._rest = Structure(model, host, self.classes, {unit.module for unit in self.units})
         structures = self._structures = [self._rest, *(unit.structure for unit in self.units)]
         self._attributes = self._watch_attributes()
@@ -54,14 +53,15 @@ class Plan:
         self.patched = next((s.problem for s in structures if s.problem), None)
         if any(structure.callouts for structure in structures):
             self.patched = "some of its layers run outside compiled code"
-        if any(modules.has_hooks(structure.root) for structure in structures):
+        if any(modules.has_hooks(s.root) or s.is_wrapped for s in structures):
             self.patched = "a block has a forward hook"
         if added or self._rest.packages - own:
             self.patched = "other code added layers to the model"
         self._rest.runs_as_it_is = self.patched is not None  # no graph stands for the whole step
         #: Stands for this plan where a reference to it would keep the model alive.
         self.token = object()
-        stored = [slot.stored() for s in structures if not s.problem for slot in s.slots]
+        slots = (slot for s in structures if not s.problem for slot in s.slots)
+        stored = [slot.stored() for slot in slots if not host.weights.is_moved_in_steps(slot)]
         self._moves = TensorWatch(
             moves=[weight for weight in stored if weight.device == host.device]
         )
@@ -96,8 +96,9 @@ class Plan:
                 yield from self._divide(child)
 
     def _region(self, block: nn.Module) -> Iterator[Unit]:
-        if self.classes.is_overridden(block):
-            inner = parts(block, self._host.layers.plain_layer)
+        layers = self._host.layers
+        if self.classes.is_overridden(block, ["forward"] if layers.inner_forward(block) else []):
+            inner = parts(block, layers.plain_layer)
             yield from self._around(block, list(chain.from_iterable(map(self._region, inner))))
         else:
             structure = Structure(
@@ -105,6 +106,9 @@ class Plan:
                 drift=self._drift,
             )  # fmt: skip
             yield Region(structure, self.classes)
+            for layer in structure.callouts:  # such as an attention that a cache's hook may skip
+                if layers.inner_forward(layer) and is_worth_compiling(layer, layers.plain_layer):
+                    yield from self._region(layer)
 
     def _around(self, block: nn.Module, inner: list[Unit]) -> list[Unit]:
         """A block that runs as it is, and shows in the status for that, and the units inside it."""

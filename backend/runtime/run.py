@@ -304,7 +304,7 @@ class Run:
                 renew(unit)
             return unit.call(step, eager, args, kwargs)
 
-        with together(Override(u.module, "forward", partial(call, u)) for u in plan.units):
+        with together(Override(*u.structure.entrance(), partial(call, u)) for u in plan.units):
             result = forward(*arguments[0], **arguments[1])
         self._host.allocations.after_block()
         if not self._family.rewrites:

@@ -114,13 +114,24 @@ class Fp8(Packed):
 
     def dequantize(self, dtype: torch.dtype, kernels: Kernels | None = None) -> Tensor:
         if self.scale.numel() > 1:
-            return (self.data.float() * self.scale).to(dtype)
+            return self.data.to(dtype).mul_(self.scale)  # which multiplies in the scale's type
         return (kernels or references()).widen(self.data, self.scale, dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if not self.rounded:
             return super().linear(x, bias)
         result: Tensor = fp8.LINEAR(x, self.data, self.scale, bias, self.input_scale)
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8ByCall(Fp8):
+    """With one scale. All tokens of a call share one too, which their largest value decides."""
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        largest = x.abs().amax().float().clamp_min(torch.finfo(torch.float32).eps)
+        scale = largest / torch.finfo(self.data.dtype).max
+        result: Tensor = fp8.LINEAR(x, self.data, self.scale, bias, scale)
         return result
 
 
@@ -186,7 +197,11 @@ class Patched(Packed):
 
     def dequantize(self, dtype: torch.dtype, kernels: Kernels | None = None) -> Tensor:
         base = self.base
-        dense = base.to(dtype) if isinstance(base, Tensor) else base.dequantize(dtype, kernels)
+        dense = (
+            fp8.widened(base, dtype)
+            if isinstance(base, Tensor)
+            else base.dequantize(dtype, kernels)
+        )
         for change in self._changes:
             dense = change(dense)
         return dense
