@@ -20,9 +20,7 @@ from support import CHECKOUT
 
 RESULTS = CHECKOUT / "docs" / "benchmarks"
 PAGES = (CHECKOUT / "README.md", CHECKOUT / "docs" / "benchmarks.md")
-HEADLINE_LABEL = "h100"  # the README shows the `steps` and `formats` files with this label
-HEADLINE_MODELS = ("sd15", "sdxl", "wan21", "qwen", "flux_dev")
-HEADLINE_FORMATS = ("bf16", "scaled", "convrot", "gguf_q8", "gguf_q4k")
+HEADLINE_LABEL = "h200"  # the README shows the `popular` and `whole_jobs` files with this label
 TIMES = "\N{MULTIPLICATION SIGN}"
 MODELS = {
     "sd15": "SD1.5", "sdxl": "SDXL", "flux": "Flux", "flux_dev": "Flux", "wan21": "Wan 1.3B",
@@ -133,7 +131,7 @@ def wall_ms(figures):
 
 def step_time(figures):
     wall, gpu = milliseconds(wall_ms(figures)), milliseconds(figures.get("gpu_ms"))
-    return f"{wall} ({gpu})" if wall and gpu else wall
+    return " ".join(filter(None, (wall, gpu and f"({gpu})")))
 
 
 def steps(run):
@@ -319,7 +317,7 @@ def whole_jobs(run):
                 for title, figures in zip(SIDES.values(), (stock, ours), strict=True)
             },
             "gain": gain(stock["seconds"], ours["seconds"], ".2f"),
-            "gain over GPU time": gain(stock["gpu_s"], ours["seconds"]),
+            "in GPU time": gain(stock["gpu_s"], ours["gpu_s"], ".2f"),
             "difference": number(rows[name].get("difference"), ".1%"),
         }
 
@@ -402,26 +400,23 @@ KINDS = {rows.__name__: [rows] for rows in _PLAIN} | {
 
 
 def headline():
-    chosen = [*runs(f"steps-{HEADLINE_LABEL}"), *runs(f"formats-{HEADLINE_LABEL}")]
-    cards = {run.machine["gpu"] for run in chosen}
-    if len(cards) != 1:
-        raise ValueError(f"The files labelled {HEADLINE_LABEL} must be from one card, not {cards}.")
-    results = {name: rows for run in chosen for name, rows in run.results.items()}
-    # `formats` also has the GPU time, so its row for 16-bit Flux replaces that of `steps`.
-    files = {f"{MODELS[name]}, 16-bit": (name, "eager") for name in HEADLINE_MODELS}
-    files |= {f"Flux, {FORMATS[n]}": (n, "stock") for n in HEADLINE_FORMATS if n in results}
-    rows = []
-    for title, (name, baseline) in files.items():
-        stock, ours = (results.get(name, {}).get(row, {}) for row in (baseline, "warmstart"))
-        if wall_ms(stock) and wall_ms(ours):
-            rows.append({
-                f"ms a step on an {min(cards).split()[1]}": title,
-                "ComfyUI": milliseconds(wall_ms(stock)),
-                "Warmstart": milliseconds(wall_ms(ours)),
-                "gain": gain(wall_ms(stock), wall_ms(ours)),
-                "gain over GPU time": gain(stock.get("gpu_ms"), wall_ms(ours)),
-            })  # fmt: skip
-    return table(rows)
+    (by_step,), (by_job,) = (runs(f"{kind}-{HEADLINE_LABEL}") for kind in ("popular", "whole_jobs"))
+    rows = {}
+    for found, stock, _, ours in _popular(by_step):
+        job = found["job"]
+        rows[job["title"]] = {
+            "ComfyUI → Warmstart": f"{job['title']}, {FORMATS[job['stored'] or 'bf16']}",
+            "a step, GPU ms": _with_gain(stock, ours, "gpu_ms", ".0f"),
+        }
+    jobs = by_job.results["rows"]
+    for name, stock, ours in _on_both_sides(jobs):
+        heading = f"in {jobs[name]['gib']} GiB" if jobs[name]["gib"] else "a whole job, s"
+        rows[TEMPLATES[jobs[name]["template"]]][heading] = _with_gain(stock, ours, "seconds", ".1f")
+    return table(list(rows.values()))
+
+
+def _with_gain(stock, ours, field, form):
+    return f"{change(stock, ours, field, form)} ({gain(stock[field], ours[field])})"
 
 
 def compared(run):
