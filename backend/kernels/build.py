@@ -46,7 +46,7 @@ def _build(form: Form, target: Target) -> Binary:
     signature = {n: "constexpr" if n in constants else types[n] for n in kernel.arg_names}
     make_source = _gluon_source if kernel.is_gluon() else triton.compiler.ASTSource
     source = make_source(kernel, signature, constants, multiples)
-    options = {"num_warps": form.warps, "num_stages": form.stages}
+    options = {"num_warps": form.warps, "num_stages": form.stages, "enable_fp_fusion": True}
     compiled = triton.compile(source, GPUTarget(*target), options)
     return read(compiled.metadata_group, (t for t in signature.values() if t != "constexpr"))
 

@@ -191,8 +191,8 @@ def _gn_small(
     scale = tl.load(weight + channel, used, other=0.0).to(tl.float32)
     after = tl.load(bias + channel, used, other=0.0).to(tl.float32)
     sample_shift += sample * channels
-    shift = tl.load(channel_shift + channel, used & (by_channel > 0), other=0.0).to(tl.float32)
-    shift += tl.load(sample_shift + channel, used & (by_sample > 0), other=0.0).to(tl.float32)
+    shift = tl.load(channel_shift + channel, member < WIDTH * by_channel, other=0.0).to(tl.float32)
+    shift += tl.load(sample_shift + channel, member < WIDTH * by_sample, other=0.0).to(tl.float32)
     # Distances from the first row's mean stay accurate when the mean is large.
     shift -= tl.sum(tl.load(x + origin, used, other=0.0).to(tl.float32) + shift) / WIDTH
     total = tl.zeros((ROWS, ALL_WIDTH), tl.float32)

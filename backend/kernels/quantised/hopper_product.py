@@ -16,6 +16,8 @@ from ..launch import Launcher, aligned, ceil_div, multiprocessors
 
 _ROWS, _HALF, _DEPTH = 128, 128, 128
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
+_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # likewise
+_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @gluon.jit
@@ -47,9 +49,9 @@ def _fetch(
     low = column * 2 * HALF
     high, inner = low + HALF, step * DEPTH
     mbarrier.expect(arrival, x.block_type.nbytes + 2 * weight.block_type.nbytes, exists)
-    tma.async_copy_global_to_shared(x, [row * ROWS, inner], arrival, lefts.index(slot), exists)
-    tma.async_copy_global_to_shared(weight, [low, inner], arrival, right.slice(0, HALF), exists)
-    tma.async_copy_global_to_shared(weight, [high, inner], arrival, right.slice(HALF, HALF), exists)
+    _load(x, [row * ROWS, inner], arrival, lefts.index(slot), exists)
+    _load(weight, [low, inner], arrival, right.slice(0, HALF), exists)
+    _load(weight, [high, inner], arrival, right.slice(HALF, HALF), exists)
     step += 1
     if step == counts[2]:
         tile, step = tile + gl.num_programs(0), 0
@@ -88,7 +90,7 @@ def _write(
     staged.store(value)
     hopper.fence_async_shared()
     _barrier()
-    tma.async_copy_shared_to_global(out, [row, column], staged)
+    _store(out, [row, column], staged)
 
 
 @gluon.jit(do_not_specialize=["rows", "scale_pitch"])
