@@ -75,6 +75,7 @@ class ModelReport:
     pristine_bytes: int = 0
     streamed_bytes: int = 0  # of weights that are uploaded in each step
     fp8_layers: int = 0
+    int8_layers: int = 0
     kind: str = "model"
     detail: str = ""  # one line more for the panel
     id: int = field(default_factory=itertools.count(1).__next__)
@@ -118,11 +119,12 @@ class Status:
         self,
         report: ModelReport,
         outcomes: Collection[str | None],
-        fp8_layers: int,
+        narrowed: Mapping[str, int],
         callouts: Iterable[Iterable[str]] = (),
     ) -> None:
         """Each of a step's blocks has None, or the reason why it ran uncompiled.
 
+        `narrowed` counts the layers that ran at each precision other than their own.
         `callouts` has, for each block that ran compiled, the names of those that it called.
         """
         report.callouts = dict(Counter(itertools.chain.from_iterable(callouts)))
@@ -131,8 +133,8 @@ class Status:
         report.compiled_blocks = report.blocks - reasons.total()
         some = State.PARTLY_COMPILED if report.compiled_blocks else State.UNCOMPILED
         report.state = some if reasons else State.COMPILED
-        report.fp8_layers = fp8_layers
-        report.detail = f"{fp8_layers} layers in fp8" if fp8_layers else ""
+        report.fp8_layers, report.int8_layers = narrowed.get("fp8", 0), narrowed.get("int8", 0)
+        report.detail = ", ".join(f"{n} layers in {name}" for name, n in narrowed.items() if n)
         for reason, count in reasons.items():
             self.say_once(
                 f"{count} of {report.blocks} blocks of {report.name} run uncompiled: {reason}.",

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..base.errors import Unsupported, summary
 from ..torchutil import toolchain
-from . import reference
+from . import reference, sparse_reference
 from .binaries import Form
 from .launch import Launcher, Rehearsal
 from .library import Library, target_of
@@ -38,17 +38,21 @@ class Kernels(NamedTuple):
     int8_product: Callable[..., Tensor]
     widen: Callable[..., Tensor]
     unpack: Callable[..., Tensor]
+    nearest: Callable[..., Tensor]
+    arrange: Callable[..., tuple[Any, Tensor]]
+    attend_blocks: Callable[..., None]
 
 
 _MODULES = {  # the others have a module of their name beside this one
     **dict.fromkeys(("gather_moments", "add_with_moments"), "group_norm"),
+    **dict.fromkeys(("nearest", "arrange", "attend_blocks"), "sparse"),
     **{n: f"quantised.{n}" for n in ("quantise", "int8_rows", "int8_product", "widen", "unpack")},
 }
 
 
 @functools.cache
 def references() -> Kernels:
-    found = vars(gguf_blocks) | vars(rounding) | vars(reference)
+    found = vars(gguf_blocks) | vars(rounding) | vars(sparse_reference) | vars(reference)
     return Kernels(*(found[name] for name in Kernels._fields))
 
 

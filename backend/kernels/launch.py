@@ -14,6 +14,7 @@ from .driver import Function, Tiled
 _TYPES = {
     torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64",
     torch.float8_e4m3fn: "fp8e4nv", torch.int8: "i8", torch.uint8: "u8", torch.int16: "i16",
+    torch.int32: "i32", torch.int64: "i64",
 }  # fmt: skip
 #: By whether the address or the number is a multiple of 16.
 _POINTERS = {dtype: (f"*{name}", f"*{name}:16") for dtype, name in _TYPES.items()}

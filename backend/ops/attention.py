@@ -4,6 +4,7 @@ The compiler treats the operator as opaque, so the choice is no part of compiled
 kernels' conditions on sizes add no guards.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,11 +36,9 @@ _FEW_KEYS = 512  # up to here it is attention to a prompt, which favours other k
 def attend(*arguments: Any) -> Tensor:
     """Takes the fields of `Attention`."""
     call, now = Attention(*arguments), context.current.get()
-    if now and now.attention and now.attention.supports(call):
-        if not now.attention.capturable:
-            now.uncapturable = f"no CUDA graph can hold {now.attention.name} attention"
-        result = now.attention.run(call)
-    elif not call.q.is_cuda:
+    if (result := as_chosen(call)) is not None:
+        return result
+    if not call.q.is_cuda:
         result = attention_kernels.by_default(*call)
     elif now is None:
         result = FLASH.run(call)
@@ -50,6 +49,18 @@ def attend(*arguments: Any) -> Tensor:
             run = now.decided[kind] = backend.prepared(call)
         result = run(call)
     return tokens_outermost(result)
+
+
+def as_chosen(call: Attention) -> Tensor | None:
+    """None if the user has chosen nothing that takes this call."""
+    if (choice := context.attention.get()) is None:
+        return None
+    with context.exact():  # for whatever attention is computed on the way
+        if (backend := choice.pick(call)) is None:
+            return None
+        if not backend.capturable and (now := context.current.get()):
+            now.uncapturable = f"no CUDA graph can hold {backend.name} attention"
+        return tokens_outermost(backend.run(call))
 
 
 def fastest(now: context.OperatorContext, call: Attention) -> AttentionBackend:
@@ -87,7 +98,7 @@ OPERATOR = define(
 )
 
 
-def _redirect(
+def _as_call(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -97,25 +108,43 @@ def _redirect(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor | None:
+) -> Attention | None:
+    """Takes the arguments of torch's function."""
     if dropout_p or not query.ndim == key.ndim == value.ndim == 4:
         return None
     if query.shape[0] != key.shape[0] or (query.shape[1] != key.shape[1] and not enable_gqa):
         return None
+    return Attention(query, key, value, attn_mask, is_causal, scale)
+
+
+def _by_operator(call: Attention) -> Tensor:
     # The kernels lay their result out like the query, and the next layer wants whole tokens.
-    result: Tensor = torch.ops.warmstart.attention(
-        query.transpose(1, 2).contiguous().transpose(1, 2), key, value, attn_mask, is_causal, scale
-    )
+    q = call.q.transpose(1, 2).contiguous().transpose(1, 2)
+    result: Tensor = torch.ops.warmstart.attention(q, *call[1:])
     return result
 
 
 class redirected(TorchFunctionMode):
-    """While it is active, torch's attention function calls the operator."""
+    """While it is active, torch's attention function calls the operator, or another function."""
+
+    def __init__(self, to: Callable[[Attention], Tensor | None] = _by_operator) -> None:
+        super().__init__()
+        self._to = to
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention:
-            result = _redirect(*args, **kwargs)
-            if result is not None:
-                return result
-        return func(*args, **kwargs)
+        call = _as_call(*args, **kwargs) if func is F.scaled_dot_product_attention else None
+        result = None if call is None else self._to(call)
+        return func(*args, **kwargs) if result is None else result
+
+
+def with_chosen(eager: Callable[..., Any]) -> Callable[..., Any]:
+    """So that uncompiled code attends as compiled code would."""
+    if context.attention.get() is None:
+        return eager
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with redirected(as_chosen):
+            return eager(*args, **kwargs)
+
+    return call

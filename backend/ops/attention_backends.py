@@ -24,8 +24,6 @@ class Attention(NamedTuple):
 
 class AttentionBackend:
     name: str
-    #: It differs from the others only by rounding. No other is used unless the user chose it.
-    exact = True
     #: It only launches kernels, so a CUDA graph can hold it.
     capturable = True
 

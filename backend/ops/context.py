@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from .. import kernels
 from ..base.errors import Unsupported
 from ..base.options import Options
 from ..kernels import Kernels
-from .attention_backends import AttentionBackend
+from .attention_backends import Attention, AttentionBackend
 from .library import Holding
 from .orders import Orders
 from .own_kernels import KernelLoader, RunKernels
@@ -32,8 +32,6 @@ class OperatorContext:
     tuner: Tuner
     options: Options
     host_int8: HostLinear | None = None
-    #: The user's choice. It takes the place of the fastest exact one, wherever it can.
-    attention: AttentionBackend | None = None
     #: None if the run waits for builds and timings.
     orders: Orders | None = None
     host_calls: int = 0  # from compiled code to the host's operators, so far
@@ -76,12 +74,20 @@ class OperatorContext:
 current: ContextVar[OperatorContext | None] = ContextVar("warmstart_operators", default=None)
 
 
+class AttentionChoice(NamedTuple):
+    """The user's, for one call of a model."""
+
+    key: Hashable  # all that decides what `pick` does; graphs are kept by it
+    #: What takes the place of exact attention in a call, if anything.
+    pick: Callable[[Attention], AttentionBackend | None]
+
+
+attention: ContextVar[AttentionChoice | None] = ContextVar("warmstart_attention", default=None)
+
+
 def exact() -> AbstractContextManager[None]:
     """For a comparison with the host's own block, which knows of no approximate attention."""
-    now = current.get()
-    if now is None or now.attention is None or now.attention.exact:
-        return nullcontext()
-    return replace(now, attention=None).active()
+    return Holding(attention, None)
 
 
 def kernels_or_references(device: torch.device) -> Kernels:

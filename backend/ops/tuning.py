@@ -42,6 +42,7 @@ class Tuner:
         self.choices: dict[Question, str] = {}
         #: By shape: whether one product over several weights has the bits of one for each.
         self.same_bits: dict[Hashable, bool] = {}
+        self._times: dict[Question, dict[str, float]] = {}
         self._steps: dict[Hashable, float] = {}  # planned so far, by size
 
     def known(self, question: Question, names: Collection[str]) -> str | None:
@@ -52,11 +53,21 @@ class Tuner:
                 self.choices = {**self.choices, question: choice}
         return self.choices.get(question)
 
+    def microseconds(self, question: Question) -> dict[str, float]:
+        """The times behind a choice, as far as they are known."""
+        if question not in self._times:
+            key, records = _key(question), self._store.choice_records()
+            found = next((it.get("microseconds") for _, it in records if it["question"] == key), {})
+            times = found.items() if isinstance(found, dict) else ()
+            self._times[question] = {n: it for n, it in times if type(it) is float and it > 0}
+        return self._times[question]
+
     def note(self, question: Question, answer: Answer) -> None:
         """It calls no driver, so any thread may. The first answer stays, and with it the bits."""
         if self.known(question, answer.microseconds) is None:
             with suppress(OSError):
                 self._store.save_choice(_key(question), *answer)
+            self._times[question] = answer.microseconds
             self.choices = {**self.choices, question: answer.choice}
 
     def is_in_use(self, device: torch.device, size: str, steps: float) -> bool:

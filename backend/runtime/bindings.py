@@ -119,7 +119,7 @@ class WeightBindings:
                 return bound
             weights = bound.widened(host.compute_dtype).given
         if options.narrows:
-            weights = narrowing.narrowed(weights, unit.fp8_picks(host), options.precision)
+            weights = narrowing.narrowed(weights, unit.narrow_picks(host), options.precision)
         if private:
             weights = rebuilt(weights, [tensor.clone() for tensor in tensors_of(weights)])
             stack.close()
@@ -314,7 +314,7 @@ class Supply:
         self._origins.watch(unit, (), ())
         if unit.structure.problem is not None or not host.weights.is_steady(slots):
             return
-        origins, picks = self._origins_of(slots), unit.fp8_picks(host)
+        origins, picks = self._origins_of(slots), unit.narrow_picks(host)
         stored = [slot.stored() for slot in slots]
         size = sum(t.numel() if index in picks else t.nbytes for index, t in enumerate(stored))
         if origins is not None and (has_room or host.memory.find_room(size)):

@@ -107,7 +107,7 @@ class Unit:
         formats = (weight.describe() for weight in self.held.packed)
         return (*(address(tensor) for tensor in tensors if tensor is not None), *formats)
 
-    def fp8_picks(self, host: Host) -> list[int]:
+    def narrow_picks(self, host: Host) -> list[int]:
         """The positions of the weights that it takes in 8 bits, at such a precision."""
         return []
 
@@ -165,7 +165,7 @@ class Unit:
 class Region(Unit):
     """A block that runs as compiled code."""
 
-    _fp8_picks: list[int] | None = None
+    _narrow_picks: list[int] | None = None
 
     def call(self, step: Step, eager: Forward, args: Any, kwargs: Any) -> Any:
         replays = step.counts["block_replays"]
@@ -174,12 +174,12 @@ class Region(Unit):
             step.run.pacer.keep_close()
         return result
 
-    def fp8_picks(self, host: Host) -> list[int]:
-        if self._fp8_picks is None:
-            self._fp8_picks = narrowing.picks(
+    def narrow_picks(self, host: Host) -> list[int]:
+        if self._narrow_picks is None:
+            self._narrow_picks = narrowing.picks(
                 self.module, self.structure.slots, host.layers.is_plain_linear
             )
-        return self._fp8_picks
+        return self._narrow_picks
 
     def _run(self, step: Step, call: BlockCall) -> Any:
         call.prepared = step.host.code.block_arguments(self.module, call.arguments, call.exchange)

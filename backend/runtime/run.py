@@ -26,7 +26,7 @@ from ..graphs.ranges import Ranges
 from ..graphs.step import Repeat, StepCapture
 from ..host import Host
 from ..model.families import Family
-from ..ops.attention_backends import AttentionBackend
+from ..ops.attention import with_chosen
 from ..ops.context import OperatorContext
 from ..regions.request import RunScope, form_of
 from ..threads.turn import BUSY
@@ -52,8 +52,6 @@ class Run:
         host: Host,
         options: Options,
         name: str,
-        *,
-        attention: AttentionBackend | None = None,
     ) -> None:
         self._engine, self._model, self._family = engine, model, family
         self._host, self._options = host, options
@@ -66,7 +64,7 @@ class Run:
         fusions = patterns.chosen(options, host.device)
         scope = RunScope(options, fusions, state.progress, engine.queue.cancels, self.report.id)
         operators = OperatorContext(
-            engine.kernels, engine.tuner, options, host.weights.int8_linear(), attention,
+            engine.kernels, engine.tuner, options, host.weights.int8_linear(),
             engine.kernel_builds.for_run(host, options, state.progress.note_job),
         )  # fmt: skip
         self._context = RunContext(
@@ -85,7 +83,7 @@ class Run:
         return or_eager(
             partial(self._step_in_turn, forward, (args, kwargs)),
             lambda error: self.skip(str(error)),
-            partial(forward, *args, **kwargs),
+            partial(with_chosen(forward), *args, **kwargs),
         )
 
     def skip(self, reason: str) -> None:
@@ -133,8 +131,8 @@ class Run:
                 form = form_of(arguments)
         if form in self._waiting_steps:
             self._engine.status.count({"eager_calls": len(self._waiting_steps[form])})
-            self._engine.status.note_blocks(self.report, self._waiting_steps[form], 0)
-            return forward(*arguments[0], **arguments[1])
+            self._engine.status.note_blocks(self.report, self._waiting_steps[form], {})
+            return with_chosen(forward)(*arguments[0], **arguments[1])
         step, result = self._planned_step(forward, arguments)
         self._last_was_waiting = step.is_waiting
         if form is not None and step.is_waiting:
@@ -302,7 +300,7 @@ class Run:
             self._host.allocations.after_block()
             if renew is not None:
                 renew(unit)
-            return unit.call(step, eager, args, kwargs)
+            return unit.call(step, with_chosen(eager), args, kwargs)
 
         with together(Override(*u.structure.entrance(), partial(call, u)) for u in plan.units):
             result = forward(*arguments[0], **arguments[1])
@@ -334,11 +332,11 @@ class Run:
         if not plan.units:
             self.skip("it has no repeated blocks")
         if step.outcomes:
-            fp8 = self._options.precision == "fp8"
             ran = (unit for unit in plan.units if step.outcomes.get(id(unit.module), "") is None)
-            fp8_layers = sum(len(unit.fp8_picks(self._host)) for unit in ran) if fp8 else 0
+            picks = (unit.narrow_picks(self._host) for unit in ran if self._options.narrows)
+            narrowed = {self._options.precision: sum(map(len, picks))}
             outcomes, callouts = step.outcomes.values(), step.callouts.values()
-            self._engine.status.note_blocks(self.report, outcomes, fp8_layers, callouts)
+            self._engine.status.note_blocks(self.report, outcomes, narrowed, callouts)
 
 
 def _borrow(

@@ -16,6 +16,7 @@ from ..graphs.ranges import Ranges
 from ..graphs.step import unrecorded
 from ..guards.provenance import Provenance, Verdict
 from ..host import Host
+from ..ops import context
 from ..ops.channels_last import ChannelsLast
 from ..ops.context import OperatorContext
 from ..regions.cache import Regions
@@ -72,7 +73,8 @@ class Step:
     def settings(self) -> Hashable:
         """What decides which kernels are launched, apart from the arguments and the weights."""
         operators, inference = self.run.operators, torch.is_inference_mode_enabled()
-        return self.flags, self.options, operators.attention, operators.edition, inference
+        attention = (choice := context.attention.get()) and choice.key
+        return self.flags, self.options, attention, operators.edition, inference
 
     def with_own_guards(self, applies: bool) -> AbstractContextManager[None]:
         """Around a fast form whose guards go into `provenances`."""

@@ -1,13 +1,14 @@
 """Which of ComfyUI's attention functions a trace may replace, and which are part of the picture.
 
 No override is installed for that, since one would outrank the attention that a model's file picks
-for each block.
+for each block. Only Approximate Model installs one.
 """
 
 import json
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial, wraps
 from typing import Any
 
 import comfy.ldm.modules.attention as attention
@@ -16,6 +17,8 @@ from torch import Tensor, nn
 
 from warmstart.base.swaps import Swap
 from warmstart.ops import two_steps
+from warmstart.ops.attention import as_chosen
+from warmstart.ops.attention_backends import Attention
 from warmstart.torchutil.values import cell_value
 
 from ..comfyui import compat
@@ -48,11 +51,62 @@ def unchanged(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Ten
     return function(*args, **kwargs)
 
 
+class Approximating:
+    """The override that offers each call to the attention that the user has chosen."""
+
+    def __init__(self, previous: Callable[..., Tensor] | None) -> None:
+        self._previous = previous
+        usual = attention.optimized_attention
+        is_exact = usual is attention.attention_pytorch or id(usual) in _exact_ones()
+        #: Compiled code does the same without it, since its operator makes that offer too.
+        self.is_implied = previous is None and is_exact
+
+    def __call__(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        previous = self._previous or unchanged
+        if getattr(previous, "__module__", None) == "comfy.model_patcher":  # only picks a kernel
+            return _offered(partial(previous, function), *args, **kwargs)
+        return previous(wraps(function)(partial(_offered, function)), *args, **kwargs)
+
+
+def _offered(otherwise: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    result = _as_chosen(*args, **kwargs)
+    return otherwise(*args, **kwargs) if result is None else result
+
+
+def _as_chosen(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None,
+    attn_precision: object = None, skip_reshape: bool = False, skip_output_reshape: bool = False,
+    **rest: Any,
+) -> Tensor | None:  # fmt: skip
+    if not q.ndim == k.ndim == v.ndim == 3 + bool(skip_reshape):
+        return None
+    if not skip_reshape:
+        width = q.shape[2] // heads
+        if k.shape[2] % width or v.shape[2] % width:
+            return None
+        q, k, v = (x.unflatten(2, (-1, width)).transpose(1, 2) for x in (q, k, v))
+    result = as_chosen(Attention(q, k, v, mask, scale=rest.get("scale")))
+    return result if result is None or skip_output_reshape else result.transpose(1, 2).flatten(2)
+
+
+def for_compiled_code(options: dict[str, Any]) -> dict[str, Any]:
+    """Without an override that it has no need to call."""
+    if not (isinstance(ours := options.get(OVERRIDE), Approximating) and ours.is_implied):
+        return options
+    return {name: value for name, value in options.items() if name != OVERRIDE}
+
+
+def _exact_ones() -> set[int]:
+    return {
+        id(found) for name in _EXACT if (found := getattr(attention, f"attention_{name}", None))
+    }
+
+
 def swaps() -> list[Swap]:
     """Exact attention leads to torch's function, which the engine then takes over."""
     found: list[Swap] = []
     if (torchs := getattr(attention, "attention_pytorch", None)) is not None:
-        exact = {id(getattr(attention, f"attention_{name}", torchs)) for name in _EXACT}
+        exact = _exact_ones()
         found += [
             (vars(module), name, torchs)
             for module_name, module in sys.modules.copy().items()

@@ -111,6 +111,7 @@ class ComfyCode(Code):
 
     def step_arguments(self, arguments: Arguments) -> Arguments:
         def prepare(options: Options) -> Options:
+            options = attention.for_compiled_code(options)
             patched = any(
                 any(options.get(kind, {}).values()) for kind in ("patches", "patches_replace")
             )
@@ -141,7 +142,8 @@ def options_among(arguments: Arguments) -> Iterator[Options]:
 
 
 def _deferred(block: nn.Module, options: Options, exchange: Exchange) -> Deferred:
-    split = _split(block, options, Splitter(block, options, exchange))
+    splitter, options = Splitter(block, options, exchange), attention.for_compiled_code(options)
+    split = _split(block, options, splitter)
     switches = tuple(v if v is None or type(v) is bool else ... for v in options.values())
     key = type(block) is BasicTransformerBlock, tuple(options), switches, Call(split).template
     return Deferred(key, lambda: _for_block(block, options) | split)

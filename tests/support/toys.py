@@ -247,21 +247,12 @@ class Session:
         host=None,
         family=None,
         disabled=(),
-        attention=None,
         **options,
     ):
         self.engine, self.model = engine, model
         host = host or ToyHost(next(model.parameters()).device)
         options = Options(disabled=frozenset(disabled), **options)
-        self.run = Run(
-            engine,
-            model,
-            family or Family(),
-            host,
-            options,
-            "Toy",
-            attention=attention,
-        )
+        self.run = Run(engine, model, family or Family(), host, options, "Toy")
         self.report = self.run.report
 
     def __call__(self, *args, **kwargs):

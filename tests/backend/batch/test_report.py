@@ -10,7 +10,7 @@ from warmstart.batch.report import Report
 def test_the_summary_says_what_ran_uncompiled_and_why(monkeypatch):
     status, vae, unet = Status(), ModelReport("VAE", "", "cpu"), ModelReport("UNet", "", "cpu")
     status.note_skipped(vae, "it is faster as it is")
-    status.note_blocks(unet, [None], 0)
+    status.note_blocks(unet, [None], {})
     status.count({"compiled_calls": 4})
     answer = status.snapshot() | {"models": [asdict(unet), asdict(vae)]}
     monkeypatch.setattr(Client, "_json", lambda *_, **__: answer)

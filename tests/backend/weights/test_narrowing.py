@@ -33,6 +33,8 @@ def test_copies_follow_the_weights_and_give_the_same_bits_as_none(engine, monkey
         result = step(x)
         assert (step.counted["compiled_calls"], step.counted["compiles"]) == (2, compiles)
         assert 1e-4 < error(result, model(x)) < 0.03
+        assert step.report.detail == f"4 layers in {precision}"
+        assert getattr(step.report, f"{precision}_layers") == 4
         return result
 
     with toys.Session(engine, model, host=host, precision=precision) as step:
