@@ -42,6 +42,7 @@ LEVELS = {
 LEAST_FOR_LOW_BIT, LEAST_FOR_SPARSE = 4096, 8192
 _SPARSE_OVERHEAD = 1.5  # its time over its share of the exact one's work
 _WIDEST_HEAD = 128
+_NO_CHANCE = "Attention stayed dense, as it does with a mask, many references or another's kernel"
 
 
 class Plan(NamedTuple):
@@ -73,6 +74,7 @@ class ApproximateAttention:
         self._known, self._tuner = _known.setdefault(model, _Known()), engine.tuner
         self._has_low_bit = options.uses("attention") and low_bit.can_be_timed(host.device)
         self._calls: Counter[str] = Counter()  # of the model, by the ways that they took
+        self._all_calls, self._was_due = 0, False
         self._ways: dict[object, AttentionBackend | None] = {}
         self._failures: int | None = None
         self._kernels: RunKernels | None = None
@@ -94,7 +96,7 @@ class ApproximateAttention:
         """Calls `model`, and once more if its low-bit attention went wrong."""
         if not self.applies_to(layout):
             return model()
-        is_thin = progress >= self._thinning.start and layout.counts[0] >= LEAST_FOR_SPARSE
+        is_thin = progress >= self._thinning.start and self.applies_to(layout, only_sparse=True)
         in_low_bit = self._has_low_bit and not self._known.fails_in_low_bit
         plan = Plan(layout, self._thinning.share if is_thin else 1.0, in_low_bit)
         used = self._known.used.setdefault(plan, set())
@@ -112,6 +114,7 @@ class ApproximateAttention:
             del result
             return self.call(progress, layout, model)
         self._calls.update(used)
+        self._all_calls, self._was_due = self._all_calls + 1, self._was_due or is_thin
         return result
 
     def summary(self) -> str | None:
@@ -120,7 +123,9 @@ class ApproximateAttention:
             f"{'sparse' if name == SparseAttention.name else f'in 8 bits by {name}'} in {count}"
             for name, count in sorted(self._calls.items())
         ]
-        return f"Attention was {', and '.join(ways)} model calls." if ways else None
+        if ways:
+            return f"Attention was {', and '.join(ways)} of {self._all_calls} model calls"
+        return _NO_CHANCE if self._was_due else None
 
     def _choose(self, plan: Plan, call: Attention) -> AttentionBackend | None:
         if not _is_self_attention(call):

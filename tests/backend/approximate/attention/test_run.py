@@ -71,7 +71,7 @@ def test_levels_share_the_exact_code_and_keep_their_graphs(quick_engine, model, 
     with Session(quick_engine, model, family=REPLAYABLE) as step:
         again = Sampling(step)
         assert again(0.9).equal(results["strong"]) and step.counted["replays"] == 1
-        assert again.attention.summary() == "Attention was sparse in 1 model calls."
+        assert again.attention.summary() == "Attention was sparse in 1 of 1 model calls"
         assert step(again.x).equal(exact)
     assert quick_engine.snapshot()["counters"]["traces"] == 1
 
@@ -138,7 +138,7 @@ def test_the_fastest_way_is_taken_and_timed_only_once(quick_engine, monkeypatch,
             sampling = Sampling(step)
             assert sampling(0).equal(step(sampling.x)) == (faster < 1.1)
             sampling(0.5)
-        assert sampling.attention.summary() == f"Attention was {ways} model calls."
+        assert sampling.attention.summary() == f"Attention was {ways} of 2 model calls"
         quick_engine.tuner = Tuner(quick_engine.store)  # as after a restart
     assert library.timings == 1
 
