@@ -8,6 +8,24 @@ export const app = untyped;
 export const api = app.api;
 
 /**
+ * @typedef {object} NodeDefinition
+ * @property {string} display_name
+ * @property {Record<string, Record<string, [string | unknown[], ...unknown[]]>>} [input]
+ * @property {unknown[]} [output]
+ */
+
+/**
+ * It is a global, which is set after extensions are imported.
+ * @returns {{
+ *   LGraphNode: {prototype: import("./types").GraphNode},
+ *   createNode(type: string): import("./types").GraphNode | null,
+ *   isValidConnection(one: unknown, other: unknown): boolean,
+ *   registered_node_types: Record<string, {nodeData?: NodeDefinition} | undefined>,
+ * }}
+ */
+export const liteGraph = () => /** @type {any} */ (window).LiteGraph;
+
+/**
  * @param {"success" | "info" | "warn" | "error"} severity
  * @param {string} detail
  */

@@ -2,6 +2,7 @@
 
 import { Client } from "./client.js";
 import { h } from "./dom.js";
+import { setting } from "./every_run.js";
 import { app } from "./host.js";
 import { Lines } from "./lines.js";
 import { announceCompiles } from "./models.js";
@@ -15,6 +16,7 @@ const ours = new Set();
 
 app.registerExtension({
   name: "Warmstart",
+  settings: [setting],
   commands: [
     {
       id: "Warmstart.SpeedUp",

@@ -1,145 +1,186 @@
-// Puts our nodes behind the loaders of the open workflow.
+// Puts our nodes into the open workflow.
 
 import { action } from "./client.js";
-import { app, toast } from "./host.js";
+import { ACTIVE, BYPASSED, linksFrom, readGraph } from "./flow.js";
+import { app, liteGraph, toast } from "./host.js";
+import { APPROXIMATION, Placement, SPEED_UPS, aboutRivals, doesJob, listed } from "./placement.js";
 
 /** @typedef {import("./types").Graph} Graph */
 /** @typedef {import("./types").GraphNode} GraphNode */
 /** @typedef {import("./types").Link} Link */
+/** @typedef {import("./placement.js").Rule} Rule */
+/** @typedef {{pos: ArrayLike<number>, size: ArrayLike<number>}} Box */
 
-/**
- * By type of link: the node to add, and then others that do its job or rule it out.
- * @type {Record<string, string[]>}
- */
-const NODES = {
-  MODEL: [
-    "WarmstartCompileModel",
-    "WarmstartLoadCompiledCache",
-    "ModelSpeedup",
-    "OneDiffCheckpointLoaderSimple",
-    "TorchCompileModel",
-  ],
-  VAE: ["WarmstartVaeSpeedup", "VaeSpeedup"],
-  CONTROL_NET: ["WarmstartCompileControlNet", "ControlnetSpeedup"],
-};
 const GAP = 50;
 
 export const speedUp = action("The workflow was not changed in full", async () => {
-  const added = [];
-  app.canvas.emitBeforeChange(); // all up to `emitAfterChange` is one step of the undo history
-  try {
-    for (const graph of graphs(app.rootGraph)) {
-      for (const node of [...graph.nodes]) added.push(...speedUpLoader(graph, node));
-      graph.updateExecutionOrder(); // else the next run would, in a step of its own
-    }
-    app.canvas.setDirty(true, true);
-    // A node may change its size when it is first drawn, which would be a step of its own.
-    await new Promise((resolve) => setTimeout(resolve, 250));
-  } finally {
-    app.canvas.emitAfterChange();
-  }
-  if (added.length) toast("success", `Added ${added.join(", ")}. Undo takes it back.`);
-  else toast("info", "Nothing to add: no model, VAE or ControlNet here lacks a speed-up node.");
+  const changes = await asOneUndoStep(() => SPEED_UPS.map(fill));
+  const [added, woken, rivals, muted] = /** @type {const} */ ([
+    "added",
+    "woken",
+    "rivals",
+    "muted",
+  ]).map((part) => changes.flatMap((change) => change[part]));
+  const changed = added.length + woken.length > 0;
+  const sentences = [
+    added.length && `Added ${listed(added)}.`,
+    woken.length && `Turned on the bypassed ${listed(woken)}.`,
+    changed && "Undo takes it back.",
+    rivals.length && aboutRivals(rivals),
+    muted.length && `Nothing runs behind the muted ${listed(muted)}.`,
+  ];
+  const nothing = "Nothing to add: no model, VAE or ControlNet that runs here lacks a speed-up node.";
+  toast(changed ? "success" : "info", sentences.filter(Boolean).join(" ") || nothing);
 });
 
 /**
- * @param {Graph} graph
- * @returns {Set<Graph>} The graph and the subgraphs that it uses.
+ * Gives every sampler one Approximate Model at that level. With null, they are bypassed.
+ * @param {string | null} level
  */
-function graphs(graph) {
-  const inner = graph.nodes.flatMap((node) =>
-    node.isSubgraphNode() ? [...graphs(node.subgraph)] : [],
-  );
-  return new Set([graph, ...inner]);
-}
-
-/**
- * A loader is any node that gives a type without taking it.
- * @param {Graph} graph
- * @param {GraphNode} node
- * @returns {string[]} The titles of the nodes that were added.
- */
-function speedUpLoader(graph, node) {
-  if (node.isVirtualNode || node.isSubgraphNode()) return [];
-  return node.outputs.flatMap((output, slot) => {
-    const type = String(output.type);
-    if (!Object.hasOwn(NODES, type) || NODES[type].includes(node.type)) return [];
-    if (node.inputs.some((input) => input.type === type)) return [];
-    const links = linksFrom(graph, output).filter((link) => !reachesOurs(graph, link, new Set()));
-    return links.length ? [insert(graph, node, slot, NODES[type][0], links).title] : [];
+export async function setApproximation(level) {
+  const count = await asOneUndoStep(() => {
+    if (level) fill(APPROXIMATION);
+    const steps = readGraph(app.rootGraph);
+    const nodes = steps.flatMap((step) => (doesJob(APPROXIMATION, step) && step.node) || []);
+    for (const node of nodes) {
+      if (level) setValue(node, "level", level);
+      else node.mode = BYPASSED;
+    }
+    return nodes.length;
   });
+  if (level && !count) throw new Error("no sampler in this workflow takes a MODEL");
+  const state = level ? `set to ${level}` : "bypassed";
+  if (count) toast("success", `Approximate Model is ${state}. Undo takes it back.`);
+  else toast("info", "This workflow is exact already.");
 }
 
 /**
- * @param {Graph} graph
- * @param {GraphNode["outputs"][number]} output
+ * @template Result
+ * @param {() => Result} change
  */
-function linksFrom(graph, output) {
-  return (output.links ?? []).flatMap((id) => graph.getLink(id) ?? []);
+async function asOneUndoStep(change) {
+  app.canvas.emitBeforeChange();
+  try {
+    const result = change();
+    // Else the next run would do so, in a step of its own.
+    for (const graph of [app.rootGraph, ...app.rootGraph.subgraphs.values()]) {
+      graph.updateExecutionOrder();
+    }
+    app.canvas.setDirty(true, true);
+    // A node may change its size when it is first drawn, which would be a step too.
+    await new Promise((resolve) => setTimeout(resolve, 250));
+    return result;
+  } finally {
+    app.canvas.emitAfterChange();
+  }
 }
 
 /**
- * @param {Graph} graph
- * @param {Link} link
- * @param {Set<GraphNode>} seen
- * @returns {boolean}
+ * @param {Rule} rule
+ * @returns The types of the nodes that were added or turned on, and of those that were in the way.
  */
-function reachesOurs(graph, link, seen) {
-  const node = graph.getNodeById(link.target_id);
-  const type = String(link.type);
-  if (!node || seen.has(node)) return false;
-  seen.add(node);
-  const inside = node.isSubgraphNode() ? [...graphs(node.subgraph)].flatMap((g) => g.nodes) : [];
-  if ([node, ...inside].some((other) => NODES[type]?.includes(other.type))) return true;
-  return node.outputs
-    .flatMap((output) => linksFrom(graph, output))
-    .some((next) => next.type === type && reachesOurs(graph, next, seen));
+function fill(rule) {
+  const woken = [];
+  for (let node; (node = bypassedButNeeded(rule)); ) {
+    node.mode = ACTIVE;
+    woken.push(node.type);
+  }
+  const steps = readGraph(app.rootGraph);
+  const { gaps, rivals, taken } = new Placement(steps, rule);
+  const added = [];
+  const moved = new Set();
+  for (const { hop } of gaps) {
+    if (!hop || moved.has(hop.link)) continue;
+    const { graph, link } = hop;
+    // Also those to nodes that are off for now, so that they are fast once they are turned on.
+    const links = linksFrom(graph, link.origin_id, link.origin_slot).filter(
+      (it) => !taken.has(it) && !doesJob(rule, graph.getNodeById(it.target_id)),
+    );
+    if (!links.length) continue;
+    for (const it of links) moved.add(it);
+    insert(graph, rule.add, links);
+    added.push(rule.add);
+  }
+  const broken = steps.flatMap((step) => step.incoming).flatMap((wire) => wire.muted ?? []);
+  const muted = [...new Set(broken)].filter((it) => doesJob(rule, it)).map((it) => it.type);
+  return { added, woken, rivals: [...rivals], muted };
+}
+
+/** @param {Rule} rule */
+function bypassedButNeeded(rule) {
+  const { lacking, taken } = new Placement(readGraph(app.rootGraph), { ...rule, late: false });
+  const hops = lacking.flatMap((wire) => wire.hops).filter(({ link }) => !taken.has(link));
+  return hops.find(({ target }) => target?.mode === BYPASSED && doesJob(rule, target))?.target;
+}
+
+/**
+ * @param {GraphNode} node
+ * @param {string} name
+ * @param {string} value
+ */
+function setValue(node, name, value) {
+  const slot = node.findInputSlot(name);
+  if (slot >= 0 && node.getInputLink(slot)) node.disconnectInput(slot); // a wire outranks a widget
+  const widget = node.widgets?.find((it) => it.name === name);
+  if (widget) widget.value = value;
 }
 
 /**
  * @param {Graph} graph
- * @param {GraphNode} loader
- * @param {number} slot
  * @param {string} type
- * @param {Link[]} links
+ * @param {Link[]} links All from one output.
  */
-function insert(graph, loader, slot, type, links) {
-  /** @type {GraphNode | null} */
-  const node = /** @type {any} */ (window).LiteGraph.createNode(type);
+function insert(graph, type, links) {
+  const node = liteGraph().createNode(type);
   if (!node) throw new Error(`the server has no node ${type}`);
-  node.pos = freePlace(graph, loader, node);
+  const { outputNode: source, subgraphInput } = links[0].resolve(graph);
+  const slot = links[0].origin_slot;
+  node.pos = freePlace(graph, source ?? subgraphInput?.parent ?? node, node);
   graph.add(node);
+  // First, since a subgraph may drop an input that has no link left, and a switch its type.
+  if (source) source.connect(slot, node, 0);
+  else subgraphInput?.connect(node.inputs[0], node);
   for (const link of links) {
     const { inputNode, subgraphOutput } = link.resolve(graph);
     if (inputNode) node.connect(0, inputNode, link.target_slot, link.parentId);
     else subgraphOutput?.connect(node.outputs[0], node, link.parentId);
   }
-  loader.connect(slot, node, 0);
-  return node;
 }
 
 /**
- * The nearest place that covers no node, above, below or to the right of the loader.
+ * The nearest place above, below or to the right of the source that covers no node. It is in no
+ * group but the source's own, since people mute whole groups.
  * @param {Graph} graph
- * @param {GraphNode} loader
- * @param {GraphNode} node
+ * @param {Box} source
+ * @param {Box} node
  * @returns {[number, number]}
  */
-function freePlace(graph, loader, node) {
-  /** @param {number} x @param {number} y */
-  const isFree = (x, y) =>
-    graph.nodes.every(
-      ({ pos, size }) =>
-        x + node.size[0] + GAP <= pos[0] ||
-        pos[0] + size[0] + GAP <= x ||
-        y + node.size[1] + GAP <= pos[1] ||
-        pos[1] + size[1] + GAP <= y,
-    );
-  for (let distance = 0; ; distance += GAP) {
-    for (const x of [loader.pos[0] + loader.size[0] + GAP, loader.pos[0]]) {
-      for (const y of [loader.pos[1] - distance, loader.pos[1] + distance]) {
-        if (isFree(x, y)) return [x, y];
+function freePlace(graph, source, node) {
+  const middle = { pos: [0, 1].map((i) => source.pos[i] + source.size[i] / 2), size: [0, 0] };
+  const others = graph.groups.filter((group) => !isNear(group, middle, 0));
+  /** @param {number[]} pos */
+  const isFree = (pos) => {
+    const box = { pos, size: node.size };
+    return !graph.nodes.some((it) => isNear(it, box, GAP)) && !others.some((it) => isNear(it, box, 0));
+  };
+  for (let distance = 0; ; distance += GAP / 5) {
+    for (const x of [source.pos[0] + source.size[0] + GAP, source.pos[0]]) {
+      for (const y of [source.pos[1] - distance, source.pos[1] + distance]) {
+        if (isFree([x, y])) return [x, y];
       }
     }
   }
+}
+
+/**
+ * @param {Box} one
+ * @param {Box} other
+ * @param {number} gap
+ */
+function isNear(one, other, gap) {
+  return [0, 1].every(
+    (i) =>
+      one.pos[i] < other.pos[i] + other.size[i] + gap &&
+      other.pos[i] < one.pos[i] + one.size[i] + gap,
+  );
 }

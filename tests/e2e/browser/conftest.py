@@ -1,5 +1,7 @@
 import pytest
 
+from support.comfyui import exports
+
 pytest.importorskip("playwright", reason="`python dev.py test` installs it")
 
 
@@ -9,3 +11,12 @@ def ui(frontend):
     yield frontend
     errors = frontend.take_errors()
     assert not errors, "\n".join(errors)
+
+
+@pytest.fixture
+def undrawn(ui):
+    """The page with an empty graph that is not drawn, since drawing takes long without a GPU."""
+    ui.page.evaluate("() => { app.canvas.pause_rendering = true }")
+    exports.export(ui, {"nodes": [], "links": [], "version": 0.4})
+    yield ui
+    ui.page.evaluate("() => { app.canvas.pause_rendering = false }")

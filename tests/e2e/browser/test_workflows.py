@@ -6,14 +6,22 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 from safetensors.torch import load_file
 
 from support import comfyui_path, installs
-from support.comfyui import templates
+from support.comfyui import templates, wiring
 from support.comfyui.browser import open_frontend
 from support.comfyui.server import Server
-from support.comfyui.workflows import COMPILE, error, switch, text_to_image, with_controlnet
+from support.comfyui.workflows import (
+    COMPILE,
+    Workflow,
+    error,
+    switch,
+    text_to_image,
+    with_controlnet,
+)
 
 NODES = {
     "WarmstartCompileModel": ("Compile Model", "accelerate"),
@@ -180,6 +188,146 @@ def test_speed_up_adds_each_node_once_as_one_undo_step(ui, vue_nodes):
     ui.page.keyboard.press("Control+z")
     ui.page.wait_for_function("n => app.rootGraph.nodes.length === n", arg=len(before))
     assert ui.prompt() == before
+
+
+#: By name: the arguments of `wiring.check`.
+WIRINGS = {
+    "a bypassed loader at an optional input": (
+        "Net>Apply Vae>Apply", "bypass(Vae)", "Net>FastNet>Apply", "Added Compile ControlNet.",
+    ),
+    "a muted loader, and one in a bypassed subgraph": (
+        "Vae1>Apply1 Vae2>Apply2", "mute(Vae1); bypass(fold(Vae2))", "Apply1 Apply2", "Nothing",
+    ),
+    "the loader inside, and our nodes outside": (
+        "Checkpoint>Compile>Sampler Checkpoint>FastVae>Decode", "fold(fold(Checkpoint))",
+        "Checkpoint>Compile>Sampler Checkpoint>FastVae>Decode", "Nothing to add",
+    ),
+    "the loader inside, and another compiler outside": (
+        "Checkpoint>Torch>Sampler Checkpoint>Decode", "fold(Checkpoint)",
+        "Checkpoint>Torch>Sampler Checkpoint>FastVae>Decode", "TorchCompileModel was left alone",
+    ),
+    "one of two samplers behind a LoRA": (
+        "Unet>Lora>Cache>Sampler1 Lora>Sampler2", "",
+        "Unet>Lora>Cache>Sampler1 Unet>Lora>Compile>Sampler2", "Added Compile Model.",
+    ),
+    "one of two samplers behind a subgraph's input": (
+        "Unet>Reroute>Compile>Sampler1 Reroute>Sampler2", "fold(Compile, Sampler1, Sampler2)",
+        "Unet>Compile>Sampler1 Unet>Compile>Sampler2", "Added Compile Model.",
+    ),
+    "a subgraph that is used with our node and without": (
+        "Unet>Lora>Compile>Sampler1 Sampler2", "wire(twin(fold(Unet, Lora)), Sampler2)",
+        "Unet>Lora>Compile>Sampler1 Unet>Lora>Compile>Sampler2", "Added Compile Model.",
+        "Unet>Lora>Compile>Sampler1 Unet>Compile>Lora>Sampler2",
+    ),
+    "a subgraph with our node for another model": (
+        "Unet1>Compile>Sampler1 Unet2>Sampler2", "fold(Compile, Sampler1, Sampler2)",
+        "Unet1>Compile>Sampler1 Unet2>Compile>Sampler2", "Added Compile Model.",
+    ),
+    "a switch, with our node on one side": (
+        "Unet1>Compile>Switch>Sampler Unet2>Lora>Switch", "bypass(Lora)",
+        "Unet1>Compile>Switch>Sampler Unet2>Compile>Switch>Sampler", "Added Compile Model.",
+    ),
+    "a scheduler beside our node": (
+        "Unet>Lora>Switch>Compile>Guider>Custom Unet>Switch>Scheduler", "",
+        "Unet>Lora>Switch>Compile>Guider>Custom Unet>Switch>Compile>Guider>Custom "
+        "Unet>Lora>Switch>Scheduler Unet>Switch>Scheduler", "Nothing to add",
+    ),
+    "OneDiff's loader": (
+        "OneDiff1>Sampler OneDiff1>Decode1 OneDiff2>Decode2",
+        "set(OneDiff1, 'vae_speedup', 'enable'); set(OneDiff2, 'vae_speedup', 'disable')",
+        "OneDiff1>Sampler OneDiff1>Decode1 OneDiff2>FastVae>Decode2", "Added VAE Speedup.",
+    ),
+    "our node muted": (
+        "Unet>Compile>Sampler", "mute(Compile)", "Unet Sampler", "behind the muted Compile Model",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", WIRINGS)
+def test_each_model_is_sped_up_once_by_the_button_and_by_the_setting(undrawn, name):
+    wiring.check(undrawn, *WIRINGS[name])
+
+
+def test_button_turns_on_our_bypassed_nodes_and_the_setting_respects_them(undrawn):
+    wiring.check(
+        undrawn, "Unet>Compile1>Torch>Compile2>Sampler1 Unet>Sampler2 Vae>FastVae>Decode",
+        "bypass(Compile1, Torch, Compile2, FastVae)",
+        "Unet>Compile1>Sampler1 Unet>Compile>Sampler2 Vae>FastVae>Decode",
+        "Added Compile Model. Turned on the bypassed Compile Model, VAE Speedup.",
+        every_run="Unet>Sampler1 Unet>Compile>Sampler2 Vae>Decode",
+    )  # fmt: skip
+
+
+def test_new_node_is_in_no_other_group_and_serves_a_sampler_that_is_turned_on_later(undrawn):
+    group = "const group = new LiteGraph.LGraphGroup(); app.rootGraph.add(group)"
+    beside = "group.pos = [Unet.size[0] + 20, -1000]; group.size = [2000, 3000]"
+    wiring.draw(undrawn, "Unet>Sampler1 Unet>Sampler2", f"mute(Sampler2); {group}; {beside}")
+    wiring.press(undrawn)
+    assert undrawn.on_node(COMPILE[0], "return node.pos[0]") == 0
+    undrawn.page.evaluate("() => app.rootGraph.nodes.forEach(node => node.mode = 0)")
+    assert wiring.ways(undrawn.prompt()) == ["Unet>Compile>Sampler1", "Unet>Compile>Sampler2"]
+
+
+def test_level_is_given_to_each_sampler_once_in_the_graph_and_in_a_prompt(undrawn):
+    ui, drawing = undrawn, "Unet1>Lora1>Sampler1 Unet2>Approximate>Lora2>Guider>Custom"
+    wiring.draw(ui, drawing, "bypass(Approximate); fold(Lora1, Sampler1)")
+    exact = ui.prompt()
+
+    def levels(prompt):
+        return [spec["inputs"]["level"] for spec in prompt.values() if "level" in spec["inputs"]]
+
+    light = wiring.call(ui, "prompts", "withApproximation", exact, "light")
+    late = ["Unet1>Lora1>Approximate>Sampler1", "Unet2>Lora2>Approximate>Guider>Custom"]
+    assert (wiring.ways(light), levels(light)) == (late, ["light"] * 2)
+    assert wiring.call(ui, "prompts", "withApproximation", light, None) == exact
+    for level in ("light", "strong"):
+        assert f"set to {level}" in wiring.call(ui, "speed_up", "setApproximation", level)
+        assert wiring.ways(ui.prompt()) == [late[0], drawing.split()[1]]
+        assert levels(ui.prompt()) == [level] * 2
+    wiring.undo(ui)
+    assert levels(ui.prompt()) == ["light"] * 2
+    wiring.call(ui, "speed_up", "setApproximation", None)
+    assert ui.prompt() == exact
+
+
+def test_setting_speeds_up_runs_and_leaves_the_workflow_and_its_pictures_plain(ui):
+    ui.load(text_to_image(seed=21, decode="shared"))
+    ui.on_node("KSampler", "node.widgets[1].value = 'fixed'")
+    plain = Workflow(ui.prompt())
+
+    def run(message=None):
+        with counting(ui.server) as counted:
+            job = ui.run()
+            if message:
+                ui.dismiss(message)
+            files = ui.finish(job)
+        cached = ui.server.history(job)[1]["execution_cached"]["nodes"]
+        return files, counted["compiled_calls"], cached
+
+    stock, calls, _ = run()
+    assert calls == 0
+    ui.page.evaluate("() => app.extensionManager.command.execute('Comfy.ShowSettingsDialog')")
+    ui.page.get_by_role("dialog").get_by_text("Warmstart", exact=True).click()
+    ui.page.get_by_role("dialog").get_by_role("switch").click()
+    ui.screenshot("every-run-setting")
+    ui.page.keyboard.press("Escape")
+    try:
+        files, calls, cached = run("This run gets Compile Model, VAE Speedup")
+        assert calls > 0
+        assert plain.find("CheckpointLoaderSimple") in cached
+        assert ui.prompt() == plain
+        assert "Warmstart" not in json.dumps(ui.saved())
+        by_kind = [{file.suffix: file for file in side} for side in (files, stock)]
+        assert error(*(load_file(side[".latent"])["latent_tensor"] for side in by_kind)) < 1e-4
+        with Image.open(by_kind[0][".png"]) as picture:
+            assert "Warmstart" not in picture.text["workflow"]  # which is what ComfyUI opens
+            assert COMPILE[0] in picture.text["prompt"]  # the record of what ran
+        _, calls, cached = run()
+        assert (calls, len(cached), ui.toast("This run").count()) == (0, len(plain) + 2, 0)
+    finally:
+        ui.set("Warmstart.SpeedUpEveryRun", False)
+    ui.on_node("KSampler", "node.widgets[0].value += 1")
+    assert run()[1] == 0
 
 
 def test_speed_up_reaches_into_a_subgraph_and_the_line_follows(ui):
