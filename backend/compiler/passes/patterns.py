@@ -10,7 +10,7 @@ from torch import fx
 from ...base.options import Options
 from ...kernels import reference
 from ...ops import attention, fp8, fused, int8
-from . import fx_nodes, head_copies, quantised, replacements, writes
+from . import fx_nodes, head_copies, quantised, replacements, rotations, writes
 from .fx_nodes import Node, aten, calls, insert, origin, replace, sole_user, undisturbed, value
 from .marks import LINEAR, PLAIN, RMS_NORM
 
@@ -191,6 +191,9 @@ def _norm_into_rope(rope: Node) -> None:
 #: The name that `WARMSTART_DISABLE` knows it by, the nodes that it is given, and the pattern.
 _PATTERNS: list[tuple[str | None, Any, Callable[[Node], None]]] = [
     (None, RMS_NORM, _norm_without_casts),
+    ("rope", aten.view_as_real.default, rotations.by_complex_product),
+    ("rope", aten.empty_like.default, rotations.by_strided_writes),
+    ("rope", aten.cat.default, rotations.join),
     (None, fp8.LINEAR, quantised.fp8_linear),
     ("int8", int8.LINEAR, functools.partial(quantised.int8_linear, fold=True)),
     (None, int8.LINEAR, functools.partial(quantised.int8_linear, fold=False)),
