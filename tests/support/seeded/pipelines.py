@@ -25,7 +25,7 @@ def seeded(model, seed=0):
     generator = torch.Generator(next(model.parameters()).device).manual_seed(seed)
     for name, weight in model.named_parameters():
         values = weight.data.normal_(generator=generator)
-        if weight.ndim == 1:
+        if weight.ndim <= 1:
             values.mul_(0.1).add_(name.endswith("weight"))
         else:
             values /= weight[0].numel() ** 0.5
