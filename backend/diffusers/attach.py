@@ -11,13 +11,14 @@ from torch import nn
 
 from ..base.options import Options
 from ..base.override import StandIn
-from ..base.status import log
-from ..torchutil import modules, toolchain
+from ..torchutil import modules
+from . import hooks
 from .denoiser import Denoiser
 from .host import is_from_diffusers
 from .process import pipeline_turn
 
-_COMPONENTS = ("unet", "transformer", "transformer_2", "controlnet", "vae")
+_DENOISERS = ("unet", "transformer", "transformer_2", "unconditional_transformer", "prior")
+_COMPONENTS = (*_DENOISERS, "controlnet", "vae")
 _PIPELINE_PACKAGES = frozenset({"diffusers", "transformers", "accelerate", "peft"})
 # The models own these, since these can refer back to the models.
 _stand_ins: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[StandIn]] = (
@@ -28,13 +29,11 @@ _denoisers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Denoiser]] = (
 )
 
 
-def attach(target: Any, when: str) -> None:
+def attach(target: Any, when: str, precision: str) -> None:
     """To the parts that it has now. One that is put in later needs another call."""
     # It waits by default, since a script may end before a background compile does.
-    options, models = Options.resolve(when, default="before_sampling"), list(_models(target))
-    if problem := toolchain.torch_problem():
-        log.warning("Warmstart: the %s runs uncompiled: %s.", type(target).__name__, problem)
-        return
+    options = Options.resolve(when, default="before_sampling", precision=precision)
+    models = list(_models(target))
     detach(target)
     for model in models:
         if _is_autoencoder(model):
@@ -44,7 +43,7 @@ def attach(target: Any, when: str) -> None:
         else:
             denoiser = Denoiser(options)
             _denoisers[model] = weakref.ref(denoiser)
-            call = StandIn(model, "forward", denoiser.call)
+            call = StandIn(model, "forward", denoiser.call, hooks.inner_forward(model))
             _stand_ins[model] = weakref.WeakSet([call, StandIn(model, modules.MOVE, denoiser.move)])
     if not isinstance(target, nn.Module):
         plain: Any = type(target)
@@ -57,7 +56,7 @@ def detach(target: Any) -> None:
             denoiser.release(model)
             del _denoisers[model]
         for stand_in in list(_stand_ins.pop(model, ())):
-            stand_in.remove()
+            stand_in.remove(*hooks.links(model))
     if "warmstart_plain" in vars(type(target)):
         target.__class__ = type(target).warmstart_plain
 

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from ..runtime.run import Run
 from ..threads.turn import BUSY
 from ..torchutil import devices, modules
 from ..torchutil.arguments import Call
+from ..weights import narrowing
+from . import formats, hooks
 from .host import DiffusersCode, DiffusersHost, is_from_diffusers
 from .lora import MergedLoras, without_scale
 from .process import engine
@@ -72,6 +74,9 @@ class Denoiser:
     def call(self, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         given = Call((args, kwargs)).tensors
         if not given:
+            return forward(*args, **kwargs)
+        if hooks.is_learning_order(model):
+            engine().status.count({"eager_calls": 1})
             return forward(*args, **kwargs)
         device = given[0].device
         with engine().turn(device).taken(DiffusersCode.packages) as is_ours:
@@ -134,14 +139,26 @@ class Denoiser:
 
     def _begin(self, model: nn.Module, device: torch.device) -> _OpenRun:
         caller, name = self._callers[0], type(model).__name__
-        host = DiffusersHost(device, self._loras)
+        host = DiffusersHost(device, self._loras, offloaded=hooks.is_offloaded(model))
         host.family, host.jobs.planned_steps = name, caller.steps
         family, call_step = _path_of(model)
-        run = Run(engine(), model, family, host, self._options, name)
+        run = Run(engine(), model, family, host, self._options_for(model, device), name)
         run.resume(self._plans.get(caller.owner))
         self._open = _OpenRun(run, host, caller.owner, partial(call_step, run.step))
         self._device = device
         return self._open
+
+    def _options_for(self, model: nn.Module, device: torch.device) -> Options:
+        """The device is known only now, and the model may have been quantised since `compile`."""
+        options = self._options
+        if not options.narrows:
+            return options
+        if any(map(formats.is_quantised, model.modules())):
+            lack: str | None = "the model is quantised already"
+        elif (lack := narrowing.missing(device, options.precision)) is None:
+            return options
+        engine().status.say_once(f"the precision is the default, not {options.precision}: {lack}.")
+        return replace(options, precision="default")
 
     def _soon(self, work: Callable[[], None]) -> None:
         if self._device is not None:  # or else nothing was ever kept

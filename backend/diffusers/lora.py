@@ -20,7 +20,7 @@ from ..host.weights import Slot
 from ..model.classes import Classes
 from ..torchutil import modules
 from ..torchutil.writes import TensorWatch, can_watch
-from . import lora_layers
+from . import formats, hooks, lora_layers
 from .lora_layers import Recipe
 
 _Watching = Watch | AttributeWatch | TensorWatch
@@ -69,6 +69,8 @@ class MergedLoras:
     def release(self) -> None:
         #: Why none is merged. It is all or none, since a call's scale must reach each of them once.
         self.problem: str | None = None
+        #: The model's weights are meant to be narrow or out of VRAM, which no merged copy would be.
+        self.stay_apart = False
         self._recipes: dict[nn.Module, Recipe] = {}
         self._scale: float | None = 1.0
         self._classes = Classes()  # without a host, so that a patch by diffusers counts too
@@ -89,11 +91,9 @@ class MergedLoras:
 
     def update(self, model: nn.Module, scale: float | None, host: Host) -> bool:
         """Call it before each step. True if other layers are now read as plain ones."""
-        if not (self._watches or self._recipes or scale != 1 or hasattr(model, "peft_config")):
-            return False  # an adapter that is there all the same keeps its block uncompiled
         if self._watches and scale == self._scale and not _any_changed(self._watches):
             return False
-        before, self._scale = self._recipes, scale
+        before, self._scale = (set(self._recipes), self.stay_apart), scale
         try:
             self._recipes, self.problem = self._read(model, host), None
         except Exception as error:  # another thread may be changing the layers just now
@@ -101,7 +101,7 @@ class MergedLoras:
         self._merged = {layer: m for layer, m in self._merged.items() if self._has_loras(layer)}
         self._confirmed = {}
         self.epoch += 1
-        return before.keys() != self._recipes.keys()
+        return before != (set(self._recipes), self.stay_apart)
 
     def sources(self) -> list[Tensor]:
         """The weights that merging reads."""
@@ -204,6 +204,9 @@ class MergedLoras:
         tables = Watch(map(modules.child_table, model.modules()))
         layers = list(filter(lora_layers.is_adapter, model.modules()))
         self._watches = [tables, self._classes, *lora_layers.watch(layers)]
+        self.stay_apart = bool(layers) and _saves_vram(model, layers)
+        if self.stay_apart:
+            raise Unsupported("the model's weights are quantised, cast or offloaded")
         scales = lora_layers.watch_scales(layers)
         recipes = {layer: self._read_layer(layer) for layer in layers}
         if any(recipe.base.device != host.device for recipe in recipes.values()):
@@ -216,6 +219,12 @@ class MergedLoras:
         # Not before, since diffusers scales layers that are not merged in each step.
         self._watches += [scales, _watch_weights(active.values())]
         return recipes
+
+
+def _saves_vram(model: nn.Module, layers: Sequence[nn.Module]) -> bool:
+    bases = map(lora_layers.base_of, layers)
+    is_narrow = any(formats.is_quantised(base) or hooks.moves_weights(base) for base in bases)
+    return is_narrow or hooks.is_offloaded(model)
 
 
 def _watch_weights(recipes: Iterable[Recipe | None]) -> TensorWatch:

@@ -107,7 +107,8 @@ class Plan:
             )  # fmt: skip
             yield Region(structure, self.classes)
             for layer in structure.callouts:  # such as an attention that a cache's hook may skip
-                if layers.inner_forward(layer) and is_worth_compiling(layer, layers.plain_layer):
+                is_wrapped = layers.inner_forward(layer) and not layers.is_opaque(layer)
+                if is_wrapped and is_worth_compiling(layer, layers.plain_layer):
                     yield from self._region(layer)
 
     def _around(self, block: nn.Module, inner: list[Unit]) -> list[Unit]:

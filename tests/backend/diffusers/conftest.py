@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from support.simulated import interpreted
 from warmstart.compiler.queue import CompileQueue
 from warmstart.diffusers import process
 from warmstart.host.memory import Memory
@@ -19,12 +20,27 @@ def shared_engine(tmp_path_factory):
     return Engine(folder / "pipelines", CompileQueue(linger=20))
 
 
+def _use(engine, patch):
+    patch.setattr(process, "_make_engine", lambda: engine)
+    patch.setattr(Checks, "require_faster", lambda *_: None)  # on a CPU the plain VAE would win
+    patch.setattr(Memory, "may_keep_between_runs", lambda _: True)  # as on a GPU
+
+
 @pytest.fixture(scope="module")
 def pipeline_engine(shared_engine):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(process, "_make_engine", lambda: shared_engine)
-        patch.setattr(Checks, "require_faster", lambda *_: None)  # on a CPU the plain VAE would win
-        patch.setattr(Memory, "may_keep_between_runs", lambda _: True)  # as on a GPU
+        _use(shared_engine, patch)
+        yield
+
+
+@pytest.fixture(scope="module")
+def traced_engine(shared_engine, tmp_path_factory):
+    """It runs each traced graph as it is, since Inductor takes long. `ALL_FAMILIES` adds that."""
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("ALL_FAMILIES"):
+            _use(shared_engine, patch)
+        else:
+            _use(interpreted.engine(tmp_path_factory.mktemp("traced"), patch), patch)
         yield
 
 

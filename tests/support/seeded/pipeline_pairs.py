@@ -9,6 +9,7 @@ import warmstart
 from support.comfyui.workflows import error
 from support.seeded import pipelines
 from support.seeded.pipelines import image
+from warmstart.diffusers import process
 
 ATTENTION = ["to_q", "to_k", "to_v"]
 MIXED = ["to_q", "to_v", "conv1", "upsamplers.0.conv", "conv_in", "linear_2"]
@@ -39,6 +40,9 @@ class Pair:
             counted = self.counted
             assert counted["eager_calls"] == 0 < counted["compiled_calls"], status["messages"]
         return result
+
+    def report(self, model):
+        return process.engine()._states[model].report
 
     def load(self):
         weights = mixed_lora(0)
