@@ -125,7 +125,7 @@ def _compare(call: Call, fast: Block, own: Block, tolerance: float) -> dict[int,
                 limits = [a + _SIGMAS * b for a, b in zip(limits, noise, strict=True)]
         if not _is_within(distance, limits):
             share = distance.overall / max(added, 1e-30)
-            raise Mismatch(f"what it adds differed from eager's by {share:.1%}")
+            raise Mismatch(f"its effect differed from the uncompiled one by {share:.1%}")
     return quieter
 
 

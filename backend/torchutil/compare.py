@@ -29,19 +29,20 @@ def compare(result: object, expected: object, tolerance: float | None = None) ->
         scale = torch.linalg.vector_norm(wanted, dtype=wide).item()
         error = torch.linalg.vector_norm(got - wanted, dtype=wide).item()
         if not error <= (tolerance or tolerance_of(wanted.dtype)) * scale:
-            raise Mismatch(f"its result differed from eager's by {error / max(scale, 1e-30):.1%}")
+            share = error / max(scale, 1e-30)
+            raise Mismatch(f"its result differed from the uncompiled one by {share:.1%}")
     return True
 
 
 def unequal(ours: list[Tensor], theirs: list[Tensor]) -> Iterator[tuple[int, Tensor, Tensor]]:
     """The pairs that rounding may have set apart, with their positions."""
     if _kinds(ours) != _kinds(theirs):
-        raise Mismatch("its result had other shapes or types than eager's")
+        raise Mismatch("its result had other shapes or types than the uncompiled one")
     for position, (got, wanted) in enumerate(zip(ours, theirs, strict=True)):
         if torch.equal(got, wanted):  # an attention mask, say, with its infinities
             continue
         if not wanted.is_floating_point():
-            raise Mismatch("its result differed from eager's")
+            raise Mismatch("its result differed from the uncompiled one")
         yield position, got, wanted
 
 

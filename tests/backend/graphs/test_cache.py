@@ -168,7 +168,7 @@ def test_graph_whose_first_replay_is_wrong_is_never_used(engine, device, monkeyp
     for _ in range(2):
         with troubled_session(engine, model, device) as step:
             assert not any(replays(step, x) for _ in range(3))
-        assert "differed from eager's" in step.report.replay and step.report.graphs == 0
+        assert "differed from the uncompiled one" in step.report.replay and step.report.graphs == 0
 
 
 def test_capture_that_runs_out_of_memory_is_tried_again_in_the_next_run(

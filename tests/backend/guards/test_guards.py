@@ -415,7 +415,7 @@ def test_wrong_first_result_is_dropped_and_reported(engine):
     with Session(engine, Stack(toys.TwoFaced)) as step:
         assert_close(step(tokens()), step.model(tokens()))
     assert (step.counted["compiles"], step.counted["compiled_calls"]) == (1, 0)
-    assert "differed from eager's" in engine.snapshot()["messages"][0]
+    assert "differed from the uncompiled one" in engine.snapshot()["messages"][0]
     assert not list(engine.store.root.rglob("*.bin"))
 
 

@@ -64,7 +64,7 @@ def test_fault_is_caught_however_large_the_residual_is(dtype, residual, fault):
     if fault == "none":
         check(block, fault, x)
     else:
-        with pytest.raises(Mismatch, match="what it adds differed"):
+        with pytest.raises(Mismatch, match="its effect differed"):
             check(block, fault, x)
 
 
@@ -117,4 +117,4 @@ def test_twin_that_differs_from_the_hosts_block_is_caught_and_never_run(quick_en
     with Session(quick_engine, model, host=host) as step:
         for _ in range(2):
             assert_close(step(tokens()), model(tokens()))
-    assert "differed from eager's" in next(iter(step.report.uncompiled))
+    assert "differed from the uncompiled one" in next(iter(step.report.uncompiled))

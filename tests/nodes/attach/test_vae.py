@@ -295,7 +295,7 @@ def test_wrong_result_is_noticed_before_it_is_used(vae, engine, monkeypatch):
     monkeypatch.setattr(ImageOps, "add", as_our_own(lambda self, x, skip: skip))
     latent = noise(1, 4, 4, 4)
     assert torch.equal(fast(vae).decode(latent), vae.decode(latent))
-    assert "differed from eager's" in reason(engine)
+    assert "differed from the uncompiled one" in reason(engine)
 
 
 @pytest.fixture
@@ -322,7 +322,7 @@ def test_magnified_rounding_does_not_hide_a_wrong_result(touchy, engine, monkeyp
     )
     latent = noise(1, 4, 4, 4)
     assert torch.equal(fast(touchy).decode(latent), touchy.decode(latent))
-    assert "differed from eager's" in reason(engine)
+    assert "differed from the uncompiled one" in reason(engine)
 
 
 @pytest.mark.parametrize("family", MODELS)
