@@ -151,7 +151,7 @@ class Regions:
 
     def _collect(self, variant: Variant, job: Job, request: Request) -> None:
         run = request.run
-        run.progress.note_job(job)
+        run.progress.note_job(job, request.label, request.cause)
         late = variant in run.skipped or not job.result.done()
         if run.options.background and late and job.failure is None:
             run.skipped.add(variant)

@@ -1,6 +1,7 @@
 """One call of one block, put in the terms that select and run compiled code."""
 
 import copy
+import time
 from collections import Counter
 from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ from ..weights.inputs import Weights, layout_text
 from .variant import Variant
 
 FIRST_USE = "first use"
+_HISTORY = 100
 
 
 class CompileProgress:
@@ -41,12 +43,22 @@ class CompileProgress:
 
     def __init__(self) -> None:
         self._jobs: tuple[Job, ...] = ()
+        #: Each of those that succeeded, be it of kernels or ordered by another model.
+        self._history: tuple[dict[str, Any], ...] = ()
         #: None until compiled code has run. False once any of it was compiled by this process.
         self.from_store: bool | None = None
 
-    def note_job(self, job: Job) -> None:
+    def note_job(self, job: Job, what: str = "Warmstart's kernels", cause: str = FIRST_USE) -> None:
         if job not in self._jobs:
             self._jobs = (*self._jobs, job)
+            if not job.result.done():
+                job.result.add_done_callback(partial(self._note_end, job, what, cause))
+
+    def _note_end(self, job: Job, what: str, cause: str, _: object) -> None:
+        if job.failure is None:
+            seconds = round(time.monotonic() - job.started, 1)
+            record = {"region": what, "cause": cause, "seconds": seconds}
+            self._history = (*self._history[1 - _HISTORY :], record)
 
     def note_use(self, from_store: bool) -> None:
         self.from_store = from_store and self.from_store is not False
@@ -66,6 +78,7 @@ class CompileProgress:
             "compiles_finished": sum(job.result.done() for job in jobs),
             "compiles_failed": sum(job.failure is not None for job in jobs),
             "compiles_total": len(jobs),
+            "compile_history": list(self._history),
             "from_store": self.from_store,
         }
 
