@@ -8,6 +8,7 @@ from .compile_controlnet import CompileControlNet
 from .compile_model import CompileModel
 from .load_compiled_cache import LoadCompiledCache
 from .panel import routes
+from .panel.waypoint import Waypoint
 from .switch_lora import SwitchLora
 from .vae_speedup import VaeSpeedup
 
@@ -22,4 +23,4 @@ class WarmstartExtension(ComfyExtension):
         for node in compilers:
             # Its result reports to the node that made it, so ComfyUI must not give it to another.
             node.NOT_IDEMPOTENT = True
-        return [*compilers, SwitchLora]
+        return [*compilers, SwitchLora, Waypoint]

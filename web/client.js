@@ -71,7 +71,11 @@ export class Client {
 export async function request(route, options) {
   const response = await api.fetchApi(route, options);
   if (response.ok) return response;
-  const { error } = await response.json().catch(() => ({}));
+  const { error, node_errors: nodes } = await response.json().catch(() => ({}));
+  // If ComfyUI refuses a job, its own message does not say what is wrong with which node.
+  const [node] = Object.values(nodes ?? {});
+  const { message, details } = node?.errors?.[0] ?? {};
+  if (message) throw new Error(`${node.class_type}: ${message} (${details})`);
   throw new Error(error?.message ?? error ?? `the server answered ${response.status}`);
 }
 
@@ -82,7 +86,18 @@ export async function request(route, options) {
 export async function post(route, body = {}) {
   // The second tells the server that this is its own page, even behind a proxy.
   const headers = { "Content-Type": "application/json", "Warmstart-Panel": "1" };
-  return (await request(route, { method: "POST", headers, body: JSON.stringify(body) })).json();
+  const response = await request(route, { method: "POST", headers, body: JSON.stringify(body) });
+  return JSON.parse((await response.text()) || "{}"); // some of ComfyUI's routes answer nothing
+}
+
+/**
+ * Has the server make one of the panel's own jobs, and queues it.
+ * @param {string} route
+ * @param {object} [body]
+ */
+export async function queueSideJob(route, body) {
+  const job = await post(route, body);
+  await post("/prompt", { ...job, client_id: api.clientId });
 }
 
 /**

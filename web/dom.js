@@ -27,7 +27,8 @@ export function h(tag, attributes = {}, ...children) {
  */
 export function button(text, run, attributes = {}) {
   const element = h("button.ws-button", { type: "button", ...attributes }, text);
-  element.onclick = () => run();
+  // By a double click's second half, another button may have come under the pointer.
+  element.onclick = ({ detail }) => detail > 1 || attributes["aria-disabled"] === "true" || run();
   return element;
 }
 
@@ -54,6 +55,9 @@ export function update(old, fresh) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   if (old instanceof HTMLElement && fresh instanceof HTMLElement) old.onclick = fresh.onclick;
+  if (old instanceof HTMLInputElement && fresh instanceof HTMLInputElement) {
+    old.checked = fresh.checked;
+  }
 
   const spare = [...old.childNodes];
   const children = [...fresh.childNodes].map((child) => {
@@ -80,6 +84,14 @@ function identity(node) {
 export function bytes(size) {
   if (size >= 2 ** 30) return `${(size / 2 ** 30).toFixed(1)} GiB`;
   return `${(size / 2 ** 20).toFixed(size && size < 10 * 2 ** 20 ? 1 : 0)} MiB`;
+}
+
+/** @param {number} seconds */
+export function duration(seconds) {
+  const whole = Math.round(seconds);
+  if (whole >= 3600) return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
+  if (whole >= 100) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  return `${seconds.toFixed(seconds < 1 ? 2 : 1)} s`;
 }
 
 /**

@@ -11,6 +11,8 @@ const HEIGHT = 40;
 const MODES = { 2: "Muted", 4: "Bypassed" };
 /** @type {Texts[string]} */
 const SKIPPED = { state: "starting", text: "Unchanged since an earlier run" };
+/** @type {Texts[string]} */
+const OFFLINE = { state: "starting", text: "Waiting for the server" };
 
 /** @param {string | number} path Of a node in the open workflow. */
 const key = (path) => `${app.rootGraph.id}/${path}`;
@@ -22,6 +24,7 @@ export class Lines {
   #texts = {};
   /** The nodes that ComfyUI skipped in the last job, and which so reported nothing. */
   #skipped = new Set();
+  #offline = false;
 
   /** @param {import("./client.js").Client} client */
   start(client) {
@@ -32,6 +35,15 @@ export class Lines {
     });
     api.addEventListener("execution_cached", ({ detail }) => {
       this.#skipped = new Set(detail.nodes.map(key));
+      this.draw();
+    });
+    api.addEventListener("reconnecting", () => {
+      this.#skipped.clear(); // a server that comes back may have started anew
+      this.#offline = true;
+      this.draw();
+    });
+    api.addEventListener("reconnected", () => {
+      this.#offline = false;
       this.draw();
     });
     api.addEventListener("graphChanged", () => this.draw());
@@ -52,7 +64,7 @@ export class Lines {
   draw() {
     for (const [path, node] of paths(app.rootGraph, "")) {
       const skipped = this.#skipped.has(key(path)) ? SKIPPED : undefined;
-      this.#show(node, this.#texts[key(path)] ?? skipped);
+      this.#show(node, this.#offline ? OFFLINE : (this.#texts[key(path)] ?? skipped));
     }
   }
 

@@ -8,10 +8,10 @@ import { toast } from "./host.js";
 
 /** @type {[import("./types").Part, string][]} */
 const PARTS = [
-  ["weights", "Weights"],
-  ["warmstart", "Warmstart's graphs and copies"],
-  ["reserved", "Other reserved"],
-  ["others", "Other processes"],
+  ["weights", "Models"],
+  ["warmstart", "Kept by Warmstart for speed"],
+  ["reserved", "The rest of ComfyUI"],
+  ["others", "Other programs"],
   ["unknown", "In use, owner unknown"],
   ["free", "Free"],
 ];

@@ -1,30 +1,31 @@
 // The panel's section on models: their state, their times and their compiles.
 
-import { action, post } from "./client.js";
+import { action, post, queueSideJob } from "./client.js";
 import { button, h, section } from "./dom.js";
-import { api, toast } from "./host.js";
+import { toast } from "./host.js";
+import { partTimes } from "./times.js";
 
 /** @typedef {import("./types").Status} Status */
-/** @typedef {import("./types").Time} Time */
 
 const cancel = action("Nothing was cancelled", async () => {
   const { cancelled } = await post("/warmstart/cancel");
-  if (cancelled) toast("info", "Compiling was cancelled. The next run starts it again.");
+  if (cancelled) toast("info", "Compiling was cancelled. Resume starts it again.");
 });
 
-const measure = action("Eager was not measured", async (/** @type {number} */ id) => {
-  const job = await post("/warmstart/measure", { id });
-  await post("/prompt", { ...job, client_id: api.clientId });
-});
+const resume = action("Compiling was not resumed", () => queueSideJob("/warmstart/resume"));
 
 /** @param {Status} status */
 export function modelsSection(status) {
   const { models, compiling, compiles = [] } = status;
   const orphans = compiles.filter(({ model }) => !models.some(({ id }) => id === model));
+  const offer = { title: "Queues a few steps of the last job, and saves nothing." };
   return section(
     "Models",
     models.length ? models.map((model) => card(model, status)) : firstStep(),
-    compiling > 0 && button("Cancel compiling", cancel),
+    compiling > 0
+      ? button("Cancel compiling", cancel)
+      : models.some(({ state }) => state === "stopped") &&
+          button("Resume compiling", resume, { ...offer, "data-key": "resume" }),
     history("Compiles for models that are gone", orphans),
   );
 }
@@ -48,62 +49,29 @@ function firstStep() {
  * @param {Status} status
  */
 function card({ id, title, file, device, detail, state, text, reasons }, status) {
-  const compiles = (status.compiles ?? []).filter(({ model }) => model === id);
+  const parts = status.job?.parts.filter(({ model }) => model === id) ?? [];
   return h(
     "article.ws-card",
     { "data-key": String(id), "aria-label": title },
-    h("div.ws-row", {}, h("h4", {}, title), h("span.ws-muted", {}, device)),
+    h("div.ws-row", {}, h("h4", {}, title), h("span.ws-muted", {}, place(device))),
     file && h("p.ws-muted", {}, file),
     h("p.ws-state", { "data-state": state, role: "status" }, text),
     reasons.map((reason) => h("p", {}, reason)),
     detail && !reasons.join().includes(detail) && h("p", {}, detail),
-    (status.times?.[id] ?? []).map(times),
-    history("Compiles", compiles),
+    parts.map(partTimes),
+    history("Compiles", status.histories?.[id] ?? []),
   );
 }
 
-/** @param {Time} time */
-function times({ id, what, milliseconds: ours, eager_milliseconds: eager, measuring }) {
-  const offer = {
-    title: "Queues the job again without Warmstart, for a few steps. It saves nothing.",
-    "aria-disabled": String(measuring),
-  };
-  const label = measuring ? "Measuring…" : eager === null ? "Measure eager" : "Measure again";
-  return h(
-    "div.ws-times",
-    { "data-key": String(id) },
-    h("p.ws-muted", {}, what),
-    h("p.ws-row", {}, h("span", {}, "Warmstart"), h("b", {}, duration(ours, "after one more"))),
-    h("p.ws-row", {}, h("span", {}, "Eager"), h("b", {}, duration(eager, "not measured"))),
-    h(
-      "p.ws-row",
-      {},
-      h("span", {}, ours !== null && eager !== null && verdict(eager / ours)),
-      button(label, () => measuring || measure(id), offer),
-    ),
-  );
-}
-
-/**
- * @param {number | null} milliseconds
- * @param {string} otherwise
- */
-function duration(milliseconds, otherwise) {
-  if (milliseconds === null) return h("span.ws-muted", {}, otherwise);
-  if (milliseconds >= 1000) return `${(milliseconds / 1000).toFixed(2)} s`;
-  return `${milliseconds.toFixed(milliseconds < 100 ? 1 : 0)} ms`;
-}
-
-/** @param {number} gain */
-function verdict(gain) {
-  if (gain >= 1.05) return `${gain.toFixed(1)}× as fast`;
-  if (gain > 0.95) return "About the same";
-  return "Slower here. Bypass the node";
+/** @param {string} device As in `cuda:0`. */
+function place(device) {
+  const [kind, number] = device.split(":");
+  return kind === "cpu" ? "CPU" : Number(number) ? `GPU ${number}` : "GPU";
 }
 
 /**
  * @param {string} title
- * @param {import("./types").Compile[]} compiles
+ * @param {Omit<import("./types").Compile, "model">[]} compiles
  */
 function history(title, compiles) {
   const items = compiles.map(({ region, cause, seconds }) =>

@@ -1,15 +1,20 @@
 // The sidebar tab. It asks for updates only while it can be seen.
 
 import { checksSection } from "./checks.js";
+import { Compare } from "./compare.js";
 import { button, h, update } from "./dom.js";
+import { everyRunSwitch } from "./every_run.js";
 import { memorySection } from "./memory.js";
 import { modelsSection } from "./models.js";
 import { speedUp } from "./speed_up.js";
 import { storeSection } from "./store.js";
+import { timeSection } from "./times.js";
+import { keepUncovered } from "./uncover.js";
 
 export class Panel {
   #root = h("div.ws-panel");
   #client;
+  #compare = new Compare();
   #onScreen = false;
 
   /** @param {import("./client.js").Client} client */
@@ -26,6 +31,7 @@ export class Panel {
       tell();
     }).observe(this.#root);
     document.addEventListener("visibilitychange", tell);
+    keepUncovered(this.#root);
   }
 
   /** @param {HTMLElement} container */
@@ -41,15 +47,25 @@ export class Panel {
     if (!this.#onScreen) return;
     const focus = document.activeElement;
     const heading = this.#root.contains(focus) && focus?.closest("section")?.querySelector("h3");
-    update(this.#root, view(this.#client.status));
+    update(this.#root, view(this.#client.status, this.#compare));
     if (heading && !focus?.isConnected) heading.focus(); // the button went with its entry
   }
 }
 
-/** @param {import("./types").Status} status */
-function view(status) {
+/**
+ * @param {import("./types").Status} status
+ * @param {Compare} compare
+ */
+function view(status, compare) {
   const failed = status.checks?.filter(({ state }) => state === "failed") ?? [];
-  const sections = [modelsSection, memorySection, storeSection, checksSection];
+  const sections = [
+    timeSection,
+    modelsSection,
+    () => compare.section(status),
+    memorySection,
+    storeSection,
+    checksSection,
+  ];
   const why = status.error ? `The server could not look: ${status.error}` : "Waiting for the server…";
   return h(
     "div.ws-panel",
@@ -59,6 +75,7 @@ function view(status) {
       {},
       h("h2", {}, "Warmstart"),
       button("Speed up this workflow", speedUp, { "data-primary": "" }),
+      everyRunSwitch(),
       failed.map(({ detail }) => h("p.ws-state", { "data-state": "failed" }, `${detail}.`)),
     ),
     status.memory && !status.error

@@ -82,6 +82,6 @@ function entry({ id, name, block, bytes: size, last_used, damage, unusable }) {
       button("Delete", () => remove(id), { "aria-label": `Delete ${name || id}` }),
     ),
     h("p.ws-state", { "data-state": problem ? "warning" : "ok" }, problem || "Fits this machine"),
-    h("p.ws-muted", {}, [block, bytes(size), `last used ${used}`].filter(Boolean).join(", ")),
+    h("p.ws-muted", {}, [!name.includes(block) && block, bytes(size), `last used ${used}`].filter(Boolean).join(", ")),
   );
 }

@@ -1,4 +1,4 @@
-// What the server pushes (nodes/overview.py), and names for the frontend's types.
+// What the server pushes (nodes/panel/state.py), and names for the frontend's types.
 
 import type { ComfyApp, DOMWidget, DOMWidgetOptions } from "@comfyorg/comfyui-frontend-types";
 
@@ -38,12 +38,63 @@ export interface Model {
   background: boolean;
 }
 
-export interface Time {
-  id: number;
+/** One model's work of one kind in a job, in seconds. */
+export interface JobPart {
+  model: number;
   what: string;
-  milliseconds: number | null;
-  eager_milliseconds: number | null;
+  ours: number;
+  without: number | null;
+  slower: boolean;
+}
+
+/** The last job that ran through our nodes to its end, in seconds. */
+export interface Job {
+  /** The id that `POST /warmstart/measure` takes. */
+  row: number;
+  took: number;
+  ours: number;
+  without: number | null;
+  /** If not, both times are for running it again as things were when it was measured. */
+  as_it_ran: boolean;
+  got_ready: boolean;
+  outdated: boolean;
+  parallel: boolean;
   measuring: boolean;
+  problem: string;
+  parts: JobPart[];
+}
+
+export interface Saved {
+  /** Negative if more was lost. */
+  seconds: number;
+  jobs: number;
+  unmeasured: number;
+}
+
+export interface Result {
+  /** Null is exact. */
+  level: string | null;
+  seconds: number;
+  /** Null if it is the exact picture. */
+  psnr: number | null;
+  files: string[];
+}
+
+export interface Comparison {
+  id: string;
+  workflow: string | null;
+  stage: "queued" | "running" | "done" | "cancelled" | "failed";
+  error: string;
+  warm: boolean;
+  levels: (string | null)[];
+  results: Result[];
+  /** Within ComfyUI's temporary folder. */
+  folder: string;
+  frames: number;
+  /** The number of the frame in each of a result's files. */
+  shown: number[];
+  /** Compiling went on meanwhile, so the times do not compare. */
+  unlike: boolean;
 }
 
 export interface Compile {
@@ -95,7 +146,10 @@ export interface Status {
   compiling: number;
   // The rest comes only while the panel is open. Null waits for the running job.
   error?: string | null;
-  times?: Record<number, Time[]>;
+  job?: Job | null;
+  saved?: Saved;
+  comparison?: Comparison | null;
+  histories?: Record<number, Omit<Compile, "model">[]>;
   compiles?: Compile[];
   messages?: string[];
   checks?: Check[];

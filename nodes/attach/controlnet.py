@@ -20,7 +20,7 @@ from warmstart.runtime.run import Run
 from ..comfyui.compat import Capability, unless_changed
 from ..comfyui.progress import Progress
 from ..comfyui.services import services
-from ..comfyui.stopwatch import size_text
+from ..comfyui.sizes import latent_size
 from ..host import ComfyHost
 from ..host.families import family_of
 from .kept_memory import kept_memory
@@ -41,7 +41,7 @@ def attach(net: Any, options: Options, node_id: str | None) -> Any:
         Progress(node_id).show(message)
         return net
     clone = patcher.clone()
-    run = ControlRun(model, clone, options, node_id)
+    run = ControlRun(model, clone, options, node_id, getattr(net, "latent_format", None))
     result = copy.copy(net)
     result.control_model, result.control_model_wrapped = CompiledControlModel(run), clone
     return result
@@ -55,9 +55,10 @@ class ControlRun:
     """Starts at the first call of a sampler run."""
 
     def __init__(
-        self, model: nn.Module, patcher: Any, options: Options, node_id: str | None
-    ) -> None:
-        self.model, self._patcher = model, weakref.ref(patcher)
+        self, model: nn.Module, patcher: Any, options: Options, node_id: str | None,
+        latent_format: Any = None,
+    ) -> None:  # fmt: skip
+        self.model, self._patcher, self._latent_format = model, weakref.ref(patcher), latent_format
         self._options, self._node_id, self._device = options, node_id, patcher.load_device
         for event in (CallbacksMP.ON_CLEANUP, CallbacksMP.ON_DETACH):
             patcher.remove_callbacks_with_key(event, KEY)
@@ -85,10 +86,12 @@ class ControlRun:
         if isinstance(x, Tensor):
             host.compute_dtype = x.dtype
             host.memory.step_bytes = x[:, 0].numel() * _BYTES_A_LATENT_PIXEL
-        what = f"step {size_text(x)}" if isinstance(x, Tensor) else "step"
+        shape = x.shape if isinstance(x, Tensor) else ()
+        # Its batch also has the negative prompts, so it does not tell the number of pictures.
+        what = f"Guiding {latent_size((1, *shape[1:]), self._latent_format)}".strip()
         way = nullcontext() if progress.measuring else Override(self.model, "forward", run.step)
         try:
-            with progress.timed(run.report, what), way:
+            with progress.timed(run.report, what, shape), way:
                 result = self.model(*args, **kwargs)
         except BaseException:
             self.close()

@@ -4,8 +4,7 @@
 puts `Run.step` in place of the innermost forward, so that other nodes' wrappers stay outside.
 """
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -25,7 +24,7 @@ from warmstart.weights import narrowing
 from ..comfyui.compat import Capability, unless_changed
 from ..comfyui.progress import Progress
 from ..comfyui.services import services
-from ..comfyui.stopwatch import size_text
+from ..comfyui.sizes import latent_size
 from ..host import ComfyHost, family_name
 from ..host.families import family_of
 from ..lora import refill
@@ -35,13 +34,14 @@ from .kept_memory import kept_memory
 from .prompts import with_prompts_on_device
 
 KEY, _SPARE = "warmstart", "warmstart_spare"
-_MEASURED_CALLS = 6
 
 
 def attach(patcher: Any, options: Options, node_id: str | None) -> Any:
     """For Compile Model. It takes the place of what an earlier node of ours attached."""
-    if options.precision == "fp8" and (lack := _lack_for_fp8(patcher)):
-        services.engine.status.say_once(f"the precision is the default, not fp8: {lack}.")
+    if options.narrows and (lack := _lack_for(options.precision, patcher)):
+        services.engine.status.say_once(
+            f"the precision is the default, not {options.precision}: {lack}."
+        )
         options = replace(options, precision="default")
     if options.on_miss == "compile":
         services.engine.expect(family_name(patcher), patcher.load_device)
@@ -101,7 +101,11 @@ class Sampling:
         sigmas = args[3] if len(args) > 3 else kwargs.get("sigmas", ())
         self._steps = len(sigmas) - 1 if len(sigmas) > 1 else None
         self._runs: dict[nn.Module, tuple[Run, ComfyHost]] = {}
-        self._measured: Counter[str] = Counter()
+        # Video and sound are packed into one row, which no longer tells their sizes.
+        shapes = kwargs.get("latent_shapes") or [args[0].shape if args else ()]
+        form = getattr(self._patcher.model, "latent_format", None)
+        self._what = f"Sampling {latent_size(shapes[0], form)}".strip()
+        self._traits = options.precision, bool(self._patcher.patches)
         # The guider has its own copy of the options for this run. Added now, ours is innermost.
         add = partial(
             patcher_extension.add_wrapper_with_key, transformer_options=guider.model_options
@@ -115,19 +119,18 @@ class Sampling:
         if (begun := unless_changed(Capability.SAMPLING, begin, None)) is None:
             return executor(x, *args, **kwargs)
         run, model, torch_compiled = begun
-        what = _describe(x, args, kwargs)
+        what, alike = self._what, (self._traits, _describe(x, args, kwargs))
         if torch_compiled:
             run.skip("TorchCompileModel is applied to it too. Remove that node")
             result = executor(x, *args, **kwargs)
+        elif self._progress.has_enough(what, alike):
+            return x  # nothing reads this job's latent, and a long video need not finish
         elif self._progress.measuring:
-            self._measured[what] += 1
-            if self._measured[what] > _MEASURED_CALLS:
-                return x  # nothing reads this job's latent, and a long video need not finish
-            with self._progress.timed(run.report, what):
+            with self._progress.timed(run.report, what, alike):
                 result = executor(x, *args, **kwargs)
         else:
             in_engine = Override(model, _innermost_forward(model), run.step)
-            with self._progress.timed(run.report, what), in_engine, ExitStack() as stack:
+            with self._progress.timed(run.report, what, alike), in_engine, ExitStack() as stack:
                 with suppress(Unsupported):  # the step meets it again, and says so
                     stack.enter_context(self._runs[model][1].allocations.model_call())
                 result = executor(x, *args, **kwargs)
@@ -218,23 +221,21 @@ def _on_detach(patcher: Any, unloading: bool) -> None:
         services.engine.release(model)
 
 
-def _lack_for_fp8(patcher: Any) -> str | None:
+def _lack_for(precision: str, patcher: Any) -> str | None:
     if any(map(is_packed, patcher.model.modules())):
         return "the model's file is quantised already"
-    return narrowing.missing(patcher.load_device)
+    return narrowing.missing(patcher.load_device, precision)
 
 
-def _describe(x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def _describe(x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """What a step's time depends on. Only steps that are alike in it are compared."""
     names = ("t", "c_concat", "c_crossattn", "control", "transformer_options")
     given = dict(zip(names, args, strict=False)) | kwargs
-    parts = [f"step {size_text(x)}"]
-    if isinstance(prompt := given.get("c_crossattn"), Tensor) and prompt.ndim > 1:
-        parts.append(f"{prompt.shape[-2]} tokens")
-    options = given.get("transformer_options") or {}
-    for kind in ("patches", "patches_replace"):
-        parts += map(str, options.get(kind) or ())
-    return ", ".join(parts)
+    prompt, options = given.get("c_crossattn"), given.get("transformer_options") or {}
+    # Roughly, since some text encoders give each prompt a length of its own.
+    tokens = prompt.shape[-2] // 256 if isinstance(prompt, Tensor) and prompt.ndim > 1 else None
+    patches = [str(it) for kind in ("patches", "patches_replace") for it in options.get(kind) or ()]
+    return x.shape, tokens, given.get("control") is None, *patches
 
 
 def _innermost_forward(model: nn.Module) -> str:

@@ -4,7 +4,7 @@ Its model and patcher are the original's. Each call runs ComfyUI's own method on
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from warmstart.vae.transfers import Transfers
 from ..comfyui import compat
 from ..comfyui.progress import Progress
 from ..comfyui.services import services
-from ..comfyui.stopwatch import size_text
+from ..comfyui.sizes import latent_size, picture_size
 from . import vae_families, vae_loads, vae_regions
 from .vae_proxy import ModelProxy, VaeHost
 
@@ -89,31 +89,36 @@ def _call(vae: FastVAE, method: str, args: Any, kwargs: Any) -> Any:
     progress.follow(report, vae.patcher, "VAE")
     progress.note_use("VAE")
     given = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-    what = method.replace("_", " ") + ("" if given is None else f" {size_text(given)}")
+    shape = () if given is None else given.shape
     try:
-        if progress.measuring:
-            for _ in range(3):
-                with progress.timed(report, what):
-                    result = stock(vae)
-            return result
-        with vae_loads.skipping(vae.patcher, vae.warmstart.options):
-            try:
-                with progress.timed(report, what):
+        with progress.timed(report, _in_words(vae, method, shape), (method, shape)):
+            if progress.measuring:
+                return stock(vae)
+            with vae_loads.skipping(vae.patcher, vae.warmstart.options):
+                try:
                     if half is not None:
                         return _in_regions(vae, stock, progress, half)
                     size = 0 if given is None else given.numel()
                     return _in_stages(vae, method, stock, progress, report, size)
-            except Unsupported as error:
-                reason = str(error)
-            except compat.CHANGES as error:  # if the input is at fault, ComfyUI's own way says so
-                reason = compat.explain(error)
-            result = stock(vae)
-        reports.note_eager(services.engine, report, reason)
-        services.engine.status.count({"eager_calls": 1})
-        return result
+                except Unsupported as error:
+                    reason = str(error)
+                except compat.CHANGES as error:  # if the input is at fault, ComfyUI's way says so
+                    reason = compat.explain(error)
+                result = stock(vae)
+            reports.note_eager(services.engine, report, reason)
+            services.engine.status.count({"eager_calls": 1})
+            return result
     finally:
         progress.settle(report)
         progress.close()
+
+
+def _in_words(vae: FastVAE, method: str, shape: Sequence[int]) -> str:
+    if method.startswith("encode"):
+        return f"Encoding {picture_size(shape)}".strip()
+    ratio = getattr(vae, "upscale_ratio", None)  # a video VAE has one for each axis
+    ratio = ratio[-1] if isinstance(ratio, tuple) else ratio
+    return f"Decoding {latent_size(shape, None, ratio if type(ratio) is int else None)}".strip()
 
 
 def _in_stages(

@@ -1,17 +1,34 @@
 """What ComfyUI's queue is running, and when it is safe to call CUDA from another thread."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from server import PromptServer
 
+from warmstart.base.status import Word
+
 from .listener import Job
 
-#: In a job's extra data, it asks for one node to run eagerly and be timed.
-MEASURE = "warmstart_measure"
+#: In the extra data of a job that the panel made. It marks nodes as `brief` and as `without`.
+SIDE_JOB = "warmstart_side_job"
+
+
+class Stage(Word):
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+
+
+class Outcome(NamedTuple):
+    stage: Stage
+    seconds: float = 0.0  # once it is done
+    error: str = ""
 
 
 def server() -> Any:
@@ -30,18 +47,47 @@ def current_job() -> Job:
     from comfy_execution.utils import get_executing_context
 
     context = get_executing_context()
-    for _, job_id, _, extra, *_ in list(job_queue().currently_running.values()):
+    for _, job_id, prompt, extra, *_ in list(job_queue().currently_running.values()):
         if context is not None and context.prompt_id == job_id:
-            workflow = _dig(extra, "extra_pnginfo", "workflow", "id")
-            measuring = _dig(extra, MEASURE, "node") == context.node_id
-            return Job(job_id, context.node_id, workflow and str(workflow), measuring)
+            node, workflow = context.node_id, _dig(extra, "extra_pnginfo", "workflow", "id")
+            brief, without = (_dig(extra, SIDE_JOB, it, node) for it in ("brief", "without"))
+            return Job(
+                job_id, node, workflow and str(workflow), prompt, SIDE_JOB in extra,
+                bool(brief), bool(without),
+            )  # fmt: skip
     return Job()
 
 
-def rows_being_measured() -> list[object]:
-    with job_queue().mutex:
-        items = [*job_queue().currently_running.values(), *job_queue().queue]
-    return [_dig(item[3], MEASURE, "row") for item in items if MEASURE in item[3]]
+def outcome(job_id: str | None) -> Outcome | None:
+    """None if ComfyUI does not know the job: it was never posted, or has been deleted."""
+    queue = job_queue()
+    with queue.mutex:
+        if any(item[1] == job_id for item in queue.queue):
+            return Outcome(Stage.QUEUED)
+        if any(item[1] == job_id for item in queue.currently_running.values()):
+            return Outcome(Stage.RUNNING)
+        if (record := queue.history.get(job_id)) is None:
+            return None
+    events = dict(record["status"]["messages"])
+    if end := events.get("execution_success"):
+        start = events["execution_start"]
+        return Outcome(Stage.DONE, (end["timestamp"] - start["timestamp"]) / 1000)
+    if error := events.get("execution_error"):
+        cause = error["exception_message"].strip().partition("\n")[0]
+        return Outcome(Stage.FAILED, error=f"{error['node_type']} failed: {cause}")
+    return Outcome(Stage.CANCELLED)
+
+
+def last_prompt() -> dict[str, Any]:
+    """Of the user's last job once the queue has run. ComfyUI's cache then holds its results."""
+    queue = job_queue()
+    with queue.mutex:
+        newest_first = itertools.chain(
+            sorted(queue.queue, key=lambda item: -item[0]),
+            queue.currently_running.values(),
+            (record["prompt"] for record in reversed(queue.history.values())),
+        )
+        return next((item[2] for item in newest_first if SIDE_JOB not in item[3]), {})
 
 
 def _dig(data: Any, *keys: str) -> Any:

@@ -1,30 +1,37 @@
 """Tells the user about one run of one of our nodes: what it waits for, how it went, its times."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
-from warmstart.base.status import ModelReport
+from warmstart.base.status import IN_BACKGROUND, ModelReport
 
 from .compat import Capability, capabilities
 from .jobs import current_job, server
-from .listener import Job, LineState
+from .listener import Call, Effort, Job, LineState
+from .prompts import file_behind
 from .services import services
 from .stopwatch import Stopwatch
+
+#: Of each kind, a brief run makes this many calls, or fewer once it has taken that long.
+_BRIEF_CALLS, _FEWEST_CALLS, _BRIEF_SECONDS = 6, 2, 15
 
 
 class Progress:
     def __init__(self, node_id: str | None) -> None:
         self._job = capabilities.attempt(Capability.PROGRESS, current_job, Job())
-        #: The panel asked for eager's time, so the model must run as it would without us.
+        #: The panel asked for the time without us, so the model must run as it then would.
         self.measuring = self._job.measuring
         self._node_id = None if self.measuring else node_id
         self._shown: str | None = None
-        self._busy = False
+        self._busy, self._begun = False, time.monotonic()
+        self._calls: Counter[Hashable] = Counter()
         self._stopwatches: dict[ModelReport, Stopwatch] = {}
 
     def note_return(self, kind: str, patcher: Any) -> None:
@@ -35,21 +42,53 @@ class Progress:
     def note_use(self, kind: str) -> None:
         services.listener.note_use(self._job, kind)
 
+    def note_forecasts(self, skipped: int, calls: int) -> None:
+        """At the end of an approximated run: how many of the sampler's calls were forecast."""
+        services.listener.note_forecasts(self._job, skipped, calls)
+
     def follow(self, report: ModelReport, patcher: Any, title: str) -> None:
         """From now on the node's line and the panel show this model."""
-        report.title, report.file = title, _file_name(patcher)
+        report.title = title
+        file = _file_name(patcher) or file_behind(self._job.prompt or {}, self._node_id)
+        report.file = file or report.file
         self._stopwatches.setdefault(report, Stopwatch(torch.device(report.device)))
         self._show_model(report)
 
+    def has_enough(self, what: str, alike: Hashable) -> bool:
+        """Whether such a call may be left out, since the panel's job has made enough of them."""
+        if not self._job.brief:
+            return False
+        is_long = time.monotonic() - self._begun > _BRIEF_SECONDS
+        return self._calls[what, alike] >= (_FEWEST_CALLS if is_long else _BRIEF_CALLS)
+
     @contextmanager
-    def timed(self, report: ModelReport, what: str) -> Iterator[None]:
-        """Wraps one call of a model that is followed. Calls are compared if `what` is the same."""
-        stopwatch = self._stopwatches[report]
+    def timed(self, report: ModelReport, what: str, alike: Hashable = None) -> Iterator[None]:
+        """Wraps one call of a model that is followed. See `Call` for the arguments."""
+        stopwatch, is_first = self._stopwatches[report], not self._calls
+        self._calls[what, alike] += 1
+        blocks, counters = report.compiled_blocks, services.engine.status.snapshot()["counters"]
         start = stopwatch.mark()
         yield
         if start is not None:
-            way = (report.compiled_blocks, report.replay_state)
-            stopwatch.lap(start, partial(services.listener.add_time, self._job, report, what, way))
+            call = Call(what, alike, self._effort(report, blocks, counters), is_first)
+            stopwatch.lap(start, partial(services.listener.add_time, self._job, report, call))
+
+    def _effort(self, report: ModelReport, blocks: int, counters: dict[str, int]) -> Effort:
+        """Given the compiled blocks and the counters from before the call."""
+        from warmstart.vae.reports import BEING_CHECKED  # late, since it imports the engine
+
+        if self.measuring:
+            return Effort.USUAL
+        risen = Counter(services.engine.status.snapshot()["counters"]) - Counter(counters)
+        if (
+            self._busy
+            or risen["cache_loads"]
+            or risen["captures"]
+            or report.compiled_blocks > blocks
+        ):
+            return Effort.SETTING_UP
+        is_unready = {IN_BACKGROUND, BEING_CHECKED} & report.uncompiled.keys()
+        return Effort.UNREADY if is_unready else Effort.USUAL
 
     def working(self, text: str) -> None:
         self._busy = True

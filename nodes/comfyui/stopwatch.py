@@ -9,10 +9,6 @@ from typing import Any
 import torch
 
 
-def size_text(tensor: torch.Tensor) -> str:
-    return "\N{MULTIPLICATION SIGN}".join(map(str, tensor.shape))
-
-
 class Stopwatch:
     """On a GPU a mark is an event in the stream, and is read once the GPU has passed it."""
 

@@ -1,5 +1,6 @@
 """Puts a model's report in a few words, and keeps the status line of each of our nodes."""
 
+import re
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from warmstart.base.status import IN_BACKGROUND, State
 
 from ..comfyui.listener import Job, LineState
 
+CANCELLED = "compiling was cancelled"  # why a block has no code, if its run had waited for it
 _MOST_LINES, _MOST_NAMED = 256, 2
 
 
@@ -15,12 +17,6 @@ class Summary(NamedTuple):
     state: LineState
     text: str
     reasons: tuple[str, ...] = ()
-
-    @property
-    def settled(self) -> bool:
-        """Whether the next run will go as the last one did, so that its times still hold."""
-        settled = LineState.CACHED, LineState.READY, LineState.PARTIAL, LineState.UNCOMPILED
-        return self.state in settled
 
     @property
     def sentence(self) -> str:
@@ -35,6 +31,8 @@ def summarise(model: Mapping[str, Any]) -> Summary:
     waited = IN_BACKGROUND in model["uncompiled"]
     if model["state"] == State.WAITING or (waited and not total):  # a run's first step is under way
         return Summary(LineState.STARTING, "Starting")
+    if CANCELLED in model["uncompiled"]:
+        return Summary(LineState.STOPPED, "Compiling stopped", ("it was cancelled",))
     if waited:
         if failed := model["compiles_failed"]:
             reason = f"{failed} of {total} compiles were cancelled or failed"
@@ -51,6 +49,11 @@ def summarise(model: Mapping[str, Any]) -> Summary:
     if model["compiled_blocks"]:
         return Summary(LineState.PARTIAL, "Partly uncompiled", reasons + _callouts(model))
     return Summary(LineState.UNCOMPILED, "Uncompiled", reasons)
+
+
+def title_of(model: Mapping[str, Any]) -> str:
+    """ComfyUI's name for a family, as people write it: WAN21_T2V is WAN 2.1 T2V."""
+    return re.sub(r"(?<=[A-Za-z])(\d)(\d)(?!\d)", r" \1.\2", model["title"]).replace("_", " ")
 
 
 def _callouts(model: Mapping[str, Any]) -> tuple[str, ...]:
@@ -103,6 +106,6 @@ class Lines:
             elif ran := [by_id[number] for number in line.models if number in by_id]:
                 texts = [summarise(model).sentence for model in ran]
                 if len(ran) > 1:
-                    texts = [f"{m['title']}: {text}" for m, text in zip(ran, texts, strict=True)]
+                    texts = [f"{title_of(m)}: {text}" for m, text in zip(ran, texts, strict=True)]
                 shown[key] = {"state": summarise(ran[0]).state, "text": ". ".join(texts)}
         return shown

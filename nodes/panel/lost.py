@@ -4,15 +4,15 @@ A pack can build a new patcher or VAE from the parts of ours, or sample in a way
 hear of nothing, so the job's record is read afterwards, when someone asks for the status.
 """
 
-import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..comfyui.jobs import MEASURE, job_queue
+from ..comfyui.jobs import SIDE_JOB, job_queue
 from ..comfyui.listener import Job
+from ..comfyui.prompts import links, output_types, upstream
 from ..comfyui.services import services
 
 _REASONS = {
@@ -61,7 +61,7 @@ class LostModels:
 
         _, _, graph, extra, outputs, *_ = record["prompt"]
         cached = dict(record["status"]["messages"]).get("execution_cached", {}).get("nodes", ())
-        executed = set() if MEASURE in extra else _upstream(graph, outputs) - set(cached)
+        executed = set() if SIDE_JOB in extra else upstream(graph, outputs) - set(cached)
         used = comfy.model_management.loaded_models(only_currently_used=True)
         for node, (kind, model, workflow) in self._nodes.copy().items():
             is_ours = graph.get(node, {}).get("class_type", "").startswith("Warmstart")
@@ -84,36 +84,17 @@ def _tell(job: Job, node: str, kind: str, patcher: Any) -> None:
     services.listener.show_model(job, node, state.report)
 
 
-def _links(spec: Mapping[str, Any]) -> list[list[Any]]:
-    values = spec["inputs"].values()
-    return [it for it in values if type(it) is list and len(it) == 2 and type(it[0]) is str]
-
-
-def _upstream(graph: Mapping[str, Any], outputs: list[str]) -> set[str]:
-    found, waiting = set(), list(outputs)
-    while waiting:
-        if (node := waiting.pop()) in graph and node not in found:
-            found.add(node)
-            waiting += [source for source, _ in _links(graph[node])]
-    return found
-
-
 def _users(graph: Mapping[str, Any], start: str, kind: str) -> Iterator[str]:
     """The nodes that its output reaches, perhaps inside something else, and that make a result."""
     seen, waiting, others = {start}, [start], _PLAIN - {kind}
     while waiting:
         source = waiting.pop()
-        outputs = _outputs(graph[source])
+        outputs = output_types(graph[source])
         if kind not in outputs and not _RESULTS.isdisjoint(outputs):
             yield source
             continue
         carrying = [[source, n] for n, output in enumerate(outputs) if output not in others]
         for node, spec in graph.items():
-            if node not in seen and any(link in carrying for link in _links(spec)):
+            if node not in seen and any(link in carrying for link in links(spec)):
                 seen.add(node)
                 waiting.append(node)
-
-
-def _outputs(spec: Mapping[str, Any]) -> list[str]:
-    node = sys.modules["nodes"].NODE_CLASS_MAPPINGS.get(spec["class_type"])  # ComfyUI's `nodes`
-    return [f"{name}" for name in getattr(node, "RETURN_TYPES", ())]

@@ -1,38 +1,88 @@
-"""Makes the job that measures eager: an earlier job again, as far as the node that sampled."""
+"""Makes the side jobs that repeat a job's calls: to time them both ways, or to resume compiling."""
 
-import sys
-import uuid
+from collections import Counter, defaultdict
 from typing import Any
 
-from ..comfyui.jobs import MEASURE, job_queue
-from ..comfyui.listener import Job
-from ..comfyui.services import services
+from warmstart.base.status import ModelReport
+
+from ..comfyui.jobs import Stage, last_prompt
+from ..comfyui.listener import Call, Effort, Job
+from ..comfyui.prompts import Link
+from .side_jobs import Impossible, SideJob
+from .times import Calls, Kind, Pair, TimedJob, Times
+
+#: A run's first call is no fair sample. So a node that makes fewer calls than this runs again.
+_ENOUGH_CALLS = 4
+_LONG = 5000  # milliseconds, of a node that is repeated only once
 
 
-def eager_job(row: int, job: Job | None) -> dict[str, Any]:
-    """A body for ComfyUI's `POST /prompt`. Raises `ValueError` with the reason if there is none."""
-    if job is None or job.id is None:
-        raise ValueError("that model is no longer loaded. Run its workflow again")
-    if services.engine.queue.pending:
-        raise ValueError("a compile would slow the measurement. Wait until it is over")
-    record = job_queue().get_history(prompt_id=job.id).get(job.id)
-    if record is None:
-        raise ValueError("its job has not finished, or was cleared from the history")
-    prompt = {
-        node: {"class_type": spec["class_type"], "inputs": dict(spec["inputs"])}
-        for node, spec in record["prompt"][2].items()
+class Measurement:
+    """Runs each node in which a job's models worked, in turn with and without Warmstart."""
+
+    def __init__(self, times: Times, timed: TimedJob) -> None:
+        self._times, self.timed = times, timed
+        self.job, self._problem = SideJob(last_prompt(), timed.job.workflow), ""
+        self._samples: defaultdict[tuple[Kind, bool], Calls] = defaultdict(Calls)
+
+    def body(self) -> dict[str, Any]:
+        last: Link | None = None
+        for node, rounds in _rounds(self.timed).items():
+            for without in (False, True) * rounds:
+                last = self.job.repeat(self.timed.job.prompt or {}, node, last, without=without)
+        assert last is not None  # a job is only kept for its calls
+        return self.job.body(self.job.waypoint(last, None, self._finish))
+
+    def add(self, job: Job, report: ModelReport, call: Call, milliseconds: float) -> None:
+        if job.brief and call.effort is Effort.USUAL:
+            key = self._times.kind_of(report, call), job.measuring
+            self._samples[key].add(str(job.node), call, milliseconds)
+
+    def _finish(self, _: object) -> None:
+        pairs = {}
+        for kind in self.timed.calls:
+            ours, without = (self._samples[kind, side].pace for side in (False, True))
+            if ours and without:
+                pairs[kind] = Pair(ours, without, self.timed.job.id)
+            else:
+                self._problem = "a model was still being compiled or checked, or was loaded anew"
+        self._times.adopt(pairs)
+
+    @property
+    def problem(self) -> str:
+        """Why it has ended without all its figures."""
+        outcome = self.job.outcome
+        if outcome is not None and outcome.stage is Stage.CANCELLED:
+            return "it was cancelled"
+        return (outcome.error if outcome else "") or self._problem
+
+
+def _rounds(timed: TimedJob) -> dict[str, int]:
+    """By node, in the order in which they ran."""
+    rounds: dict[str, int] = {}
+    spent: Counter[str] = Counter()
+    for calls in timed.calls.values():
+        for node, count in calls.nodes.items():
+            spent[node] += round(count * (calls.pace or 0))
+            rounds[node] = max(rounds.get(node, 1), 1 if count >= _ENOUGH_CALLS else _ENOUGH_CALLS)
+    return {node: min(n, 2) if spent[node] > _LONG else n for node, n in rounds.items()}
+
+
+def resume_job(times: Times, models: list[int]) -> dict[str, Any]:
+    """Only a run orders compiles, and ComfyUI would answer the same job from its cache."""
+    ran = {model: timed for model in models if (timed := times.last_job_of(model=model))}
+    if not ran:
+        raise Impossible(
+            "no compile was stopped" if not models else "its workflow has to run again"
+        )
+    nodes = {
+        (timed, node): None
+        for model, timed in ran.items()
+        for kind, calls in list(timed.calls.items())
+        if kind.model == model
+        for node in calls.nodes
     }
-    if job.node not in prompt:
-        raise ValueError("the node that ran it was made by another node, and cannot run alone")
-    spec = prompt[job.node]
-    if getattr(sys.modules["nodes"].NODE_CLASS_MAPPINGS[spec["class_type"]], "OUTPUT_NODE", False):
-        raise ValueError("the node that ran it also writes results, which must not be replaced")
-    # The node ignores this input. ComfyUI's cache does not, so the node runs again, and its result
-    # is never taken for that of a real job.
-    spec["inputs"][MEASURE] = uuid.uuid4().hex
-    prompt[MEASURE] = {"class_type": "PreviewAny", "inputs": {"source": [job.node, 0]}}
-    return {
-        "prompt": prompt,
-        "partial_execution_targets": [MEASURE],
-        "extra_data": {MEASURE: {"node": job.node, "row": row}, "preview_method": "none"},
-    }
+    job, last = SideJob(last_prompt(), next(iter(ran.values())).job.workflow), None
+    for timed, node in nodes:
+        last = job.repeat(timed.job.prompt or {}, node, last, without=False)
+    assert last is not None
+    return job.body(job.waypoint(last, None))

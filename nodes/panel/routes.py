@@ -21,12 +21,14 @@ from warmstart.torchutil import toolchain
 
 from ..comfyui.jobs import server
 from ..comfyui.services import services
+from .compare import checked
 from .diagnostics import report
-from .measure import eager_job
+from .side_jobs import Impossible
 from .state import Panel, kept_bytes, status
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _MAX_BODY = 2**16  # bytes; it is parsed on the server's thread
+_MAX_PROMPTS = 2**22  # bytes, of a body with prompts
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
 #: web/client.js sends it. No other site can, since ComfyUI's CORS headers never allow it.
 PANEL_HEADER = "Warmstart-Panel"
@@ -49,7 +51,9 @@ def register() -> None:
         ("POST", "watch", functools.partial(_watch, panel)),
         ("POST", "cancel", _in_thread(lambda _: {"cancelled": services.engine.queue.cancel()})),
         ("POST", "free", _in_thread(_free)),
-        ("POST", "measure", _in_thread(functools.partial(_measure, panel))),
+        ("POST", "measure", _in_thread(lambda body: panel.measure(_field(body, "id", int)))),
+        ("POST", "resume", _in_thread(lambda _: panel.resume())),
+        ("POST", "compare", _in_thread(functools.partial(_compare, panel), limit=_MAX_PROMPTS)),
         ("POST", "store/delete", _in_thread(lambda body: _remove(panel, _field(body, "id", str)))),
         ("POST", "store/clear", _in_thread(lambda _: _remove(panel, None))),
     ):
@@ -69,6 +73,8 @@ def _guarded(handler: Handler) -> Handler:
             return await handler(request)
         except Refused as refusal:
             return web.json_response({"error": str(refusal)}, status=refusal.status)
+        except Impossible as error:
+            return web.json_response({"error": str(error)}, status=409)
         except OSError as error:
             return web.json_response({"error": error.strerror or str(error)}, status=500)
 
@@ -89,11 +95,13 @@ def is_foreign(headers: Mapping[str, str], cors_origin: str | None) -> bool:
     return not own_host and PANEL_HEADER not in headers
 
 
-def _in_thread(work: Callable[[dict[str, Any]], Any], needs_engine: bool = True) -> Handler:
+def _in_thread(
+    work: Callable[[dict[str, Any]], Any], needs_engine: bool = True, limit: int = _MAX_BODY
+) -> Handler:
     async def handle(request: web.Request) -> web.Response:
         if needs_engine:
             _require_engine()
-        body = await _body(request)
+        body = await _body(request, limit)
         return web.json_response(text=await asyncio.to_thread(lambda: json.dumps(work(body))))
 
     return handle
@@ -104,12 +112,12 @@ def _require_engine() -> None:
         raise Refused(503, problem)
 
 
-async def _body(request: web.Request) -> dict[str, Any]:
+async def _body(request: web.Request, limit: int = _MAX_BODY) -> dict[str, Any]:
     """It may be absent. An empty form is refused, since any web page can post one."""
     raw, is_form = b"", request.method == "POST" and request.content_type in _FORMS
     while chunk := await request.content.read(_MAX_BODY):
-        if len(raw := raw + chunk) > _MAX_BODY:
-            raise Refused(413, f"the body is larger than the limit of {_MAX_BODY:,} bytes")
+        if len(raw := raw + chunk) > limit:
+            raise Refused(413, f"the body is larger than the limit of {limit:,} bytes")
     try:
         body = json.loads(raw) if raw or is_form else {}
     except (ValueError, RecursionError):
@@ -121,7 +129,7 @@ async def _body(request: web.Request) -> dict[str, Any]:
 
 def _field(body: dict[str, Any], name: str, kind: type) -> Any:
     if type(body.get(name)) is not kind:
-        words = {str: "a string", int: "a whole number", bool: "true or false"}
+        words = {str: "a string", int: "a whole number", bool: "true or false", dict: "an object"}
         raise Refused(400, f"{name} must be {words[kind]}")
     return body[name]
 
@@ -143,12 +151,13 @@ def _free(_: object) -> dict[str, Any]:
     return {"bytes": kept.total(), "done": done}
 
 
-def _measure(panel: Panel, body: dict[str, Any]) -> dict[str, Any]:
-    row = _field(body, "id", int)
+def _compare(panel: Panel, body: dict[str, Any]) -> dict[str, Any]:
+    body = {"kept": body.get("prompt"), "workflow": ""} | body
     try:
-        return eager_job(row, panel.job_of(row))
+        prompt, kept = (checked(_field(body, name, dict)) for name in ("prompt", "kept"))
     except ValueError as error:
-        raise Refused(409, str(error)) from None
+        raise Refused(400, str(error)) from None
+    return panel.compare(prompt, kept, _field(body, "workflow", str) or None)
 
 
 def _remove(panel: Panel, only: str | None) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """Hears from running jobs, and gathers what the panel shows."""
 
-import threading
-import weakref
-from collections import Counter
+from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
@@ -13,12 +11,16 @@ from warmstart.base.status import IN_BACKGROUND, ModelReport
 from warmstart.torchutil import toolchain
 
 from ..comfyui import compat
-from ..comfyui.jobs import rows_being_measured
-from ..comfyui.listener import Job, LineState, Listener
+from ..comfyui.jobs import Stage, outcome
+from ..comfyui.listener import Call, Job, LineState, Listener
+from ..comfyui.prompts import Prompt
 from ..comfyui.services import services, store_folder
-from .lines import Lines, Summary, summarise
+from .compare import Comparison
+from .lines import Lines, Summary, summarise, title_of
 from .lost import LostModels
+from .measure import Measurement, resume_job
 from .push import Feed, Parts
+from .side_jobs import Impossible
 from .times import Times
 from .vram import Gauges
 
@@ -45,8 +47,9 @@ class Panel(Listener):
 
     def __init__(self) -> None:
         self.feed, self.gauges, self._lines = Feed(self._read), Gauges(), Lines()
-        self._lock, self._lost = threading.Lock(), LostModels()
-        self._times: weakref.WeakKeyDictionary[ModelReport, Times] = weakref.WeakKeyDictionary()
+        self._lost, self._times = LostModels(), Times()
+        self._measurements: deque[Measurement] = deque(maxlen=8)  # several may be in the queue
+        self._comparison: Comparison | None = None
         self._listing: tuple[object, dict[str, Any]] | None = None
 
     def show_text(self, job: Job, node: str, state: LineState, text: str) -> None:
@@ -57,16 +60,24 @@ class Panel(Listener):
         self._lines.write(job, node, model=report.id)
         self.feed.wake()
 
-    def add_time(
-        self, job: Job, report: ModelReport, what: str, way: object, milliseconds: float
-    ) -> None:
-        with self._lock:
-            times = self._times.setdefault(report, Times())
-        if job.measuring:
-            times.add_eager(what, job.id, milliseconds)
-        else:
-            times.add(what, way, job, milliseconds)
-        report.times = times.rows()
+    def add_time(self, job: Job, report: ModelReport, call: Call, milliseconds: float) -> None:
+        if not job.is_side_job:
+            self._times.add(job, report, call, milliseconds)
+            if self._comparison is not None:
+                self._comparison.let_go()
+        for measurement in self._measurements.copy():
+            if measurement.job.id == job.id:
+                measurement.add(job, report, call, milliseconds)
+
+    def note_forecasts(self, job: Job, skipped: int, calls: int) -> None:
+        if not job.is_side_job:
+            self._times.note_forecasts(job, skipped, calls)
+
+    def reach(self, waypoint: str, values: list[Any]) -> list[Any]:
+        for it in filter(None, (*self._measurements.copy(), self._comparison)):
+            if visit := it.job.visits.pop(waypoint, None):
+                return visit(values) or values
+        return values
 
     def note_return(self, job: Job, node: str, kind: str, patcher: Any) -> None:
         self._lost.note_return(job, node, kind, patcher)
@@ -76,14 +87,47 @@ class Panel(Listener):
 
     def look_back(self) -> None:
         compat.unless_changed(compat.Capability.PROGRESS, self._lost.look_at_last_job, None)
+        self._times.fill_reports()
 
     def serves(self, client: object) -> bool:
         return self.feed.serves(client)
 
-    def job_of(self, row: int) -> Job | None:
-        """The job and the node that made the calls of a row of times."""
-        with self._lock:
-            return next(filter(None, (times.job_of(row) for times in self._times.values())), None)
+    def measure(self, row: int) -> dict[str, Any]:
+        """Like the next two, it gives a body for ComfyUI's `POST /prompt`, or is `Impossible`."""
+        if (timed := self._times.last_job_of(row=row)) is None:
+            raise Impossible("that model is no longer loaded. Run its workflow again")
+        if services.engine.queue.pending:
+            raise Impossible("a compile would slow the measurement. Wait until it is over")
+        if _is_running(timed.job):
+            raise Impossible("its job has not finished")
+        body = (measurement := Measurement(self._times, timed)).body()
+        self._measurements.append(measurement)
+        return body
+
+    def resume(self) -> dict[str, Any]:
+        models = status()["models"]
+        stopped = [it["id"] for it in models if summarise(it).state is LineState.STOPPED]
+        return resume_job(self._times, stopped)
+
+    def compare(self, prompt: Prompt, kept: Prompt, workflow: str | None) -> dict[str, Any]:
+        if self._comparison is not None and self._comparison.job.is_under_way:
+            raise Impossible("another comparison is under way")
+        body = (comparison := Comparison(kept, workflow)).body(prompt)
+        self._comparison = comparison
+        return body
+
+    def _last_job(self) -> dict[str, Any] | None:
+        """The figures of the last job that ran to its end."""
+        for timed in self._times.newest_first():
+            if timed.seconds is None and (end := outcome(timed.job.id)):
+                timed.seconds = end.seconds if end.stage is Stage.DONE else None
+            if timed.seconds is not None:
+                own = [it for it in self._measurements.copy() if it.timed is timed]
+                return self._times.figures(timed) | {
+                    "measuring": any(it.job.is_under_way for it in own),
+                    "problem": own[-1].problem if own else "",
+                }
+        return None
 
     def checks(self) -> list[dict[str, str]]:
         return [asdict(check) for check in (*_host_checks(), *self._machine_checks)]
@@ -123,14 +167,12 @@ class Panel(Listener):
         }
         if not is_open:
             return brief, {}
-        measured = rows_being_measured()
         workers = services.engine.queue.worker_pids if usable else []
         return brief, {
-            "times": {
-                model["id"]: [row | {"measuring": row["id"] in measured} for row in model["times"]]
-                for model in models
-                if summarise(model).settled
-            },
+            "job": self._last_job(),
+            "saved": self._times.tally()._asdict(),
+            "comparison": self._comparison and self._comparison.snapshot(),
+            "histories": {model["id"]: model["compile_history"] for model in models},
             "compiles": now["compiles"],
             "messages": now["messages"],
             "checks": self.checks(),
@@ -139,13 +181,17 @@ class Panel(Listener):
         }
 
 
+def _is_running(job: Job) -> bool:
+    return (now := outcome(job.id)) is not None and now.stage is Stage.RUNNING
+
+
 def _card(model: dict[str, Any]) -> dict[str, Any]:
-    facts = {name: model[name] for name in ("id", "title", "file", "device", "detail")}
+    facts = {name: model[name] for name in ("id", "file", "device", "detail")}
     if size := model["streamed_bytes"]:
         streamed = f"{size / 2**30:.1f} GiB of its weights are uploaded in each step"
         facts["detail"] = "; ".join(filter(None, (facts["detail"], streamed)))
     background = IN_BACKGROUND in model["uncompiled"]
-    return facts | summarise(model)._asdict() | {"background": background}
+    return facts | summarise(model)._asdict() | {"title": title_of(model), "background": background}
 
 
 def _host_checks() -> list[doctor.Check]:

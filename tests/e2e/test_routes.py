@@ -6,16 +6,26 @@ import json
 import urllib.error
 import urllib.request
 import zipfile
+from collections import Counter
 
 import pytest
 import torch
 
-from plugin.nodes.comfyui.stopwatch import size_text
+from plugin.nodes.comfyui.prompts import upstream
 from support import stores
 from support.comfyui.workflows import COMPILE, switch, text_to_image, with_controlnet
 from warmstart.store.store import Store
 
-CHANGING = ("watch", "cancel", "free", "measure", "store/delete", "store/clear")
+CHANGING = (
+    "watch",
+    "cancel",
+    "free",
+    "measure",
+    "resume",
+    "compare",
+    "store/delete",
+    "store/clear",
+)
 JSON = {"Content-Type": "application/json"}
 LAN = {"Host": "192.0.2.7:8188"}  # only the header; ComfyUI then checks no origin
 
@@ -106,6 +116,13 @@ def test_no_route_gives_out_the_values_of_an_old_entry_or_a_huge_name(cpu_server
         ("store/export?id=nothing", None, 404, "no such whole entry"),
         ("measure", b'{"id": true}', 400, "id must be a whole number"),
         ("measure", b'{"id": 0}', 409, "no longer loaded"),
+        ("resume", b"{}", 409, "no compile was stopped"),
+        ("compare", b"{}", 400, "prompt must be an object"),
+        ("compare", b'{"prompt": {}, "workflow": 1}', 400, "workflow must be a string"),
+        ("compare", b'{"prompt": {"1": []}}', 400, "node 1 needs a class_type"),
+        ("compare", b'{"prompt": {"1": {"class_type": "X", "inputs": {}}}}', 400, "X is not inst"),
+        ("compare", b'{"prompt": {}}', 409, "has no sampler"),
+        pytest.param("compare", b" " * 2**22 + b"{}", 413, "limit of 4,194,304", id="huge prompt"),
         ("watch", b'{"client_id": "nobody"}', 400, "panel must be true or false"),
         ("watch", b'{"client_id": "nobody", "panel": true}', 404, "no websocket"),
     ],
@@ -136,26 +153,53 @@ def test_free_drops_what_is_kept_and_the_next_run_is_the_same(cpu_server, compar
 
 def rows(server):
     """The times of a size that no other test samples at."""
-    models, step = server.status()["models"], f"step {size_text(torch.empty(2, 4, 13, 8))}"
-    return {m["title"]: row for m in models for row in m["times"] if step in row["what"]}
+    models = server.status()["models"]
+    return {m["title"]: row for m in models for row in m["times"] if "64\u00d7104" in row["what"]}
 
 
-def test_measuring_times_eager_and_leaves_no_result_for_a_real_job(cpu_server):
-    workflow = text_to_image(nodes=[COMPILE], edit=with_controlnet, height=104, steps=8)
+def test_measuring_times_every_model_both_ways_and_leaves_no_result_for_a_real_job(cpu_server):
+    workflow = text_to_image(nodes=[COMPILE], edit=with_controlnet, height=104, steps=7)
     first = cpu_server.run(workflow)
     assert first.counted["compiled_calls"] > 0
     before = rows(cpu_server)
     assert before.keys() == {"SD15", "ControlNet"}
     assert all(r["milliseconds"] > 0 and r["eager_milliseconds"] is None for r in before.values())
+    files = {(model["title"], model["file"]) for model in cpu_server.status()["models"]}
+    assert ("ControlNet", "small_controlnet.safetensors") in files
 
-    counters = cpu_server.status()["counters"]
     job = cpu_server.request("/warmstart/measure", {"id": before["SD15"]["id"]})
-    outputs, events = cpu_server.history(cpu_server.request("/prompt", job)["prompt_id"])
-    assert ("execution_success" in events, list(outputs)) == (True, ["warmstart_measure"])
-    assert cpu_server.status()["counters"] == counters
-    for title, row in rows(cpu_server).items():
-        assert row["eager_milliseconds"] > 0
-        assert row["milliseconds"] == before[title]["milliseconds"]
+    assert cpu_server.finished(cpu_server.request("/prompt", job)["prompt_id"])[0] == {}
+    assert all(row["eager_milliseconds"] > 0 for row in rows(cpu_server).values())
 
     workflow[workflow.find("SaveLatent")]["inputs"]["filename_prefix"] = "again"
-    assert torch.equal(cpu_server.run(workflow).latent, first.latent)
+    again = cpu_server.run(workflow)
+    assert (torch.equal(again.latent, first.latent), again.counted["compiled_calls"]) == (True, 0)
+
+
+def approximated():
+    return text_to_image(nodes=[("WarmstartApproximateModel", {"level": "light"})], decode="out")
+
+
+def test_compare_goes_around_a_node_that_saves_and_passes_its_input_on(cpu_server):
+    workflow = approximated()
+    decode, save = (workflow[workflow.find(it)]["inputs"] for it in ("VAEDecode", "SaveLatent"))
+    decode["samples"] = workflow.add("SaveLatent", **save)
+    job = cpu_server.request("/warmstart/compare", {"prompt": workflow})
+    needed = upstream(job["prompt"], job["partial_execution_targets"])
+    classes = Counter(job["prompt"][node]["class_type"] for node in needed)
+    assert (classes["SaveLatent"], classes["SaveImage"]) == (0, 0)
+    assert (classes["KSampler"], classes["CheckpointLoaderSimple"]) == (5, 1)
+    assert job["prompt"].items() >= workflow.items()
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [("VAEDecode", "go in a circle"), (None, "not in the workflow")]
+)
+def test_compare_refuses_broken_links(cpu_server, source, cause):
+    workflow = approximated()
+    workflow[workflow.find("KSampler")]["inputs"]["seed"] = [
+        workflow.find(source) if source else "x",
+        0,
+    ]
+    status, text = send(cpu_server, "compare", json.dumps({"prompt": workflow}).encode())
+    assert (status, cause in text) == (409, True)

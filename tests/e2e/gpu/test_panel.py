@@ -54,7 +54,7 @@ def test_panel_reads_vram_and_times_without_disturbing_a_graph(server, compare):
 
     def row():
         return next(
-            r for r in own_report(server)["times"] if "40\N{MULTIPLICATION SIGN}40" in r["what"]
+            r for r in own_report(server)["times"] if "320\N{MULTIPLICATION SIGN}320" in r["what"]
         )
 
     job = server.request("/warmstart/measure", {"id": row()["id"]})

@@ -2,6 +2,7 @@ import pytest
 
 from plugin.nodes.panel.lines import summarise
 from warmstart.base.status import IN_BACKGROUND
+from warmstart.compiler.queue import Cancelled
 
 READY = {
     "state": "compiled", "blocks": 70, "compiled_blocks": 70, "uncompiled": {}, "from_store": False,
@@ -27,6 +28,10 @@ OVER = {"compiles_finished": 9, "compiles_total": 9}
         (
             WAITED | OVER | {"compiles_failed": 2},
             ("stopped", "Compiling stopped", ("2 of 9 compiles were cancelled or failed",)),
+        ),
+        (
+            WAITED | OVER | {"uncompiled": {str(Cancelled()): 70}},
+            ("stopped", "Compiling stopped", ("it was cancelled",)),
         ),
         (
             {"state": "partly compiled", "compiled_blocks": 67, "uncompiled": {"a hook": 3}},
