@@ -1,48 +1,165 @@
 """One sampling run at a level: where it stands, and which of its model calls are forecast."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from fractions import Fraction
+from itertools import groupby, pairwise
 
+import torch
 from torch import Tensor
 
 from ..base.status import Status
-from . import levels
+from . import schedule
+from .history import DEPTH, History, Moment
 
-_ROUNDING = 1e-4  # of a sigma, on its way through a sampler
+#: Histories beyond this wait in RAM. Latents so large have steps that take far longer than a copy.
+MOST_VRAM = 128 * 2**20
+_LEEWAY = 0.25  # of a step: samplers and other nodes nudge the sigmas of the schedule
+_TRUST_WITH_NOISE = 0.5  # in a trend, if the sampler adds noise: much of the trend is then chance
+_LEAST_PART = 0.01  # of a denoising; sigmas may lie outside the model's own range
+_RESTART = 2.5  # steps; a sampler that goes back further has added noise to begin again
 
 
 class Approximation:
+    """A host tells it of each of the sampler's calls, and asks it for the denoised pictures."""
+
     def __init__(
-        self, level: str, sigmas: Sequence[float], span: tuple[float, float], status: Status
+        self, level: str, noises: Sequence[float], span: tuple[float, float], status: Status
     ) -> None:
-        """`span` is the part of a whole denoising, from 0 to 1, that the sigmas cover."""
-        self.level, self.steps, self.step = level, len(sigmas) - 1, 0
-        self._sigmas, self._span, self._status = sigmas, span, status
-        count = max(round(self.steps * levels.WORK[level]), 8 if self.steps < 20 else 0)
-        self._computed = {round((self.steps - 1) * (n / (count - 1)) ** 1.3) for n in range(count)}
-        self._sigma = sigmas[0]
-        self._seen: Counter[Hashable] = Counter()
-        self._histories: dict[Hashable, list[tuple[float, list[Tensor]]]] = {}
+        """`noises` has the share of noise in the latent before each step, and after the last.
+
+        `span` is the part of a whole denoising, from 0 to 1, that those steps cover.
+        """
+        self._noises = [noise for noise, _ in groupby(noises)]
+        self.level, self.steps, self.step = level, len(self._noises) - 1, 0
+        self.calls = self.skipped = self.history_bytes = 0
+        #: What else the user is to hear about this run.
+        self.notes: list[str] = []
+        #: Why no step is forecast, if none is.
+        self.obstacle = _obstacle(self._noises)
+        self._start, self._status = min(span[0], 1 - _LEAST_PART), status
+        self._part = max(span[1] - self._start, _LEAST_PART)
+        self._computed = schedule.computed_steps(level, self.steps, self._start, self._part)
+        self._shares = schedule.shares(self._computed)
+        self._credit, self._position = Fraction(0), 0.0
+        self._now: Moment | None = None
+        self._is_due, self._is_counted = True, False
+        self._histories: dict[Hashable, History] = {}
+        self._first_latents: list[Tensor] = []  # until they have shown what the sampler does
+        self._trust: float | None = None
+        self._asked: Counter[Hashable] = Counter()  # in this call
 
     @property
     def progress(self) -> float:
         """From 0 to 1 in the whole denoising, of which this run may be a part."""
-        start, end = self._span
-        return start + (end - start) * self.step / self.steps
+        return self._start + self._part * self.step / max(self.steps, 1)
 
-    def begin_call(self, sigma: float) -> None:
-        passed = sum(other >= sigma * (1 - _ROUNDING) for other in self._sigmas[1:-1])
-        self.step, self._sigma = passed, sigma
-        self._seen.clear()
+    @property
+    def can_forecast(self) -> bool:
+        """Whether this call is forecast, if it asks for the same branches as the one before."""
+        ready = [history.has_trend for history in self._histories.values()]
+        return not self._is_due and bool(ready) and all(ready)
+
+    def begin_call(self, noise: float) -> None:
+        before, position = self._position, self._position_of(noise)
+        self._position, self.step = position, min(int(position + _LEEWAY), self.steps - 1)
+        self.calls += 1
+        if self.obstacle:
+            return
+        used = {(key, n) for key, count in self._asked.items() for n in range(count)}
+        is_restart = position < before - _RESTART
+        self._histories = {k: v for k, v in self._histories.items() if k in used and not is_restart}
+        self._asked.clear()
+        self._credit += self._shares[self.step]
+        self._is_due, self._is_counted = self._credit >= 1 or self.step == self.steps - 1, False
+        self._credit %= 1
+        calls_a_step = max(round((self.calls - 1) / max(position, 1)), 1)
+        weight = self._weight_until(self.step + 1) / calls_a_step
+        ahead = self._weight_until(next((n for n in self._computed if n > self.step), self.steps))
+        length = self._part / self.steps
+        self._now = Moment(position * length, min(noise, 1), weight, ahead, _LEEWAY * length, 1)
+
+    def insist(self) -> None:
+        """This call is computed, whatever the schedule says."""
+        self._is_due = True
 
     def denoised(
-        self, key: Hashable, x: Tensor, compute: Callable[[], list[Tensor]]
+        self, branches: Sequence[Hashable], x: Tensor, compute: Callable[[], Sequence[Tensor]]
     ) -> list[Tensor]:
-        self._seen[key] += 1
-        history = self._histories.setdefault((key, self._seen[key]), [])
-        if self.steps <= 8 or self.step in self._computed or not history:
-            results = compute()
-            history[:] = [(self._sigma, [(x - it) / self._sigma for it in results])]
-            return results
-        self._status.count({"skipped_steps": 1})
-        return [x - self._sigma * velocity for velocity in history[-1][1]]
+        """For the latent `x`, one for each branch. A branch's key changes when its prompt does.
+
+        One that is asked for again in the same call, as guidance with a perturbed model does, has
+        a second history. The key None is a branch that the call leaves out, whose result is zeros.
+        """
+        if (now := self._now) is None:
+            return list(compute())
+        now = now._replace(trust=self._trust_after(x))
+        histories = [None if it is None else self._history((it, x.shape), x) for it in branches]
+        if not self._is_due and any(histories) and all(it.has_trend for it in histories if it):
+            if not self._is_counted:
+                self.skipped, self._is_counted = self.skipped + 1, True
+                self._status.count({"skipped_steps": 1})
+            return [it.forecast(now, x) if it else torch.zeros_like(x) for it in histories]
+        computed = zip(histories, compute(), strict=True)
+        results = [history.correct(now, it) if history else it for history, it in computed]
+        held = sum(history.bytes for history in self._histories.values())
+        self.history_bytes = max(self.history_bytes, held)
+        return results
+
+    def forget(self) -> None:
+        """Lets go of the histories."""
+        self._histories, self._first_latents, self._now = {}, [], None
+
+    def report(self) -> str:
+        """Tells the status how the run went, and returns it in words."""
+        names = ("level", "steps", "calls", "skipped", "history_bytes")
+        self._status.approximation = {name: getattr(self, name) for name in names}
+        if self.skipped:
+            what = "steps" if self.calls == self.steps else "model calls"
+            outcome = f"Forecast {self.skipped} of {self.calls} {what}"
+        else:
+            reason = self.obstacle or "the sampler or another node calls the model in its own way"
+            self._status.say_once(f"no step is skipped: {reason}.")
+            outcome = f"No step skipped: {reason}"
+        return ". ".join([outcome, *self.notes])
+
+    def _history(self, key: Hashable, x: Tensor) -> History:
+        numbered = key, self._asked[key]
+        self._asked[key] += 1
+        if numbered not in self._histories:
+            needed = (len(self._histories) + 1) * (DEPTH + 1) * x.numel() * torch.float32.itemsize
+            device = x.device if needed <= MOST_VRAM else torch.device("cpu")
+            self._histories[numbered] = History(device)
+        return self._histories[numbered]
+
+    def _trust_after(self, x: Tensor) -> float:
+        """Without added noise, a latent's second step goes nearly the way of its first."""
+        latents = self._first_latents
+        is_next = len(latents) <= self.step and all(it.shape == x.shape for it in latents)
+        if self._trust is None and is_next:
+            latents.append(x.to("cpu", torch.float32, copy=True))
+            if len(latents) == 3:
+                first, second = (torch.flatten(b - a) for a, b in pairwise(latents))
+                goes_on = torch.cosine_similarity(first, second, dim=0) > 0.3
+                self._trust, self._first_latents = 1 if goes_on else _TRUST_WITH_NOISE, []
+        return self._trust or 1
+
+    def _weight_until(self, step: int) -> float:
+        end = self._noises[step]
+        return 1 / end - 1 / self._noises[self.step] if end > 0 else math.inf
+
+    def _position_of(self, noise: float) -> float:
+        """In steps. A sampler's second call within a step lies between two of the schedule's."""
+        for step, (start, end) in enumerate(pairwise(self._noises)):
+            if noise > end or noise == start:
+                return step + min(max((start - noise) / (start - end), 0), 1)
+        return self.steps
+
+
+def _obstacle(noises: Sequence[float]) -> str | None:
+    if len(noises) - 1 <= schedule.SHORT_RUN:
+        return f"a run of {schedule.SHORT_RUN} steps or fewer needs them all"
+    if not all(start > end >= 0 for start, end in pairwise(noises)):
+        return "the sigmas do not fall from each step to the next"
+    return None

@@ -93,6 +93,8 @@ class Status:
         self._counters = Counter(dict.fromkeys(COUNTERS, 0))
         self._compiles: deque[dict[str, Any]] = deque(maxlen=100)
         self._messages: deque[str] = deque(maxlen=100)
+        #: Figures of the latest run that had a level. It is replaced, never changed.
+        self.approximation: dict[str, Any] | None = None
 
     def count(self, counts: Mapping[str, int]) -> None:
         with self._lock:
@@ -158,4 +160,5 @@ class Status:
                 "counters": dict(self._counters),
                 "compiles": list(self._compiles),
                 "messages": list(self._messages),
+                "approximation": self.approximation,
             }

@@ -31,6 +31,10 @@ def switch(name="small_lora", strength=1.0):
     return "WarmstartSwitchLora", {"lora_name": file, "strength_model": strength}
 
 
+def approximate(level="medium"):
+    return "WarmstartApproximateModel", {"level": level}
+
+
 def with_controlnet(
     graph, inputs, *, strength=0.7, end=1.0, color=0x3080C0, name="small_controlnet"
 ):

@@ -81,11 +81,14 @@ def TimeSteps(model, path, profile):
     profiler = torch.profiler.profile(activities=[activities.CUDA if on_gpu else activities.CPU])
     synchronize = torch.get_device_module(model.load_device).synchronize
 
+    def new_mark():
+        return torch.cuda.Event(enable_timing=True) if on_gpu else _CpuEvent()
+
     def predict(executor, *args, **kwargs):
         if profile and len(marks) == 2:
             synchronize()
             profiler.start()
-        marks.append(torch.cuda.Event(enable_timing=True) if on_gpu else _CpuEvent())
+        marks.append(new_mark())
         marks[-1].record()
         return executor(*args, **kwargs)
 
@@ -94,6 +97,7 @@ def TimeSteps(model, path, profile):
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         result, launches = executor(*args, **kwargs), defaultdict(list)
+        (last := new_mark()).record()
         synchronize()
         if profile:
             profiler.stop()
@@ -105,7 +109,7 @@ def TimeSteps(model, path, profile):
         steps = [start.elapsed_time(end) for start, end in pairwise(marks)]
         peak = torch.cuda.max_memory_allocated() if on_gpu else 0
         timed = {"steps": steps, "kernels": kernels, "launches": launches, "tensor_bytes": peak}
-        Path(path).write_text(json.dumps(timed))
+        Path(path).write_text(json.dumps(timed | {"all_steps": marks[0].elapsed_time(last)}))
         return result
 
     return _wrapped(model, sample=sample, predict=predict)
