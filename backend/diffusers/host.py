@@ -13,7 +13,7 @@ from ..host.layers import Layers
 from ..ops.callouts import Exchange
 from ..torchutil.arguments import Arguments
 from ..torchutil.environment import source_digest
-from . import attention, formats, hooks, trace_ops
+from . import attention, formats, hooks, records, trace_ops
 from .lora import MergedLoras
 from .lora_layers import OTHER_KIND, base_of, is_adapter
 from .weights import DiffusersWeights
@@ -93,7 +93,7 @@ class DiffusersLayers(Layers):
 
 class DiffusersCode(Code):
     packages = frozenset({"diffusers", "huggingface_hub"})  # the second decorates some methods
-    version = source_digest(__file__, attention.__file__, trace_ops.__file__)
+    version = source_digest(__file__, attention.__file__, records.__file__, trace_ops.__file__)
 
     def is_plumbing(self, module_name: str, function: str) -> bool:
         # `block_arguments` looks at the attention backend, far quicker than a guard would.
@@ -108,7 +108,7 @@ class DiffusersCode(Code):
     ) -> Arguments:
         for callout in attention.callouts_of(block):
             exchange.add(callout)
-        return arguments
+        return records.opened(arguments)
 
     def step_arguments(self, arguments: Arguments) -> Arguments:
         attention.require_usual_dispatch()

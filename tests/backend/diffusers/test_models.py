@@ -6,6 +6,7 @@ from functools import partial
 import diffusers
 import pytest
 import torch
+from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21KVCache
 from peft import LoraConfig
 
 import warmstart
@@ -55,6 +56,20 @@ def test_pipeline_matches_with_norm_and_rotation_in_one_kernel(device, name, siz
 def test_model_compiles_and_matches(name):
     found = outcome(name)
     assert found["compiled_blocks"] == found["blocks"] > 0 and found["difference"] < 2e-4
+
+
+def test_block_reads_a_cache_of_keys_that_an_uncompiled_step_has_filled():
+    plain, arguments = denoisers.build("QwenImage21Transformer2DModel")
+    ours = warmstart.compile(copy.deepcopy(plain))
+    caches = {model: QwenImage21KVCache(2) for model in (ours, plain)}
+    for mode, sign in (("extract", 1), ("cached", 1), ("extract", -1), ("cached", 1)):
+        given = arguments() | {"kv_cache_mode": mode}
+        given["encoder_hidden_states"] = sign * given["encoder_hidden_states"]
+        with torch.no_grad():
+            results = [model(**given | {"kv_cache": caches[model]}).sample for model in caches]
+        assert error(*results) < 2e-4
+        report = process.engine()._states[ours].report
+        assert report.compiled_blocks == 2 * (mode == "cached"), report.uncompiled
 
 
 def _wide_model(device):

@@ -94,6 +94,14 @@ def _grid(*sizes):
     return tuple(map(arange, sizes))
 
 
+def _filled_cache():
+    """As Qwen-Image 2.1's pipeline has it after the first step."""
+    cache = transformers.transformer_qwenimage21.QwenImage21KVCache(2)
+    for layer in cache.layer_caches:
+        layer.store(*randn(2, 1, WORDS, 2, HEAD))
+    return cache
+
+
 def cases():
     """By class: the shape of its first input, its other settings, and its other inputs."""
     text, guided, labels = randn(1, WORDS, WIDTH), {"guidance": ones(1)}, tensor([1])
@@ -158,7 +166,8 @@ def cases():
         "FluxTransformer2DModel": (SEQUENCE, {}, {}),
         "GlmImageTransformer2DModel": (
             IMAGE, {},
-            dict(prior_token_id=arange(TOKENS)[None], prior_token_drop=zeros(1, TOKENS).bool()),
+            dict(prior_token_id=arange(TOKENS)[None], prior_token_drop=zeros(1, TOKENS).bool(),
+                 kv_caches=lambda: transformers.transformer_glm_image.GlmImageKVCache(2)),
         ),
         "HeliosTransformer3DModel": (
             VIDEO, {},
@@ -288,7 +297,8 @@ def cases():
         ),
         "QwenImage21Transformer2DModel": (
             SEQUENCE, {},
-            dict(img_shapes=[[(1, 4, 4)]], img_mask=tensor([[False] * WORDS + [True] * 4])),
+            dict(img_shapes=[[(1, 4, 4)]], img_mask=tensor([[False] * WORDS + [True] * 4]),
+                 kv_cache=_filled_cache(), kv_cache_mode="cached"),
         ),
         "QwenImageTransformer2DModel": (
             SEQUENCE, dict(out_channels=1), dict(img_shapes=[[(1, 4, 4)]]),
