@@ -14,7 +14,7 @@ from ..base.override import StandIn
 from ..threads.turn import BUSY
 from ..vae import reports
 from ..vae.runner import VaeRunner
-from . import vae_image, vae_ltx, vae_wan
+from . import vae_image, vae_ltx, vae_ltx_time, vae_wan
 from .host import DiffusersHost
 from .process import engine
 
@@ -27,6 +27,10 @@ def stand_ins(vae: Any, options: Options) -> list[StandIn]:
     kind = _WanHalf if isinstance(vae, vae_wan.KINDS) else _Half
     names = (name for name in ("encoder", "decoder") if getattr(vae, name, None) is not None)
     return [kind(vae, options, decodes=name == "decoder").stand_in(vae) for name in names]
+
+
+def _is_one_value(value: object) -> bool:
+    return isinstance(value, Tensor) and len(value.unique()) == 1
 
 
 class _Half:
@@ -49,8 +53,13 @@ class _Half:
             if isinstance(vae, vae_ltx.KINDS):
                 read = partial(vae_ltx.read, half, decodes=self._decodes)
             self._runners[vae] = VaeRunner(engine(), half, read, decodes=self._decodes)
-        is_usual = all(value is None for value in (*args[1:], *kwargs.values()))
-        result = self._fast(vae, forward, *((args[:1], {}) if is_usual else (args, kwargs)))
+        x, *rest = (value for value in (*args, *kwargs.values()) if value is not None)
+        if vae_ltx.takes_timestep(half) and len(rest) == 1 and _is_one_value(rest[0]):
+            time = rest[0].flatten()[:1]
+            with vae_ltx_time.decoding_at(time):
+                result = self._fast(vae, lambda z: forward(z, time.expand(len(z))), x)
+        else:
+            result = self._fast(vae, forward, x, *rest)
         return forward(*args, **kwargs) if result is None else result
 
     def _half(self, vae: Any) -> Any:
@@ -59,7 +68,7 @@ class _Half:
     def _require_whole(self, vae: Any, x: Tensor) -> None:
         """Raises `Unsupported` if the call is one that cuts its input into tiles."""
 
-    def _fast(self, vae: Any, eager: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
+    def _fast(self, vae: Any, eager: Callable[..., Any], *args: Any) -> Tensor | None:
         """None if it must run as it is. The status says which it was."""
         runner, half, x = self._runners[vae], self._half(vae), args[0]
         name, host = f"{type(vae).__name__}'s {type(half).__name__}", DiffusersHost(x.device)
@@ -69,7 +78,7 @@ class _Half:
             try:
                 if is_ours:
                     self._require_whole(vae, x)
-                    result = runner.call(runner.begin(host, self._options), eager, args, kwargs)
+                    result = runner.call(runner.begin(host, self._options), eager, args, {})
                     reports.note_fast(report, *runner.latest)
                     return result
             except Unsupported as error:
@@ -94,7 +103,7 @@ class _WanHalf(_Half):
             read = partial(vae_wan.read, model, decodes=self._decodes, patch=patch)
             self._runners[vae] = VaeRunner(engine(), model, read, decodes=self._decodes)
         eager = (lambda z: method(z).sample) if self._decodes else method
-        if (result := self._fast(vae, eager, args, {})) is None:
+        if (result := self._fast(vae, eager, *args)) is None:
             return method(*args)
         return DecoderOutput(sample=result) if self._decodes else result
 

@@ -21,6 +21,7 @@ from ..vae.network import Network
 from ..vae.stages import Features, Norm, Shape, Stage, total_scale
 from ..vae.video_ops import Edges
 from ..vae.video_stages import Bypassed, Fold, Unfold
+from .vae_ltx_time import TimedNetwork
 
 KINDS = ltx.AutoencoderKLLTXVideo, ltx2.AutoencoderKLLTX2Video
 
@@ -44,10 +45,18 @@ class _NormedShortcut(stages.Residual):
         return ops.add_skip(self, ops.convolve(self.second, h, self.second_norm), skip)
 
 
+def takes_timestep(half: nn.Module) -> bool:
+    return getattr(half, "time_embedder", None) is not None
+
+
 def read(half: Any, *, decodes: bool) -> Network:
     exactly(half, *_both("Decoder3d" if decodes else "Encoder3d"))
-    if decodes and half.time_embedder is not None:
-        raise Unsupported("its decoder takes a timestep, which Warmstart has no kernels for")
+    is_timed = takes_timestep(half)
+    for layer in half.modules():  # all of them take it, or none does
+        for name in ("time_embedder", "scale_shift_table"):
+            require(
+                not hasattr(layer, name) or (getattr(layer, name) is not None) == is_timed, layer
+            )
     require(half.patch_size_t == 1, half)
     only_silu(half.conv_act)
     blocks = [half.mid_block, *half.up_blocks] if decodes else [*half.down_blocks, half.mid_block]
@@ -58,7 +67,7 @@ def read(half: Any, *, decodes: bool) -> Network:
     )
     channels, patch, edges = half.conv_in.conv.in_channels, half.patch_size, _edges(half)
     if decodes:
-        return Network(
+        return (TimedNetwork if is_timed else Network)(
             half, "forward", row, channels, int(total_scale(row)) * patch, video=True, edges=edges,
             leave=partial(unpatchify, patch_size=patch),
         )  # fmt: skip
@@ -109,7 +118,6 @@ def _norm(layer: Any) -> Norm:
 def _stages(blocks: Any) -> Iterator[Stage]:
     for block in (block for block in blocks if block is not None):
         kind = type(block)
-        require(getattr(block, "time_embedder", None) is None, block)
         if kind in _both("MidBlock3d"):
             yield from _stages(block.resnets)
         elif kind in _both("UpBlock3d"):
@@ -139,8 +147,8 @@ def _resample(block: Any) -> Iterator[Stage]:
 
 def _residual(block: Any) -> Stage:
     only_silu(block.nonlinearity, block.dropout)
-    require(block.per_channel_scale1 is block.per_channel_scale2 is None, block)
-    require(block.scale_shift_table is None, block)
+    if block.per_channel_scale1 is not None or block.per_channel_scale2 is not None:
+        raise Unsupported("its decoder adds random noise")
     layers = _norm(block.norm1), _conv(block.conv1), _norm(block.norm2), _conv(block.conv2)
     if block.norm3 is block.conv_shortcut is None:
         return stages.Residual(*layers)

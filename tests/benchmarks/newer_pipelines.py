@@ -112,19 +112,21 @@ def measure(work, models, sides, size):
     cold = [(model, side, None) for model in models for side in sides if side != "eager"]
     warm = [(model, side, size) for model in models for side in sides]
     try:
-        start(cold)
-        for run in cold:
-            ends[run].recv()
-            ends[run].send("go")
-        start(warm)
-        for run in cold:
-            finish(run)
-        for run in warm:
-            ends[run].recv()
+        with card.turn(timed=False):
+            start(cold)
+            for run in cold:
+                ends[run].recv()
+                ends[run].send("go")
+            start(warm)
+            for run in cold:
+                finish(run)
+            for run in warm:
+                ends[run].recv()
         plain = {}
         for run in warm:
-            ends[run].send("go")
-            (model, side, _), (figures, latent) = run, finish(run)
+            with card.turn():
+                ends[run].send("go")
+                (model, side, _), (figures, latent) = run, finish(run)
             if side == "eager":
                 plain[model] = latent
             elif latent is not None and plain.get(model) is not None:

@@ -50,13 +50,17 @@ def test_both_halves_match(device, name, frames):
     ours, plain = warmstart.compile(vae(name).to(device)), vae(name).to(device)
     latent = latent_for(plain, frames)
     takes_time = [torch.full((2,), 0.05, device=device)] * (name == "LTX-Video 0.9.5")
-    assert counted(decode, ours, plain, latent, *takes_time)["vae_calls"] != len(takes_time), (
-        reasons()
-    )
-    assert not takes_time or "its decoder takes a timestep" in reasons()
+    assert counted(decode, ours, plain, latent, *takes_time)["vae_calls"] == 1, reasons()
     with torch.no_grad():
         pixels = decode(plain, latent, *takes_time).tanh()
     assert counted(encode, ours, plain, pixels)["vae_calls"] == 1, reasons()
+
+
+def test_ltx_follows_each_calls_timestep():
+    ours, plain = warmstart.compile(vae("LTX-Video 0.9.5")), vae("LTX-Video 0.9.5")
+    latent = latent_for(plain, 2)
+    for times, fast in (([0.0, 0.0], 1), ([0.9, 0.9], 1), ([0.0, 0.9], 0)):
+        assert counted(decode, ours, plain, latent, torch.tensor(times))["vae_calls"] == fast
 
 
 @pytest.mark.parametrize("name", ["Wan 2.1", "LTX-Video 0.9"])

@@ -47,4 +47,6 @@ def vae(name):
     for name, weight in model.named_parameters():
         if name.endswith("gamma"):
             weight.data.mul_(0.1).add_(1)
+        elif name.endswith("timestep_scale_multiplier"):
+            weight.data.fill_(1000)
     return model
