@@ -10,12 +10,19 @@ __version__ = "0.1.0"
 _Target = TypeVar("_Target")
 
 
-def compile(target: _Target, *, when: str = "auto", precision: str = "default") -> _Target:
+def compile(
+    target: _Target,
+    *,
+    when: str = "auto",
+    precision: str = "default",
+    approximate: str | None = None,
+) -> _Target:
     """Speeds up a diffusers pipeline, or one module, in place. Returns it, ready to call.
 
     With `when="background"` it runs uncompiled until its code is ready. `auto` follows
     `WARMSTART_WHEN`, and otherwise waits for the compile in the first call. A `precision` of
     `fp8` or `int8` multiplies the large linear layers in 8 bits, which changes the picture.
+    So does `approximate`: at `light`, `medium` or `strong`, a pipeline forecasts some of its steps.
     """
     if problem := _torch_problem():
         message = "Warmstart: the %s runs uncompiled: %s."
@@ -23,7 +30,7 @@ def compile(target: _Target, *, when: str = "auto", precision: str = "default") 
         return target
     from .diffusers import attach
 
-    attach.attach(target, when, precision)
+    attach.attach(target, when, precision, approximate)
     return target
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from ..base.options import Options
 from ..base.override import StandIn
 from ..torchutil import modules
-from . import hooks
+from . import approximate, hooks
 from .denoiser import Denoiser
 from .host import is_from_diffusers
 from .process import pipeline_turn
@@ -29,11 +29,12 @@ _denoisers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Denoiser]] = (
 )
 
 
-def attach(target: Any, when: str, precision: str) -> None:
+def attach(target: Any, when: str, precision: str, level: str | None) -> None:
     """To the parts that it has now. One that is put in later needs another call."""
     # It waits by default, since a script may end before a background compile does.
     options = Options.resolve(when, default="before_sampling", precision=precision)
     models = list(_models(target))
+    approximate.check(target, level)
     detach(target)
     for model in models:
         if _is_autoencoder(model):
@@ -47,7 +48,7 @@ def attach(target: Any, when: str, precision: str) -> None:
             _stand_ins[model] = weakref.WeakSet([call, StandIn(model, modules.MOVE, denoiser.move)])
     if not isinstance(target, nn.Module):
         plain: Any = type(target)
-        target.__class__ = _with_runs(plain)
+        target.__class__ = _with_runs(plain, level)
 
 
 def detach(target: Any) -> None:
@@ -95,8 +96,11 @@ def _with_own_scheduler(pipeline: Any) -> Any:
 
 
 @functools.cache
-def _with_runs(plain: Any) -> type:
-    """A class of the same name, whose calls tell the engine where a run begins and ends."""
+def _with_runs(plain: Any, level: str | None) -> type:
+    """A class of the same name, whose calls tell the engine where a run begins and ends.
+
+    With a `level`, they are approximated.
+    """
 
     @functools.wraps(plain.__call__)
     def call(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
@@ -106,9 +110,11 @@ def _with_runs(plain: Any) -> type:
             for model in models:
                 if (denoiser := _denoiser(model)) is not None:
                     runs.enter_context(denoiser.running(pipeline, steps))
-            return plain.__call__(
-                pipeline if is_ours else _with_own_scheduler(pipeline), *args, **kwargs
-            )
+            called = pipeline if is_ours else _with_own_scheduler(pipeline)
+            if level is not None:
+                denoisers = [model for model in models if not _is_autoencoder(model)]
+                runs.enter_context(approximate.approximating(called, level, denoisers))
+            return plain.__call__(called, *args, **kwargs)
 
     def reduce(pipeline: Any, protocol: int) -> Any:
         return object.__new__, (plain,), vars(pipeline)  # a copy is plain, as its models are

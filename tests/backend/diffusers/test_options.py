@@ -136,6 +136,24 @@ def test_cache_keeps_its_effect_and_turning_it_off_compiles_nothing(device, name
     assert (pair.counted["traces"], pair.counted["compiled_calls"]) == (0, 6 * 4)
 
 
+def test_approximate_skips_steps_until_it_is_turned_off():
+    pair, steps = Pair(pipelines.flux), STEPS | {"num_inference_steps": 20}
+    exact = image(pair.plain, **steps)
+    warmstart.compile(pair.ours, approximate="medium")
+    pair.tolerance, usual = 0.2, pair.tolerance
+    assert error(pair.compare(**steps), exact) > usual
+    assert (pair.counted["skipped_steps"], pair.counted["compiled_calls"]) == (10, 10 * 4)
+    with pytest.raises(ValueError, match="approximate"):
+        warmstart.compile(pair.ours, approximate="extreme")
+    with pytest.raises(TypeError, match="needs a pipeline"):
+        warmstart.compile(pair.ours.transformer, approximate="light")
+    warmstart.compile(pair.ours)
+    pair.tolerance = usual
+    pair.compare(**steps)
+    assert pair.counted["skipped_steps"] == 0
+    assert torch.equal(image(warmstart.restore(pair.ours), **steps), exact)
+
+
 def test_torchs_attention_backends_share_one_compile(device):
     pair = Pair(pipelines.flux, device)
     pair.compare()
