@@ -43,6 +43,7 @@ class Approximation:
         self._computed = schedule.computed_steps(level, self.steps, self._start, self._part)
         self._shares = schedule.shares(self._computed)
         self._credit, self._position = Fraction(0), 0.0
+        self._origin = 1, 0.0  # the call and the position at which the sampler last began
         self._now: Moment | None = None
         self._is_due, self._is_counted = True, False
         self._histories: dict[Hashable, History] = {}
@@ -68,13 +69,15 @@ class Approximation:
         if self.obstacle:
             return
         used = {(key, n) for key, count in self._asked.items() for n in range(count)}
-        is_restart = position < before - _RESTART
-        self._histories = {k: v for k, v in self._histories.items() if k in used and not is_restart}
+        if position < before - _RESTART:
+            used, self._credit, self._origin = set(), Fraction(0), (self.calls, position)
+        self._histories = {key: it for key, it in self._histories.items() if key in used}
         self._asked.clear()
         self._credit += self._shares[self.step]
         self._is_due, self._is_counted = self._credit >= 1 or self.step == self.steps - 1, False
         self._credit %= 1
-        calls_a_step = max(round((self.calls - 1) / max(position, 1)), 1)
+        calls, steps = self.calls - self._origin[0], position - self._origin[1]
+        calls_a_step = max(round(calls / max(steps, 1)), 1)
         weight = self._weight_until(self.step + 1) / calls_a_step
         ahead = self._weight_until(next((n for n in self._computed if n > self.step), self.steps))
         length = self._part / self.steps

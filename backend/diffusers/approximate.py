@@ -23,6 +23,7 @@ from ..approximate import levels
 from ..approximate.run import Approximation
 from ..base.errors import Unsupported
 from ..base.override import Override
+from ..torchutil import modules
 from ..torchutil.arguments import Call
 from .approximate_attention import PipelineAttention
 from .process import engine
@@ -54,8 +55,8 @@ def approximating(pipeline: Any, level: str, models: Sequence[nn.Module]) -> Ite
     with ExitStack() as stack:
         stack.callback(_calls.reset, _calls.set(call))
         if call is not None:
-            for model in models:
-                stack.enter_context(Override(model, "forward", partial(call.forward, model)))
+            for model in models:  # not its `forward`, which hooks replace in the middle of a call
+                stack.enter_context(Override(model, modules.CALL, partial(call.forward, model)))
             for scheduler in filter(_is_scheduler, vars(pipeline).values()):
                 if not hasattr(plain := type(scheduler), "warmstart_plain"):
                     stack.callback(setattr, scheduler, "__class__", plain)
@@ -131,6 +132,7 @@ class _PipelineCall:
 
     def before_step(self, scheduler: Any, given: dict[str, Any]) -> None:
         """Changes the arguments of `scheduler.step` in place."""
+        is_in_turn = bool(self._asked) and id(scheduler) not in self._stepped
         self._stepped.add(id(scheduler))
         if self._has_given_up:
             return
@@ -138,6 +140,8 @@ class _PipelineCall:
         try:
             if not (isinstance(output, Tensor) and isinstance(x, Tensor) and timestep is not None):
                 raise Unsupported(f"{type(scheduler).__name__} has a step of another form")
+            if not is_in_turn:
+                raise Unsupported("the pipeline does not call its model and its scheduler in turn")
             if output.shape != x.shape:
                 raise Unsupported("the model predicts more than a latent, such as its variance")
             run = self.approximation = self.approximation or self._new_run(scheduler, timestep)

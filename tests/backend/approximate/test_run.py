@@ -41,3 +41,8 @@ def test_sampler_that_adds_noise_to_begin_again_gets_no_forecast_from_before():
     x, again = torch.ones(4), NOISES[6:8]
     *_, (first, _), (second, _) = results(medium(), x, NOISES[:15] + again)
     assert [first[0].item(), second[0].item()] == pytest.approx([it**2 for it in again])
+
+
+def test_second_denoising_within_one_run_goes_as_the_first_did():
+    both = list(results(medium(), torch.ones(4), NOISES[:-1] * 2))
+    torch.testing.assert_close(both[20:], both[:20])

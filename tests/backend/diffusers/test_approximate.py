@@ -13,6 +13,7 @@ from support.comfyui.workflows import error
 from support.seeded import pipelines
 from support.seeded.pipelines import image
 from warmstart.diffusers.approximate import approximating, check
+from warmstart.torchutil import modules
 
 STEPS = 24
 
@@ -88,7 +89,7 @@ def test_half_the_calls_stay_near_in_picture_and_sound(name, settings):
     with approximating(pipe, "medium", pipe.models):
         ours = pipe()
     assert pipe.models[0].calls / calls == pytest.approx(1.5, abs=0.05)
-    assert type(pipe.scheduler) is kind and "forward" not in vars(pipe.models[0])
+    assert type(pipe.scheduler) is kind and modules.CALL not in vars(pipe.models[0])
     # Of a high order, and on so smooth a denoiser, these lose little with half the steps.
     allowed = 2.5 if name in ("FlowMatchHeunDiscrete", "LMSDiscrete", "PNDM") else 1
     for result, fewer, expected in zip(ours, pipe(STEPS // 2), exact, strict=True):
@@ -111,6 +112,14 @@ def test_unknown_scheduler_runs_every_step_and_says_why(engine):
         assert torch.equal(pipe()[0], exact[0])
     (message,) = engine.snapshot()["messages"]
     assert "noise levels of this EDMEulerScheduler" in message
+
+
+def test_model_that_is_not_the_pipelines_own_runs_every_step(engine):
+    pipe = Loop(diffusers.EulerDiscreteScheduler())
+    exact = pipe()
+    with approximating(pipe, "strong", [SimpleModel()]):
+        assert torch.equal(pipe()[0], exact[0])
+    assert "in turn" in engine.snapshot()["messages"][0]
 
 
 class SimpleModel(nn.Module):
