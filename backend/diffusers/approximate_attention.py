@@ -33,7 +33,9 @@ class PipelineAttention:
         if model not in self._runs:
             host, options = DiffusersHost(x.device), Options.resolve()
             self._runs[model] = ApproximateAttention(self._level, engine(), model, host, options)
-        return self._runs[model].call(progress, _layout(model, self.latent_shape or x.shape), call)
+        return self._runs[model].call(
+            progress, layout_of(model, self.latent_shape or x.shape), call
+        )
 
     def notes(self) -> list[str]:
         """On the calls since it was last asked."""
@@ -41,7 +43,7 @@ class PipelineAttention:
         return [note for run in runs.values() if (note := run.summary())]
 
 
-def _layout(model: nn.Module, shape: Sequence[int]) -> Layout:
+def layout_of(model: nn.Module, shape: Sequence[int]) -> Layout:
     config = getattr(model, "config", {})
     if len(shape) == 3:  # tokens already, unless it is sound with its channels first
         return Layout((shape[1],))

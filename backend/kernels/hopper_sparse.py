@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from .quantised.hopper_product import _barrier, _load
+from .gluon_names import barrier, load_tile
 
 
 @gluon.jit
@@ -31,11 +31,11 @@ def _fetch(
     arrival = arrivals.index(slot)
     mbarrier.expect(arrival, 2 * sources[0].block_type.nbytes, step < steps)
     if step < blocks:
-        _load(sources[0], [row, 0], arrival, keys.index(slot))
-        _load(sources[1], [row, 0], arrival, values.index(slot))
+        load_tile(sources[0], [row, 0], arrival, keys.index(slot))
+        load_tile(sources[1], [row, 0], arrival, values.index(slot))
     elif step < steps:
-        _load(sources[2], [row, 0], arrival, keys.index(slot))
-        _load(sources[3], [row, 0], arrival, values.index(slot))
+        load_tile(sources[2], [row, 0], arrival, keys.index(slot))
+        load_tile(sources[3], [row, 0], arrival, values.index(slot))
 
 
 @gluon.jit
@@ -77,7 +77,7 @@ def _advance(
     # The assembler would move the next wait above the softmax, but not across this one's loop.
     _await(step + 1, route, buffers)
     result, _, shares, total = hopper.warpgroup_mma_wait(0, [running, shares, new_shares, total])
-    _barrier()  # every warp has read the step before, whose place is now free
+    barrier()  # every warp has read the step before, whose place is now free
     _fetch(step - 1 + STAGES, row, route, sources, buffers)
     result *= gl.convert_layout(kept, gl.SliceLayout(1, result.type.layout))[:, None]
     return shares, new_most, total, result
@@ -137,7 +137,7 @@ def attend_blocks(
     inside = (place < tokens)[:, None] & (channel < WIDTH)
     queries.store(gl.load(q + head * head_pitch + token * pitch + channel, inside, other=0.0))
     hopper.fence_async_shared()
-    _barrier()
+    barrier()
 
     key = gl.arange(0, BLOCK, gl.SliceLayout(0, SCORES))
     _await(gl.to_tensor(0), route, buffers)

@@ -4,15 +4,17 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .driver import Tiled
 from .launch import Launcher, ceil_div, dense_rows, power_of_two
-from .sparse_reference import BLOCK, Choice, Keys, Tiling
+from .sparse_reference import BLOCK, Choice, Keys
 
 _CENTRES_AT_ONCE = 64
+_KEYS_AT_ONCE = 64  # within the 99 KiB of shared memory that consumer cards give a program
 
 
 @triton.jit
@@ -29,6 +31,7 @@ def _tokens(
 def _nearest(
     x: tl.tensor,
     centres: tl.tensor,
+    squares: tl.tensor,
     out: tl.tensor,
     head_pitch: tl.tensor,
     pitch: tl.tensor,
@@ -48,8 +51,7 @@ def _nearest(
     for start in range(0, count, CENTRES):
         number = start + tl.arange(0, CENTRES)
         some = _tokens(centres, number, WIDTH, number < count, WIDTH, ALL_WIDTH)
-        wide = some.to(tl.float32)
-        halves = tl.where(number < count, tl.sum(wide * wide, 1) / 2, float("inf"))
+        halves = tl.load(squares + head * count + number, number < count, other=float("inf")) / 2
         closeness = tl.dot(values, some.T, input_precision="ieee") - halves[None, :]
         starts = tl.where(closeness > best, start, starts)
         best = tl.maximum(best, closeness)
@@ -61,9 +63,10 @@ def _nearest(
 def nearest(launch: Launcher, x: Tensor, centres: Tensor) -> Tensor:
     (heads, tokens, width), x = x.shape, dense_rows(x)
     out = x.new_empty(heads, tokens, dtype=torch.int16)
+    centres = centres.contiguous()
     launch(
-        _nearest, (ceil_div(tokens, BLOCK), heads, 1), x, centres.contiguous(), out, x.stride(0),
-        x.stride(1), tokens, centres.shape[1], warps=8, stages=2, WIDTH=width,
+        _nearest, (ceil_div(tokens, BLOCK), heads, 1), x, centres, centres.float().square().sum(2),
+        out, x.stride(0), x.stride(1), tokens, centres.shape[1], warps=8, stages=2, WIDTH=width,
         ALL_WIDTH=_padded(width), TOKENS=BLOCK, CENTRES=_CENTRES_AT_ONCE,
     )  # fmt: skip
     return out
@@ -112,15 +115,9 @@ def arrange(
 
 
 @triton.jit
-def _tile(
-    source: tl.tensor, row: tl.tensor, KEYS: tl.constexpr, WIDTH: tl.constexpr,
-    COPY_ENGINE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    if COPY_ENGINE:
-        return source.load([row, 0])
-    else:
-        inside = tl.arange(0, KEYS)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-        return tl.load(source + row.to(tl.int64) * WIDTH + inside)
+def _tile(source: tl.tensor, row: tl.tensor, KEYS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    inside = tl.arange(0, KEYS)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    return tl.load(source + row.to(tl.int64) * WIDTH + inside)
 
 
 @triton.jit
@@ -158,53 +155,47 @@ def _attend_blocks(
     ALL_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
-    QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    COPY_ENGINE: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = BLOCK // KEYS
     GROUPS: tl.constexpr = BLOCK // GROUP
-    head, block = tl.program_id(1).to(tl.int64), tl.program_id(0) * QUERIES // BLOCK
+    head, block = tl.program_id(1).to(tl.int64), tl.program_id(0)
     blocks, key = tl.cdiv(tokens, BLOCK), tl.arange(0, KEYS)
     last, first_block = blocks - 1, tl.program_id(1) // sharing * blocks
-    place = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    place = block * BLOCK + tl.arange(0, BLOCK)
     token = tl.load(order + head * tokens + place, place < tokens, other=0)
     asked = _tokens(q + head * head_pitch, token, pitch, place < tokens, WIDTH, ALL_WIDTH)
-    most = tl.full((QUERIES,), -1e30, tl.float32)  # finite, since a whole tile may be hidden
-    total, result = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, ALL_WIDTH), tl.float32)
+    most = tl.full((BLOCK,), -1e30, tl.float32)  # finite, since a whole tile may be hidden
+    total, result = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK, ALL_WIDTH), tl.float32)
 
     is_sparse = block >= dense
     chosen += (head * blocks + block) * count
     steps = tl.where(is_sparse, count, last) * TILES
     coming = tl.load(chosen, is_sparse & (steps > 0), other=0)
     for step in range(steps):
-        if AHEAD:
-            number = coming
-            coming = tl.load(chosen + (step + 1) // TILES, is_sparse & (step + 1 < steps), other=0)
-        else:
-            number = tl.load(chosen + step // TILES, is_sparse, other=0)
-        number = tl.where(is_sparse, number, step // TILES)
+        number = tl.where(is_sparse, coming, step // TILES)
+        # It is read a step early, so that the loads that depend on it can be too.
+        coming = tl.load(chosen + (step + 1) // TILES, is_sparse & (step + 1 < steps), other=0)
         row = (first_block + number) * BLOCK + step % TILES * KEYS
-        keys = _tile(k, row, KEYS, ALL_WIDTH, COPY_ENGINE)
+        keys = _tile(k, row, KEYS, ALL_WIDTH)
         products = tl.dot(asked, keys.T, input_precision="ieee")
-        values = _tile(v, row, KEYS, ALL_WIDTH, COPY_ENGINE)
+        values = _tile(v, row, KEYS, ALL_WIDTH)
         most, total, result = _absorb(products, scale, values, most, total, result)
 
     for start in tl.range(last * BLOCK, tokens, KEYS, num_stages=1):
-        keys = _tile(k, first_block * BLOCK + start, KEYS, ALL_WIDTH, COPY_ENGINE)
+        keys = _tile(k, first_block * BLOCK + start, KEYS, ALL_WIDTH)
         products = tl.dot(asked, keys.T, input_precision="ieee")
         products = tl.where((start + key < tokens)[None, :], products, -float("inf"))
-        values = _tile(v, first_block * BLOCK + start, KEYS, ALL_WIDTH, COPY_ENGINE)
+        values = _tile(v, first_block * BLOCK + start, KEYS, ALL_WIDTH)
         most, total, result = _absorb(products, scale, values, most, total, result)
 
     left_out += (head * blocks + block) * last
     for start in range(0, tl.where(is_sparse, last * GROUPS, 0), KEYS):
         owner = (start + key) // GROUPS
         weight = tl.load(left_out + owner, owner < last, other=-float("inf"))
-        keys = _tile(k_means, first_block * GROUPS + start, KEYS, ALL_WIDTH, COPY_ENGINE)
+        keys = _tile(k_means, first_block * GROUPS + start, KEYS, ALL_WIDTH)
         scores = tl.dot(asked, keys.T, input_precision="ieee") * scale + weight[None, :]
-        values = _tile(v_means, first_block * GROUPS + start, KEYS, ALL_WIDTH, COPY_ENGINE)
+        values = _tile(v_means, first_block * GROUPS + start, KEYS, ALL_WIDTH)
         most, total, result = _absorb(scores, 1.0, values, most, total, result)
 
     channel = tl.arange(0, ALL_WIDTH)[None, :]
@@ -215,30 +206,29 @@ def _attend_blocks(
 
 def attend_blocks(
     launch: Launcher, q: Tensor, order: Tensor, keys: Keys, choice: Choice, scale: float,
-    out: Tensor, tiling: Tiling,
+    out: Tensor, on_hopper: bool,
 ) -> None:  # fmt: skip
-    (heads, tokens, width), q = q.shape, dense_rows(q)
-    group = keys.k.shape[1] // keys.k_means.shape[1]
-    left_out = q.new_full((*choice.blocks.shape[:2], keys.k.shape[1] // BLOCK - 1),
-                          math.log2(group), dtype=torch.float32)  # fmt: skip
+    (heads, tokens, width), (key_heads, places, _) = q.shape, keys.k.shape
+    blocks, group = places // BLOCK, places // keys.k_means.shape[1]
+    left_out = q.new_full((heads, blocks, blocks - 1), math.log2(group), dtype=torch.float32)
     left_out.scatter_(2, choice.blocks, -math.inf)
     sources: list[Any] = [x.flatten(0, 1) for x in keys]
-    if tiling.copy_engine:
-        sources = [Tiled(x, (tiling.keys, x.shape[1])) for x in sources]
-    else:  # the last tile of means may reach beyond the last head's
-        sources[2:] = [torch.nn.functional.pad(x, (0, 0, 0, tiling.keys)) for x in sources[2:]]
-    kernel, form = _attend_blocks, {"QUERIES": tiling.queries, "KEYS": tiling.keys}
-    form |= {"COPY_ENGINE": tiling.copy_engine, "AHEAD": tiling.ahead}
-    if tiling.overlapped and width > 32:
-        from .hopper_sparse import attend_blocks as kernel  # Gluon, which no other card needs
+    if on_hopper and width > 32 and width % 16 == 0:
+        from . import hopper_sparse  # Gluon, which no other card needs
 
-        form = {"STAGES": tiling.stages}
+        if q.data_ptr() % 16 or q.stride(2) != 1 or q.stride(0) % 8 or q.stride(1) % 8:
+            q = q.new_empty(q.shape).copy_(q)  # it reads 16 bytes at a time
+        kernel, form = hopper_sparse.attend_blocks, {"warps": 8, "STAGES": 3}
+        sources = [Tiled(x, (BLOCK, x.shape[1])) for x in sources]
+    else:
+        q, kernel, form = dense_rows(q), _attend_blocks, {"warps": 8, "KEYS": _KEYS_AT_ONCE}
+        # The last tile of means reaches beyond the last head's.
+        sources[2:] = [F.pad(x, (0, 0, 0, _KEYS_AT_ONCE)) for x in sources[2:]]
     launch(
-        kernel, (ceil_div(tokens, tiling.queries), heads, 1), q, order.contiguous(),
-        *sources, choice.blocks.int(), left_out, out, q.stride(0), q.stride(1), out.stride(1),
-        tokens, choice.blocks.shape[2], choice.dense, heads // len(keys.k),
-        scale * math.log2(math.e), warps=tiling.warps, stages=tiling.stages, WIDTH=width,
-        ALL_WIDTH=_padded(width), BLOCK=BLOCK, GROUP=group, **form,
+        kernel, (blocks, heads, 1), q, order.contiguous(), *sources, choice.blocks.int(), left_out,
+        out, q.stride(0), q.stride(1), out.stride(1), tokens, choice.blocks.shape[2], choice.dense,
+        heads // key_heads, scale * math.log2(math.e), WIDTH=width, ALL_WIDTH=_padded(width),
+        BLOCK=BLOCK, GROUP=group, **form,
     )  # fmt: skip
 
 

@@ -28,16 +28,6 @@ class Choice(NamedTuple):
     dense: int  # so many of the first blocks of queries see everything
 
 
-class Tiling(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    copy_engine: bool = False
-    ahead: bool = False
-    overlapped: bool = False
-
-
 def nearest(x: Tensor, centres: Tensor) -> Tensor:
     """For each token, the number of the centre that is closest to it."""
     x, centres = x.float(), centres.float()
@@ -59,7 +49,7 @@ def arrange(x: Tensor, order: Tensor, group: int, copies: bool) -> tuple[Tensor 
 
 def attend_blocks(
     q: Tensor, order: Tensor, keys: Keys, choice: Choice, scale: float, out: Tensor,
-    tiling: Tiling | None = None,
+    on_hopper: bool = False,
 ) -> None:  # fmt: skip
     """Writes attention to `out`, whose heads lie side by side. Blocks of queries follow `order`.
 

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..base.errors import is_out_of_memory
+from ..base.status import log
 from ..torchutil import attention_kernels, products
 from . import attention_trial, context
 from .attention_backends import (
@@ -61,6 +63,17 @@ def as_chosen(call: Attention) -> Tensor | None:
         if not backend.capturable and (now := context.current.get()):
             now.uncapturable = f"no CUDA graph can hold {backend.name} attention"
         return tokens_outermost(backend.run(call))
+
+
+def as_chosen_if_room(call: Attention) -> Tensor | None:
+    """For uncompiled code, which has nothing else to fall back on."""
+    try:
+        return as_chosen(call)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    log.warning("Warmstart: VRAM ran out, so a call of attention is dense.")
+    return None
 
 
 def fastest(now: context.OperatorContext, call: Attention) -> AttentionBackend:
@@ -144,7 +157,7 @@ def with_chosen(eager: Callable[..., Any]) -> Callable[..., Any]:
         return eager
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with redirected(as_chosen):
+        with redirected(as_chosen_if_room):
             return eager(*args, **kwargs)
 
     return call

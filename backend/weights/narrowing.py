@@ -22,7 +22,7 @@ _GROUPS = (256, 64, _ALIGNMENT)  # of channels that are rotated together; larger
 
 
 @functools.cache
-def missing(device: torch.device, precision: str = "fp8") -> str | None:
+def missing(device: torch.device, precision: str) -> str | None:
     """Why this device cannot multiply at that precision, if it cannot."""
     if precision == "int8" and device.type == "cpu":
         return toolchain.missing(device)

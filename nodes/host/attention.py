@@ -13,11 +13,12 @@ from typing import Any
 
 import comfy.ldm.modules.attention as attention
 import comfy.ops
+import torch
 from torch import Tensor, nn
 
 from warmstart.base.swaps import Swap
 from warmstart.ops import two_steps
-from warmstart.ops.attention import as_chosen
+from warmstart.ops.attention import as_chosen_if_room
 from warmstart.ops.attention_backends import Attention
 from warmstart.torchutil.values import cell_value
 
@@ -69,7 +70,8 @@ class Approximating:
 
 
 def _offered(otherwise: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    result = _as_chosen(*args, **kwargs)
+    # Under TorchCompileModel it stays dense, since Dynamo cannot follow the choice.
+    result = None if torch.compiler.is_compiling() else _as_chosen(*args, **kwargs)
     return otherwise(*args, **kwargs) if result is None else result
 
 
@@ -85,7 +87,7 @@ def _as_chosen(
         if k.shape[2] % width or v.shape[2] % width:
             return None
         q, k, v = (x.unflatten(2, (-1, width)).transpose(1, 2) for x in (q, k, v))
-    result = as_chosen(Attention(q, k, v, mask, scale=rest.get("scale")))
+    result = as_chosen_if_room(Attention(q, k, v, mask, scale=rest.get("scale")))
     return result if result is None or skip_output_reshape else result.transpose(1, 2).flatten(2)
 
 

@@ -16,7 +16,6 @@ import support
 
 def calls(capability, dtype):
     """Each kernel's name and arguments, in the largest forms that models give it."""
-    from warmstart.approximate.attention.sparse import tiling_for
     from warmstart.kernels.quantised.gguf_blocks import BlockType
     from warmstart.kernels.quantised.rounding import Rows, RowStep
     from warmstart.kernels.sparse_reference import Choice, Keys
@@ -43,8 +42,8 @@ def calls(capability, dtype):
     yield "nearest", (keys, keys[:, :4])
     yield "arrange", (keys, order, 64, True)
     arranged = Keys(keys, keys, *[zeros(2, 8, 128)] * 2)
-    choice, tiling = Choice(order.view(2, 4, -1)[..., :2], 0), tiling_for(divmod(capability, 10))
-    yield "attend_blocks", (keys, order, arranged, choice, 1.0, keys, tiling)
+    choice = Choice(order.view(2, 4, -1)[..., :2], 0)
+    yield "attend_blocks", (keys, order, arranged, choice, 1.0, keys, capability == 90)
     wide, tokens, gain = zeros(32, 12288), zeros(32, 3072), zeros(1, 3072, dtype=torch.float32)
     if capability >= 89:  # ComfyUI multiplies in fp8 on no other card, and neither do we
         yield from (("quantise", (wide, tokens, given)) for given in (None, scale))

@@ -9,18 +9,19 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ...base.errors import Unsupported
+from ...base.errors import Unsupported, is_out_of_memory, summary
 from ...base.options import Options
 from ...host import Host
 from ...kernels import Kernels
-from ...kernels.sparse_reference import BLOCK
 from ...ops import context
 from ...ops.attention_backends import Attention, AttentionBackend
 from ...ops.library import Holding
 from ...ops.own_kernels import RunKernels
 from ...runtime.engine import Engine
+from ...torchutil import devices
+from ...torchutil.compare import compare
 from . import low_bit, sparse
 from .layout import Layout
 from .sparse import SparseAttention
@@ -58,6 +59,8 @@ class _Known:
     """About one model. A replay runs no Python, so this outlasts a run."""
 
     used: dict[Plan, set[str]] = field(default_factory=dict)
+    longest: dict[Layout, int] = field(default_factory=dict)  # a UNet's is far below its latent's
+    checked: set[object] = field(default_factory=set)
     fails_in_low_bit: bool = False
 
 
@@ -70,7 +73,8 @@ class ApproximateAttention:
     def __init__(
         self, level: str, engine: Engine, model: nn.Module, host: Host, options: Options
     ) -> None:
-        self._thinning, self._device, self._status = LEVELS[level], host.device, engine.status
+        self._thinning, self._status = LEVELS[level], engine.status
+        self._device = devices.indexed(host.device)
         self._known, self._tuner = _known.setdefault(model, _Known()), engine.tuner
         self._has_low_bit = options.uses("attention") and low_bit.can_be_timed(host.device)
         self._calls: Counter[str] = Counter()  # of the model, by the ways that they took
@@ -81,10 +85,10 @@ class ApproximateAttention:
         self._ordering: RunKernels | None = None
         self._lack: str | None = None
         try:
-            self._tiling = sparse.tiling_for(_capability(host.device))
+            self._on_hopper = _capability(host.device) == (9, 0)
             orders = engine.kernel_builds.for_run(host, options)
-            self._ordering = engine.kernels.for_run(host.device, options, orders)
-            self._kernels = engine.kernels.for_run(host.device, options, None)
+            self._ordering = engine.kernels.for_run(self._device, options, orders)
+            self._kernels = engine.kernels.for_run(self._device, options, None)
         except Unsupported as error:
             self._lack = str(error)
 
@@ -96,7 +100,8 @@ class ApproximateAttention:
         """Calls `model`, and once more if its low-bit attention went wrong."""
         if not self.applies_to(layout):
             return model()
-        is_thin = progress >= self._thinning.start and self.applies_to(layout, only_sparse=True)
+        is_long = self._known.longest.get(layout, layout.counts[0]) >= LEAST_FOR_SPARSE
+        is_thin = progress >= self._thinning.start and is_long
         in_low_bit = self._has_low_bit and not self._known.fails_in_low_bit
         plan = Plan(layout, self._thinning.share if is_thin else 1.0, in_low_bit)
         used = self._known.used.setdefault(plan, set())
@@ -128,7 +133,9 @@ class ApproximateAttention:
         return _NO_CHANCE if self._was_due else None
 
     def _choose(self, plan: Plan, call: Attention) -> AttentionBackend | None:
-        if not _is_self_attention(call):
+        longest = self._known.longest
+        longest[plan.layout] = max(longest.get(plan.layout, 0), call.q.shape[2])
+        if call.q.device != self._device or not _is_self_attention(call):
             return None
         if (kind := (plan, call.q.dtype, call.q.shape)) not in self._ways:
             self._ways[kind] = self._cheapest(plan, call)
@@ -149,7 +156,7 @@ class ApproximateAttention:
                 self._sparse(self._ordering, call, picture)
             return rounded
         try:  # If they are not there yet it waits, which is quicker than going on densely.
-            return self._sparse(self._kernels, call, picture)
+            return self._checked(self._sparse(self._kernels, call, picture), call.q)
         except Unsupported as error:
             self._status.say_once(f"attention is not made sparse: {error}.")
             return rounded
@@ -162,8 +169,24 @@ class ApproximateAttention:
         dtype, width = call.q.dtype, call.q.shape[3]
         if width > _WIDEST_HEAD or width % 16:
             raise Unsupported(f"its kernels take no heads of {width} channels")
-        way = SparseAttention(kernels.own, self._thinning.share, picture, self._tiling)
-        kernels.require(SparseAttention, (dtype, width, way.tiling), partial(_rehearse, way, call))
+        way = SparseAttention(kernels.own, self._thinning.share, picture, self._on_hopper)
+
+        def rehearse(stand_ins: Kernels) -> None:
+            replace(way, kernels=stand_ins).try_out(dtype, width, torch.device("cpu"))
+
+        kernels.require(SparseAttention, (dtype, width, way.on_hopper), rehearse)
+        return way
+
+    def _checked(self, way: SparseAttention, q: Tensor) -> SparseAttention:
+        """Triton builds other code for each card, and most of those builds were never tested."""
+        if (kind := (q.dtype, q.shape[3], q.device)) not in self._known.checked:
+            try:
+                compare(*way.try_out(*kind))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                raise Unsupported(f"its kernels fail on this card ({summary(error)})") from error
+            self._known.checked.add(kind)
         return way
 
 
@@ -182,8 +205,3 @@ def _is_self_attention(call: Attention) -> bool:
     alike = q.shape[2:] == k.shape[2:] and k.shape == v.shape and q.dtype == k.dtype == v.dtype
     alike = alike and len(q) == len(k) and q.shape[1] % k.shape[1] == 0
     return alike and call.mask is None and not call.causal and (q.is_cpu or q.itemsize == 2)
-
-
-def _rehearse(way: SparseAttention, call: Attention, kernels: Kernels) -> None:
-    x = torch.zeros(1, 1, 4 * BLOCK, call.q.shape[3], dtype=call.q.dtype, device="cpu")
-    replace(way, kernels=kernels, picture=range(x.shape[2])).run(Attention(x, x, x))

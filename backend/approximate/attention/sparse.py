@@ -5,25 +5,19 @@ through the means of its keys and values.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ...kernels import Kernels
 from ...kernels.launch import ceil_div
-from ...kernels.sparse_reference import BLOCK, Choice, Keys, Tiling
+from ...kernels.sparse_reference import BLOCK, Choice, Keys
 from ...ops.attention_backends import Attention, AttentionBackend
 
-_ROUNDS = 2  # of k-means
+_SAMPLED = 32  # tokens of each block, from which the clusters are found
 _KEY_GROUP, _QUERY_GROUP = 64, 32  # tokens that share a mean
 _MOST_BYTES = 2**29  # of copies and scores; heads take turns to stay within it
-_FOR_ANY_CARD = Tiling(128, 64, 8, 2)  # within the 99 KiB of shared memory of a consumer card
-_FOR_HOPPER = Tiling(128, 128, 8, 3, copy_engine=True, overlapped=True)
-
-
-def tiling_for(capability: tuple[int, int]) -> Tiling:
-    return _FOR_HOPPER if capability == (9, 0) else _FOR_ANY_CARD
 
 
 def work(tokens: int, picture: range, share: float) -> float:
@@ -38,7 +32,7 @@ class SparseAttention(AttentionBackend):
     kernels: Kernels
     share: float
     picture: range
-    tiling: Tiling = _FOR_ANY_CARD
+    on_hopper: bool = False
 
     name = "sparse"
 
@@ -53,44 +47,51 @@ class SparseAttention(AttentionBackend):
                 self._attend(*turn, scale)
         return out
 
+    def try_out(
+        self, dtype: torch.dtype, width: int, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """Its result and the right one, where a block's keys are equal and so means are exact."""
+        generator = torch.Generator("cpu").manual_seed(0)
+        noise = torch.randn(3, 1, 1, 5 * BLOCK, width, generator=generator, device="cpu")
+        q, k, v = noise.to(dtype)
+        k, v = (x[:, :, :5].repeat_interleave(BLOCK, 2) for x in (k, v))
+        expected = (q.float() @ k.float().mT * width**-0.5).softmax(3) @ v.float()
+        call = Attention(q.to(device), k.to(device), v.to(device))
+        return replace(self, picture=range(5 * BLOCK)).run(call).cpu(), expected.to(dtype)
+
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float) -> None:
         kernels, order = self.kernels, self._order(k)
         (k, k_means), (v, v_means) = (kernels.arrange(x, order, _KEY_GROUP, True) for x in (k, v))
         if len(q) > len(k):
             order = order[:, None].expand(-1, len(q) // len(k), -1).flatten(0, 1)
         q_means = kernels.arrange(q, order, _QUERY_GROUP, False)[1]
-        choice = self._choose(q_means, k_means, scale, self._dense_blocks(q))
+        dense = ceil_div(q.shape[1] - len(self.picture), BLOCK)
+        choice = self._choose(q_means, k_means, scale, dense)
         keys = Keys(k, v, k_means, v_means)
-        kernels.attend_blocks(q, order, keys, choice, scale, out, self.tiling)
-
-    def _dense_blocks(self, x: Tensor) -> int:
-        return ceil_div(x.shape[1] - len(self.picture), BLOCK)
+        kernels.attend_blocks(q, order, keys, choice, scale, out, self.on_hopper)
 
     def _order(self, k: Tensor) -> Tensor:
         """The tokens that stay dense, and then the others by their keys' clusters."""
-        start, stop, order = self.picture.start, self.picture.stop, None
-        centres = k[:, start:stop:BLOCK]
-        for _ in range(_ROUNDS):
-            if order is not None:
-                means = self.kernels.arrange(k, order, BLOCK, False)[1]
-                centres = means[:, self._dense_blocks(k) :, : k.shape[2]]
-            clusters = self.kernels.nearest(k, centres)
-            clusters[:, :start] = clusters[:, stop:] = -1
-            order = clusters.argsort(stable=True)
-        assert order is not None
-        return order
+        start, stop, kernels = self.picture.start, self.picture.stop, self.kernels
+        seeds, sample = k[:, start:stop:BLOCK], k[:, start : stop : BLOCK // _SAMPLED]
+        # One round of k-means on a sample, with clusters of one size. More rounds gained nothing.
+        order = kernels.nearest(sample, seeds).argsort(stable=True)
+        means = kernels.arrange(sample, order, _SAMPLED, False)[1]
+        clusters = kernels.nearest(k, means[:, : seeds.shape[1], : k.shape[2]])
+        clusters[:, :start] = clusters[:, stop:] = -1
+        return clusters.argsort(stable=True)
 
     def _choose(self, q_means: Tensor, k_means: Tensor, scale: float, dense: int) -> Choice:
         heads, blocks = len(q_means), k_means.shape[1] * _KEY_GROUP // BLOCK
         asked = q_means.float().mul_(scale).view(len(k_means), -1, q_means.shape[2])
         shares = (asked @ k_means[:, : -BLOCK // _KEY_GROUP].float().mT).softmax(2)
-        weights = shares.view(heads, blocks, BLOCK // _QUERY_GROUP, blocks - 1, -1).sum((2, 4))
+        shares = shares.view(heads, blocks, BLOCK // _QUERY_GROUP, -1).sum(2)
+        weights = shares.unflatten(2, (blocks - 1, -1)).sum(3)
         # A mean hides that a token attends to itself, so each block also sees its own keys.
         weights.diagonal(dim1=1, dim2=2).fill_(2 * BLOCK)
         weights[..., :dense] = math.inf
         count = dense + max(round(self.share * (blocks - dense)) - 1, 1)
-        best = weights.argsort(dim=2, descending=True, stable=True)[..., :count]
-        return Choice(best.sort().values, dense)  # in one order, programs share keys in the cache
+        return Choice(weights.topk(min(count, blocks - 1), sorted=False).indices, dense)
 
 
 def _heads_at_once(call: Attention) -> int:

@@ -12,12 +12,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..driver import Tiled
+from ..gluon_names import barrier, load_tile, store_tile
 from ..launch import Launcher, aligned, ceil_div, multiprocessors
 
 _ROWS, _HALF, _DEPTH = 128, 128, 128
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
-_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # likewise
-_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @gluon.jit
@@ -49,9 +47,9 @@ def _fetch(
     low = column * 2 * HALF
     high, inner = low + HALF, step * DEPTH
     mbarrier.expect(arrival, x.block_type.nbytes + 2 * weight.block_type.nbytes, exists)
-    _load(x, [row * ROWS, inner], arrival, lefts.index(slot), exists)
-    _load(weight, [low, inner], arrival, right.slice(0, HALF), exists)
-    _load(weight, [high, inner], arrival, right.slice(HALF, HALF), exists)
+    load_tile(x, [row * ROWS, inner], arrival, lefts.index(slot), exists)
+    load_tile(weight, [low, inner], arrival, right.slice(0, HALF), exists)
+    load_tile(weight, [high, inner], arrival, right.slice(HALF, HALF), exists)
     step += 1
     if step == counts[2]:
         tile, step = tile + gl.num_programs(0), 0
@@ -86,11 +84,11 @@ def _write(
 ) -> None:
     value = value.to(out.dtype)
     tma.store_wait(0)
-    _barrier()
+    barrier()
     staged.store(value)
     hopper.fence_async_shared()
-    _barrier()
-    _store(out, [row, column], staged)
+    barrier()
+    store_tile(out, [row, column], staged)
 
 
 @gluon.jit(do_not_specialize=["rows", "scale_pitch"])
@@ -138,7 +136,7 @@ def _hopper_product(
             left, right = lefts.index(slot), rights.index(slot).permute((1, 0))
             running = hopper.warpgroup_mma(left, right, total, is_async=True)
             total = hopper.warpgroup_mma_wait(1, [running])
-            _barrier()  # every warp has read the step before, whose place is now free
+            barrier()  # every warp has read the step before, whose place is now free
             slot = (done + STAGES - 1) % STAGES
             ahead = _fetch(ahead, slot, sources, buffers, counts, BAND)
             done += 1

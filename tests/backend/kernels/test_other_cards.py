@@ -23,8 +23,9 @@ def shared_memory(capability, *names):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_hoppers_own_product_compiles_and_fits():
-    assert SHARED_MEMORY < max(shared_memory(90, "int8_product")["int8_product"]) <= 227 * 1024
+def test_hoppers_own_kernels_compile_and_fit():
+    needed = shared_memory(90, "int8_product", "attend_blocks")
+    assert [SHARED_MEMORY < max(sizes) <= 227 * 1024 for sizes in needed.values()] == [True] * 2
 
 
 @pytest.mark.parametrize("capability", [86, 89, 120])

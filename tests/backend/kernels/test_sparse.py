@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from support.comfyui.workflows import error
-from warmstart.approximate.attention.sparse import tiling_for
 from warmstart.kernels import sparse_reference as reference
 from warmstart.kernels.sparse_reference import BLOCK, Choice, Keys
 
@@ -58,15 +57,15 @@ def test_tokens_are_arranged_as_by_the_reference(device, launcher, dtype, tokens
     assert copy[1, 7, :width].equal(x[1, order[1, 7]])
 
 
-@pytest.mark.parametrize("capability", [(8, 6), (9, 0)], ids=str)
+@pytest.mark.parametrize("on_hopper", [False, True])
 @pytest.mark.parametrize(
     ("tokens", "width", "sharing", "dense"), [(512, 128, 1, 0), (390, 48, 2, 1)]
 )
 def test_blocks_are_attended_as_defined(
-    device, launcher, dtype, capability, tokens, width, sharing, dense
+    device, launcher, dtype, on_hopper, tokens, width, sharing, dense
 ):
-    if capability == (9, 0) and (device == "cpu" or torch.cuda.get_device_capability() != (9, 0)):
-        pytest.skip("this tiling is for an H100")
+    if on_hopper and (device == "cpu" or torch.cuda.get_device_capability() != (9, 0)):
+        pytest.skip("this form is for an H100")
     tokens += 72 * BLOCK * (device == "cuda")  # the means then take several tiles
     blocks, order = -(-tokens // BLOCK), shuffled(2, tokens, device=device)
     q = noise(2, tokens, width, device, dtype)
@@ -75,7 +74,7 @@ def test_blocks_are_attended_as_defined(
     choice = Choice(shuffled(2, blocks, blocks - 1, device=device)[..., : blocks // 2], dense)
     arguments = q, order, Keys(k, v, k_means, v_means), choice, 0.2
     ours, plain = q.new_full((2, tokens, 2, width), math.nan).transpose(1, 2)
-    sparse.attend_blocks(launcher, *arguments, ours, tiling_for(capability))
+    sparse.attend_blocks(launcher, *arguments, ours, on_hopper)
     reference.attend_blocks(*arguments, plain)
     expected = by_masks(*arguments)
     assert error(ours, expected) < torch.finfo(dtype).eps

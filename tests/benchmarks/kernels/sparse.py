@@ -37,9 +37,9 @@ def milliseconds(loaded, tokens, heads, with_flex):
     call = Attention(*noise(3, 1, tokens, heads, 128, dtype=torch.bfloat16).transpose(2, 3))
     ways = {it.name: partial(it.run, call) for it in (CUDNN, FLASH)}
     ways |= {name: partial(low_bit.LowBitAttention(name).run, call) for name in low_bit.installed()}
-    tiling = sparse.tiling_for(torch.cuda.get_device_capability())
+    on_hopper = torch.cuda.get_device_capability() == (9, 0)
     for level, thinning in run.LEVELS.items():
-        way = sparse.SparseAttention(loaded, thinning.share, range(tokens), tiling)
+        way = sparse.SparseAttention(loaded, thinning.share, range(tokens), on_hopper)
         ways[level] = partial(way.run, call)
     if with_flex:
         ways["FlexAttention"] = flex_on_a_quarter(call)
@@ -49,13 +49,13 @@ def milliseconds(loaded, tokens, heads, with_flex):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["8192x24", "32768x40", "75600x40"])
-    parser.add_argument("--no-flex", action="store_true", help="it compiles for each size")
+    parser.add_argument("--flex", default="32768x40", help="the size to compile FlexAttention for")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
     loaded, rows = kernels.load(torch.device("cuda", 0)), []
     for size in args.sizes:
         tokens, heads = map(int, size.split("x"))
-        times = milliseconds(loaded, tokens, heads, not args.no_flex)
+        times = milliseconds(loaded, tokens, heads, size == args.flex)
         rows.append({"tokens": tokens, "heads": heads, "milliseconds": times})
         print(size, ", ".join(f"{name} {time:.2f}" for name, time in times.items()), flush=True)
         if args.out:

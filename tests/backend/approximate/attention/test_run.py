@@ -8,6 +8,7 @@ from support import toys
 from support.comfyui.workflows import error
 from support.simulated.graphs import REPLAYABLE
 from support.toys import Session, Stack
+from warmstart import kernels
 from warmstart.approximate.attention import low_bit, run, sparse
 from warmstart.approximate.attention.layout import Layout
 from warmstart.base.options import Options
@@ -59,6 +60,7 @@ def test_levels_share_the_exact_code_and_keep_their_graphs(quick_engine, model, 
     monkeypatch.setattr(low_bit, "installed", dict)
     if not next(model.parameters()).is_cuda:  # the reference reads its choice on the host
         monkeypatch.setattr(sparse.SparseAttention, "run", first_keys)
+        monkeypatch.setattr(sparse.SparseAttention, "try_out", lambda *_: ((), ()))
     results = {}
     with Session(quick_engine, model, family=REPLAYABLE) as step:
         exact = step(Sampling(step).x)
@@ -100,6 +102,33 @@ def test_without_kernels_attention_stays_dense_and_the_status_says_why(quick_eng
         sampling = Sampling(step, disabled=frozenset({"kernels"}))
         assert sampling(0.5).equal(step(sampling.x))
     assert "not made sparse: WARMSTART_DISABLE" in quick_engine.snapshot()["messages"][-1]
+
+
+def test_kernels_that_are_wrong_on_this_card_are_not_used(quick_engine, monkeypatch):
+    wrong = kernels.references()._replace(attend_blocks=lambda *args: args[5].zero_())
+    monkeypatch.setattr(kernels, "references", lambda: wrong)
+    with Session(quick_engine, Stack(toys.Attending)) as step:
+        sampling = Sampling(step)
+        assert sampling(0.5).equal(step(sampling.x))
+    assert "its kernels fail on this card" in quick_engine.snapshot()["messages"][-1]
+
+
+def test_without_room_the_step_ends_with_dense_attention(quick_engine, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(sparse.SparseAttention, "run", run_out)
+    with Session(quick_engine, Stack(toys.Attending)) as step:
+        sampling = Sampling(step)
+        assert error(sampling(0.5), step.model(sampling.x)) < 1e-5
+
+
+def test_a_unet_whose_attention_is_short_needs_one_graph_and_no_note(quick_engine, model):
+    with Session(quick_engine, model, family=REPLAYABLE) as step:
+        sampling = Sampling(step)
+        sampling.x = sampling.x[:, : TOKENS // 4]
+        assert steady(sampling, 0).equal(sampling(0.5)) and step.counted["replays"] == 1
+        assert sampling.attention.summary() is None
 
 
 class Rounding:

@@ -17,9 +17,9 @@ def way(request, store):
     """A quarter of the blocks. Calling it gives its result and the exact one."""
     on_gpu = request.param == "gpu"
     device, dtype = ("cuda:0", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
-    tiling = sparse.tiling_for(torch.cuda.get_device_capability() if on_gpu else (0, 0))
+    on_hopper = on_gpu and torch.cuda.get_device_capability() == (9, 0)
     usual = sparse.SparseAttention(
-        kernels.load(torch.device(device), store), 0.25, range(TOKENS), tiling
+        kernels.load(torch.device(device), store), 0.25, range(TOKENS), on_hopper
     )
 
     def attend(*tensors, scale=None, **changes):
