@@ -1,7 +1,7 @@
 """Takes the wrapper and the binaries out of what Inductor has compiled, in a worker."""
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,15 @@ from torch._inductor.select_algorithm import extern_kernels
 
 from ..base.errors import Unsupported
 from .artifact import settings_of
-from .stored_code import Wrapper
+from .stored_code import DEVICE_INDEX, Wrapper
 
 _LAUNCH = """
 def {name}({given}, stream):
     {prefix}
     launch_{name}({grid.x_grid}, {grid.y_grid}, {grid.z_grid}, stream, {passed})
 """
+#: How a wrapper calls the functions whose only argument is a GPU's index.
+_TAKE_AN_INDEX = ("torch.cuda._DeviceGuard", "torch.cuda.set_device", "get_raw_stream")
 
 
 def detach(
@@ -32,13 +34,15 @@ def detach(
     if device.type not in ("cpu", "cuda") or compiled.constants or compiled.torchbind_constants:
         raise Unsupported("it has kernels or constants that only Inductor can load")
     mutated, returned = _aliases(aliasing, len(inputs))
-    module = PyCodeCache.load(compiled.source_code)
+    module = _module_of(compiled)
     tree = _WithoutInductor(vars(module)).visit(ast.parse(compiled.source_code))
+    tree = _OnAnyIndex(device).visit(tree) if device.type == "cuda" else tree
+    kernels = {name for name, value in vars(module).items() if isinstance(value, CachingAutotuner)}
     binaries: dict[str, bytes] = {}
     statements = []
-    for name, statement in _needed_by("call", tree.body):
+    for name, statement in _needed_by("call", tree.body, kernels):
         value = vars(module).get(name)
-        if isinstance(value, CachingAutotuner):
+        if name in kernels:
             text, binaries[f"launch_{name}"] = _triton_kernel(name, value, winners)
             statements.append(text)
         elif "async_compile" in _names_in(statement):
@@ -48,6 +52,12 @@ def detach(
     # A binary names its source file. From this line a bundle's redaction learns that folder.
     source = "\n".join([f"# kernel path: {module.__file__}", *statements])
     return Wrapper(source, str(device), binaries, list(compiled.inputs_to_check), mutated, returned)
+
+
+def _module_of(compiled: Any) -> Any:
+    """From torch 2.16, to load its source again would make new kernels, which are not built."""
+    loaded = (it for it in reversed(PyCodeCache.modules) if it.key == compiled.cache_key)
+    return next(loaded, None) or PyCodeCache.load(compiled.source_code)
 
 
 def _aliases(aliasing: Any, count: int) -> tuple[list[int], list[tuple[int, int]]]:
@@ -76,6 +86,26 @@ class _WithoutInductor(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
+class _OnAnyIndex(ast.NodeTransformer):
+    """Leaves the GPU's index to whoever loads the code, so that equal cards can share it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        index, function = ast.Name(DEVICE_INDEX), ast.unparse(node.func)
+        if function in _TAKE_AN_INDEX:
+            return ast.Call(node.func, [index], [])
+        if function == "device" and ast.unparse(node) == repr(self._device):
+            return ast.Call(node.func, [ast.Constant(self._device.type), index], [])
+        return self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        if node.value != str(self._device):
+            return node
+        return ast.parse(f"torch.device({self._device.type!r}, {DEVICE_INDEX})", mode="eval").body
+
+
 def _torch_name(function: Any) -> str:
     if isinstance(function, torch._ops.OpOverload):
         return f"torch.ops.{function}"
@@ -84,15 +114,21 @@ def _torch_name(function: Any) -> str:
     return f"torch.{name}"
 
 
-def _needed_by(root: str, body: list[ast.stmt]) -> list[tuple[str, ast.stmt]]:
-    """The module's statements that define `root` and whatever that uses, each with its name."""
+def _needed_by(
+    root: str, body: list[ast.stmt], kernels: Container[str]
+) -> list[tuple[str, ast.stmt]]:
+    """The module's statements that define `root` and whatever that uses, each with its name.
+
+    What the source of a kernel uses is not needed, since its binary takes its place.
+    """
     wanted, needed = {root}, list[tuple[str, ast.stmt]]()
     while True:
         found = [(n, s) for s in body for n in _defined_by(s) if n in wanted]
         if len(found) == len(needed):
             return needed
         needed = found
-        wanted |= {name for _, s in found for name in _names_in(s)} - {"async_compile"}
+        uses = (_names_in(statement) for name, statement in found if name not in kernels)
+        wanted |= set().union(*uses) - {"async_compile"}
 
 
 def _defined_by(statement: ast.stmt) -> Iterator[str]:

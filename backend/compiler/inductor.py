@@ -21,7 +21,8 @@ from .symbols import Symbols
 
 # A patch may keep a tensor that it is given, or return one that it keeps.
 _NO_REUSE = {"allow_buffer_reuse": False, "inplace_buffers": False}
-_NARROWEST_ROW, _WIDEST_ROW = 1024, 8192
+# From 4096 channels on, reading a row twice is quicker, most of all where it is rounded to fp8.
+_NARROWEST_ROW, _WIDEST_ROW = 1024, 3840
 
 
 class _WholeRows(InductorChoices):
@@ -108,5 +109,6 @@ def build(task: dict[str, Any], winners: dict[str, str]) -> tuple[bytes, str]:
             code = detach(*only, inputs, device, winners).to_bytes()
         except Exception:  # it reads Inductor's internals, which a later torch may have changed
             logging.info("Warmstart: this code will need Inductor to load.", exc_info=True)
-            code = stored_code.pack({"winners": winners}, artifact.save(compiled))
+            header = {"winners": winners, "device": str(device)}
+            code = stored_code.pack(header, artifact.save(compiled))
         return code, symbols.guards()

@@ -17,16 +17,19 @@ from torch import Tensor
 
 from ..base.checksum import digest
 from ..base.environ import variables_set
+from ..base.errors import Unsupported
 from ..kernels.binaries import Binary
 from ..kernels.driver import Function
 from ..store import scratch, store
 
+#: The global from which a wrapper takes the index of its GPU.
+DEVICE_INDEX = "device_index"
 _ALIGNMENT = 16  # bytes
 
 
 class Wrapper(NamedTuple):
     source: str
-    device: str
+    device: str  # that it was built for; it runs on any equal one
     binaries: dict[str, bytes]  # by the global that launches each
     #: These list positions among the inputs.
     aligned: list[int]  # the kernels rely on their alignment
@@ -44,11 +47,18 @@ def pack(header: dict[str, Any], body: bytes) -> bytes:
     return json.dumps(header).encode() + b"\n" + body
 
 
-def load(code: bytes) -> tuple[Callable[..., Sequence[Tensor]], list[dict[str, Any]]]:
-    """The code, and the globals of the wrappers that launch its kernels."""
+def load(
+    code: bytes, device: torch.device | None = None
+) -> tuple[Callable[..., Sequence[Tensor]], list[dict[str, Any]]]:
+    """The code, and the globals of the wrappers that launch its kernels.
+
+    Without a `device` it runs where it was built.
+    """
     line, _, body = code.partition(b"\n")
     header = json.loads(line)
     if "wrapper" not in header:
+        if device is not None and header.get("device", str(device)) != str(device):
+            raise Unsupported(f"it is in Inductor's own form, which is tied to {header['device']}")
         from . import artifact
 
         return artifact.load(body, header["winners"])
@@ -56,9 +66,9 @@ def load(code: bytes) -> tuple[Callable[..., Sequence[Tensor]], list[dict[str, A
     source, *parts = (body[start:end] for start, end in ends)
     binaries = dict(zip(header["wrapper"]["binaries"], parts, strict=True))
     wrapper = Wrapper(**header["wrapper"] | {"source": source.decode(), "binaries": binaries})
-    device = torch.device(wrapper.device)
+    device = device or torch.device(wrapper.device)
     scope: dict[str, Any] = {name: _kernel(data, device) for name, data in binaries.items()}
-    scope["__name__"] = f"{__name__}.wrapper"
+    scope |= {"__name__": f"{__name__}.wrapper", DEVICE_INDEX: device.index}
     # An entry is code in any case.
     exec(compile(wrapper.source, "<compiled block>", "exec"), scope)  # noqa: S102
     return partial(_run, scope["call"], wrapper._replace(source="", binaries={})), [scope]

@@ -28,8 +28,8 @@ _CONTEXT = 60  # characters shown on each side of a difference
 class Loader:
     def __init__(self, store: Store, status: Status) -> None:
         self._store, self._status = store, status
-        #: By checksum. Inductor would hand out the same code again, but not its wrappers.
-        self._loaded: dict[str, tuple[Any, list[dict[str, Any]]]] = {}
+        #: By checksum and device. Inductor would hand out the code again, but not its wrappers.
+        self._loaded: dict[tuple[str, torch.device], tuple[Any, list[dict[str, Any]]]] = {}
 
     def find(self, request: Request) -> Variant | None:
         """Otherwise `request.cause` has the reason, if the store has any entry of this key."""
@@ -65,7 +65,7 @@ class Loader:
             raise Unsupported(change)
         if sizes is not None and not variant.covers(sizes):
             raise Unsupported("the stored code is not valid for these sizes")
-        if loaded := self._loaded.get(manifest["code_sha256"]):
+        if loaded := self._loaded.get((manifest["code_sha256"], device)):
             variant.install(*loaded)
         else:
             self._read(variant, entry, device)
@@ -88,9 +88,9 @@ class Loader:
         self._status.count({"cache_loads": 1})
 
     def install(self, variant: Variant, code: bytes, device: torch.device) -> None:
-        if (checksum := digest(code)) not in self._loaded:
-            self._loaded[checksum] = stored_code.load(code)
-        variant.install(*self._loaded[checksum])
+        if (key := (digest(code), device)) not in self._loaded:
+            self._loaded[key] = stored_code.load(code, device)
+        variant.install(*self._loaded[key])
 
     def nearest_difference(self, request: Request) -> str:
         """For a key that the store lacks: how the most similar entry differs."""

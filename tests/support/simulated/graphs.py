@@ -124,8 +124,8 @@ def simulated_graphs():
     """Meanwhile the CPU has graphs and room for them. Load compiled code inside it, not before."""
     load = stored_code.load
 
-    def load_recordably(code):
-        artifact, scopes = load(code)
+    def load_recordably(*given):
+        artifact, scopes = load(*given)
         for scope in scopes:
             for name in [name for name in scope if name.startswith("cpp_fused")]:
                 if not isinstance(getattr(scope[name], "__self__", None), _NativeKernel):

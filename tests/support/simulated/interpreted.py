@@ -19,7 +19,7 @@ class _Queue(CompileQueue):
             job.result.set_exception(error)
 
 
-def _load(code):
+def _load(code, device=None):
     job = json.loads(code)
     names = [name for name, _ in job["symbols"]]
 
