@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from ..base.errors import is_out_of_memory, summary
+from ..base.interpreter import this_python
 from ..base.machine import cores
 from ..store import scratch
 
@@ -66,7 +67,7 @@ class Worker:
         hiding = {"CUDA_VISIBLE_DEVICES": "-1"} if card else {}
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-X", "utf8", "-c", _START, *map(str, arguments)],
+                [*this_python(), "-X", "utf8", "-c", _START, *map(str, arguments)],
                 env={**os.environ, **scratch.overrides(), **hiding},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
@@ -167,7 +168,8 @@ def serve(handle: int, card: str) -> None:
             reply = Reply(*tasks.run(task))
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
-            reply = Reply(error=summary(cause), out_of_memory=is_out_of_memory(cause))
+            reason = tasks.blame_torch(task, cause) or summary(cause)
+            reply = Reply(error=reason, out_of_memory=is_out_of_memory(cause))
         pipe.send(reply)
         if not pipe.poll(_QUIET):
             gc.collect()
@@ -190,8 +192,17 @@ class _Tasks:
         """False if a task came first."""
         for module in (".tracing.trace", ".inductor"):
             if not until():
-                importlib.import_module(module, __package__)
+                with suppress(Exception):  # a task meets it again, and tells of it
+                    importlib.import_module(module, __package__)
         return not until()
+
+    def blame_torch(self, task: dict[str, Any], error: BaseException) -> str | None:
+        """Only for a compile. A trace that fails here is tried again by the parent."""
+        import torch
+
+        from .selftest import blame_torch
+
+        return None if "run" in task else blame_torch(error, torch.device(task["device"]))
 
     def run(self, task: dict[str, Any]) -> tuple[bytes, str]:
         import torch

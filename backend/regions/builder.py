@@ -9,6 +9,7 @@ from typing import Any
 
 from ..base.errors import NoCode, Unsupported, is_out_of_memory, summary
 from ..base.status import Status
+from ..compiler import selftest
 from ..compiler.queue import Cancelled, CompileFailed, CompileQueue, Job, RemoteTrace
 from ..compiler.trace_input import TraceInput
 from ..compiler.tracing import places
@@ -17,7 +18,7 @@ from ..guards.provenance import Provenance
 from ..model.settings import is_asked
 from ..store import prune
 from ..store.store import Entry, Store
-from ..torchutil import precision, toolchain
+from ..torchutil import internals, precision, toolchain
 from .guess import with_other_batch
 from .request import Request
 from .variant import Stage, Variant
@@ -148,7 +149,8 @@ class Builder:
     def _tell(self, job: Job, label: str, _: object) -> None:
         """A run that waits reports a failure itself. Otherwise nothing would until the next one."""
         if type(job.failure) is CompileFailed and not (job.urgent or job.guessed):
-            self._status.say_once(f"{label} has no compiled code: {job.failure}.")
+            subject = "no block has" if internals.is_blamed(job.failure) else f"{label} has no"
+            self._status.say_once(f"{subject} compiled code: {job.failure}.")
 
     def _tell_slow(self, label: str, reason: str) -> None:
         self._status.say_once(
@@ -165,7 +167,9 @@ class Builder:
             traced = here.run()
         except Exception as error:
             reason = next(iter(source.refusals), summary(error))
-            if not source.refusals and not isinstance(error, Unsupported):
+            if not source.refusals and (changed := selftest.blame_torch(error)):
+                reason = changed
+            elif not source.refusals and not isinstance(error, Unsupported):
                 # It may be the input's fault, as with another model's text encoder.
                 reason, variant.failed_for = f"tracing failed ({reason})", source.call.sizes()
             variant.retry = is_out_of_memory(error)

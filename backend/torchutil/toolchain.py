@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from ..base.triton_release import PACKAGE
+from . import internals
 
 OLDEST_TORCH = "2.11"
 NEED_TRITON = ("cuda", "xpu")
@@ -18,7 +19,7 @@ NEED_TRITON = ("cuda", "xpu")
 def torch_problem() -> str | None:
     if torch.__version__ < OLDEST_TORCH:  # a TorchVersion, which compares as a version
         return f"torch {torch.__version__} is too old. Install torch {OLDEST_TORCH} or later"
-    return None
+    return internals.problem()
 
 
 def missing(device: torch.device) -> str | None:
