@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from . import doctor
+from . import __version__, doctor
 from .base.console import Outcome, absolute_path, printable
 from .base.errors import Unsupported
 from .base.options import comfyui_store, store_override, user_store
@@ -44,7 +44,11 @@ def _parse(words: list[str], checkout: Path | None) -> argparse.Namespace:
     args = _parser().parse_args(words[:end])
     args.flags, args.checkout = words[end + 1 :], checkout
     if args.run is not batch.run:  # which leaves the store to the ComfyUI that it uses
-        args.store = args.store or store_override() or _nearest_store(checkout)
+        comfyui = getattr(args, "comfyui", None)
+        args.store = args.store or store_override()
+        args.store = args.store or (
+            comfyui_store(comfyui / "user") if comfyui else _nearest_store(checkout)
+        )
         if args.store is None and checkout is None:  # installed as a package, for `compile`
             args.store = user_store()
     return args
@@ -61,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="warmstart", description="Runs batches, and looks after Warmstart."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
 
     def add(group: Any, name: str, run: Any) -> argparse.ArgumentParser:
@@ -74,7 +79,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         return command
 
-    add(commands, "doctor", _doctor)
+    add(commands, "doctor", _doctor).add_argument(
+        "--comfyui", type=absolute_path, metavar="FOLDER", help="the ComfyUI to check"
+    )
     batch.add_arguments(add(commands, "run", batch.run))
     cache = commands.add_parser("cache", help="Works on the store of compiled code.")
     actions = cache.add_subparsers(required=True, metavar="action")
@@ -95,8 +102,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _doctor(args: argparse.Namespace) -> Outcome:
-    """Checks torch, Triton, the compiler, the GPU and the store."""
-    checks = doctor.examine(args.store)
+    """Checks torch, Triton, the compiler, the GPU, the store and ComfyUI."""
+    checks = [doctor.Check("Warmstart", doctor.State.OK, __version__), *doctor.examine(args.store)]
+    checks += doctor.examine_comfyui(batch.nearest_comfyui(args), args.checkout)
     lines = [f"{check.state.value:8}{check.name}: {check.detail}" for check in checks]
     failed = any(check.state is doctor.State.FAILED for check in checks)
     return Outcome({"checks": [asdict(check) for check in checks]}, lines, failed)

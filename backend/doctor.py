@@ -1,7 +1,10 @@
 """Checks what compiling needs on this machine, and says how to mend each part."""
 
 import importlib.metadata
+import json
 import os
+import re
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ from pathlib import Path
 
 from .base import triton_release
 from .base.errors import summary
+from .base.interpreter import this_python
 from .base.status import Word
 from .store import prune
 
@@ -19,6 +23,20 @@ _DRIVERS = {
     "hip": "Check the AMD driver with rocminfo",
     "xpu": "Check the Intel driver with xpu-smi",
 }
+_TIME_TO_IMPORT, _ANSWER = 300, "Capabilities: "  # seconds; how the survey's line begins
+# Loads the plugin as ComfyUI would, but on the CPU, so as to take no VRAM from a running job.
+_SURVEY = f"""
+import dataclasses, importlib, importlib.util, json, sys
+_, comfyui, entry = sys.argv
+sys.path.insert(0, comfyui)
+importlib.import_module("comfy.cli_args").args.cpu = True
+importlib.import_module("utils.install_util")  # later, that name would be comfy/utils.py
+spec = importlib.util.spec_from_file_location("plugin", entry)
+sys.modules["plugin"] = importlib.util.module_from_spec(spec)
+importlib.import_module("comfy.model_management")
+checks = importlib.import_module("plugin.nodes.comfyui.survey").checks()
+print("\\n{_ANSWER}", json.dumps(list(map(dataclasses.astuple, checks))), flush=True)
+"""
 
 
 class State(Word):
@@ -36,6 +54,47 @@ class Check:
 
 def examine(store: Path | None) -> list[Check]:
     return [*_software(), _store(store)]
+
+
+def examine_comfyui(folder: Path | None, checkout: Path | None) -> list[Check]:
+    """Its version, and with the plugin's `checkout` the state of each capability."""
+    if folder is None:
+        unknown = Check("ComfyUI", State.WARNING, "none was found. Pass its folder as --comfyui")
+        return [unknown] if checkout else []  # the package alone needs none
+    try:
+        text = (folder / "comfyui_version.py").read_text(encoding="utf-8", errors="replace")
+    except OSError as error:
+        return [Check("ComfyUI", State.FAILED, f"{error.filename}: {error.strerror}")]
+    version = next(iter(re.findall(r'__version__ = "(.+)"', text)), "of an unknown version")
+    found = Check("ComfyUI", State.OK, f"{version}, in {folder}")
+    if checkout is None:
+        advice = "only the plugin can check them. Run: python custom_nodes/warmstart doctor"
+        return [found, Check("capabilities", State.WARNING, advice)]
+    return [found, *_capabilities(folder, checkout)]
+
+
+def _capabilities(folder: Path, checkout: Path) -> list[Check]:
+    """In a process of its own: ComfyUI and the plugin each have a module called `nodes`."""
+    command = [*this_python(), "-X", "utf8", "-c", _SURVEY, folder, checkout / "__init__.py"]
+    with tempfile.TemporaryFile() as log:  # a pipe would stay open in whatever that process starts
+        try:
+            status = subprocess.call(
+                command, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log,
+                timeout=_TIME_TO_IMPORT,
+            )  # fmt: skip
+        except subprocess.TimeoutExpired:
+            detail = f"ComfyUI was not imported in {_TIME_TO_IMPORT // 60} minutes"
+            return [Check("capabilities", State.FAILED, detail)]
+        log.seek(0)
+        lines = log.read().decode(errors="replace").strip().splitlines()
+    answers = [line.removeprefix(_ANSWER) for line in lines if line.startswith(_ANSWER)]
+    if not answers:
+        cause = lines[-1] if lines else f"status {status}"
+        advice = f"Run this with the Python that runs ComfyUI; this is {sys.executable}"
+        detail = f"ComfyUI cannot be imported ({cause:.240}). {advice}"
+        return [Check("capabilities", State.FAILED, detail)]
+    rows = json.loads(answers[-1])
+    return [Check(name, State(state), detail) for name, state, detail in rows]
 
 
 def _software() -> list[Check]:

@@ -132,7 +132,11 @@ def _workers(
     if url := args.server or (not _option_for_starting(args) and _usual_server()):
         say(f"Using the ComfyUI at {url}.")
         return [RunningServer(url)]
-    install = Install(_comfyui_folder(args), args.python, tuple(args.flags))
+    if (folder := nearest_comfyui(args)) is None:
+        raise ValueError(
+            "no ComfyUI was found. Pass its folder as --comfyui, or a running one as --server"
+        )
+    install = Install(folder, args.python, tuple(args.flags))
     if args.ray:
         from .ray import cluster
 
@@ -150,16 +154,14 @@ def _usual_server() -> str | None:
     return None
 
 
-def _comfyui_folder(args: argparse.Namespace) -> Path:
+def nearest_comfyui(args: argparse.Namespace) -> Path | None:
     if chosen := args.comfyui or path_in("COMFYUI_PATH"):
         return Path(chosen)
     near = [args.checkout.parent.parent] if args.checkout else []
     for folder in (*near, Path.cwd(), Path.cwd() / "ComfyUI"):
         if (folder / "main.py").is_file() and (folder / "comfy").is_dir():
             return Path(folder)
-    raise ValueError(
-        "no ComfyUI was found. Pass its folder as --comfyui, or a running one as --server"
-    )
+    return None
 
 
 @contextmanager

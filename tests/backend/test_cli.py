@@ -7,7 +7,9 @@ import sys
 import pytest
 import torch
 
-from support import CHECKOUT, stores
+import warmstart
+from plugin.nodes.comfyui import survey
+from support import CHECKOUT, comfyui_path, comfyui_version, stores
 from warmstart import cli, doctor
 from warmstart.store import prune, scratch
 from warmstart.store.store import Store
@@ -92,11 +94,49 @@ def test_export_and_import_need_consent(run, store, tmp_path):
 
 
 def test_doctor_names_what_is_missing_and_the_remedy(run, monkeypatch):
-    assert run("doctor")["checks"][0] == {"name": "torch", "state": "ok", "detail": HERE["torch"]}
+    monkeypatch.setenv("COMFYUI_PATH", str(comfyui_path()))
+    found = {check["name"]: (check["state"], check["detail"]) for check in run("doctor")["checks"]}
+    assert found["Warmstart"] == ("ok", warmstart.__version__)
+    assert found["torch"] == ("ok", HERE["torch"])
+    assert found["ComfyUI"] == ("ok", f"{comfyui_version()}, in {comfyui_path()}")
     for name in ("CC", "CXX"):
         monkeypatch.setenv(name, "no-such-compiler")
     (failed,) = (check for check in run("doctor", status=1)["checks"] if check["state"] == "failed")
     assert "no-such-compiler" in failed["detail"] and "Install" in failed["detail"]
+
+
+def test_doctor_finds_the_capabilities_that_a_changed_comfyui_lacks(tmp_path):
+    changed = tmp_path / "Comfy Ü"
+    (changed / "comfy").mkdir(parents=True)
+    for path in (*comfyui_path().iterdir(), *(comfyui_path() / "comfy").iterdir()):
+        if path.name not in ("comfy", "__pycache__"):
+            (changed / path.relative_to(comfyui_path())).symlink_to(path)
+    file = changed / "comfy" / "conds.py"
+    source = file.read_text(encoding="utf-8")
+    file.unlink()
+    file.write_text(f"{source}\ndel CONDCrossAttn", encoding="utf-8")
+    _, *checks = doctor.examine_comfyui(changed, CHECKOUT)
+    off = {check.name: check.detail for check in checks if check.state is not doctor.State.OK}
+    assert len(checks) == len(survey.Capability) and list(off) == ["capability prompts"], off
+    assert all(it in off["capability prompts"] for it in ("in every step", "CONDCrossAttn"))
+
+
+def test_doctor_says_why_it_cannot_check_a_comfyui(run, tmp_path):
+    assert (
+        "comfyui_version.py"
+        in run("doctor", "--comfyui", tmp_path, status=1)["checks"][-1]["detail"]
+    )
+    (tmp_path / "comfyui_version.py").write_text('__version__ = "1.2"', encoding="utf-8")
+    found, failed = doctor.examine_comfyui(tmp_path, CHECKOUT)
+    assert found.detail.startswith("1.2, in") and "No module named 'comfy'" in failed.detail
+
+
+@pytest.mark.parametrize("source", [CHECKOUT, CHECKOUT / "backend"], ids=["checkout", "package"])
+def test_it_runs_as_a_module_and_tells_its_version(tmp_path, source):
+    (tmp_path / "warmstart").symlink_to(source, target_is_directory=True)
+    command = [sys.executable, "-S", "-m", "warmstart", "--version"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"warmstart {warmstart.__version__}\n", "")
 
 
 def test_doctor_knows_which_triton_a_torch_needs():
@@ -111,13 +151,14 @@ def test_command_runs_from_a_checkout_and_finds_its_comfyuis_store(tmp_path):
     checkout.parent.mkdir(parents=True)
     checkout.symlink_to(CHECKOUT, target_is_directory=True)
     shutil.copytree(stores.FIXTURES / "store-1", tmp_path / "Comfy Ü" / "user" / "__warmstart")
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("WARMSTART_", "PYTHONPATH"))}
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("WARM", "PYTHONP", "COMFY"))}
 
     def run(*arguments):
         command = [sys.executable, "-S", checkout, *arguments]
         settings = {
             "env": env | {"PYTHONIOENCODING": "ascii"},
             "capture_output": True,
+            "cwd": tmp_path,
             "text": True,
         }
         return subprocess.run(command, **settings).stdout

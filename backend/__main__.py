@@ -1,0 +1,8 @@
+"""`python -m warmstart`, where pip has installed the package."""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
