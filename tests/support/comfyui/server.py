@@ -10,7 +10,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -124,12 +124,12 @@ class Server:
     def log(self):
         return self._log.read_text(encoding="utf-8", errors="replace")
 
-    def request(self, path, body=None):
+    def request(self, path, body=None, parse=True):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", data)
         request.add_header("Content-Type", "application/json")
         with _DIRECT.open(request, timeout=120) as response:
-            return json.loads(response.read() or "null")
+            return json.loads(response.read() or "null") if parse else response.read()
 
     def status(self):
         return self.request("/warmstart/status")
@@ -223,7 +223,7 @@ def furnish(base, models, folder_name="warmstart", extra_paths=None, packs=()):
 
 def _install(source, target):
     if not target.exists():
-        try:
+        with suppress(OSError):
             target.symlink_to(source, target_is_directory=True)
-        except OSError:  # Windows, without the right to make links
+        if not target.exists():  # Windows, without the right to make links
             shutil.copytree(source, target, ignore=shutil.ignore_patterns(".*", "__pycache__"))
