@@ -5,6 +5,7 @@ Run it with ComfyUI's Python. ComfyUI-Manager runs it by itself. It never change
 
 import importlib.metadata
 import importlib.util
+import re
 import runpy
 import shutil
 import subprocess
@@ -30,6 +31,10 @@ def requirements(torch_version: str, torch_requires: list[str], for_nvidia: bool
     return wanted
 
 
+def or_earlier(wanted: list[str]) -> list[str]:
+    return [re.sub(r"==(\d+\.\d+)\.\*", r"<=\1.999", line) for line in wanted]
+
+
 def main() -> int:
     try:
         import torch
@@ -41,10 +46,17 @@ def main() -> int:
     if not wanted:
         print("This torch is not built for NVIDIA GPUs, so Warmstart needs nothing installed.")
         return 0
-    command = [sys.executable, "-m", "pip", "install"]
+    this_python = runpy.run_path(str(HERE / "backend" / "base" / "interpreter.py"))["this_python"]
+    command = [*this_python(), "-m", "pip", "install"]
     if importlib.util.find_spec("pip") is None and (uv := shutil.which("uv")):
         command = [uv, "pip", "install", "--python", sys.executable]
-    return subprocess.run([*command, *wanted]).returncode
+    status = subprocess.run([*command, *wanted]).returncode
+    if status and sys.platform == "win32" and (earlier := or_earlier(wanted)) != wanted:
+        print(
+            "That Triton may not be out for Windows yet. Trying the latest before it.", flush=True
+        )
+        status = subprocess.run([*command, "--upgrade", *earlier]).returncode
+    return status
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ from support import CHECKOUT, installs
 LINUX = {"sys_platform": "linux", "platform_machine": "x86_64"}
 WINDOWS = {"sys_platform": "win32", "platform_machine": "AMD64"}
 MAC = {"sys_platform": "darwin", "platform_machine": "arm64"}
-requirements = runpy.run_path(str(CHECKOUT / "install.py"))["requirements"]
+installer = runpy.run_path(str(CHECKOUT / "install.py"))
+requirements = installer["requirements"]
 
 
 def on(system, lines):
@@ -34,12 +35,21 @@ def test_requirements_name_each_systems_triton_and_never_torch():
         (LINUX, "2.99.0", ["sympy", "triton~=4.1.0"], "triton==4.1.*"),
         (WINDOWS, "2.11.0+cu130", ["sympy"], "triton-windows==3.6.*"),
         (WINDOWS, "2.14.1+cu130", [], "triton-windows==3.8.*"),
+        (WINDOWS, "2.16.0+cu132", [], "triton-windows==3.9.*"),
         (WINDOWS, "2.99.0+cu130", [], "triton-windows"),
     ],
 )
 def test_installer_picks_the_triton_for_the_torch(system, torch_version, torch_requires, expected):
     wanted = requirements(torch_version, torch_requires, for_nvidia=True)
     assert on(system, wanted) == [expected, "nvidia-ml-py"]
+
+
+def test_installer_can_settle_for_an_earlier_triton_but_no_later_one():
+    wanted = installer["or_earlier"](requirements("2.16.0", [], for_nvidia=True))
+    (allowed,) = (it.specifier for it in map(Requirement, wanted) if it.name == "triton-windows")
+    assert list(allowed.filter(["3.8.0.post29", "3.9.1.post31", "3.10.0"])) == [
+        "3.8.0.post29", "3.9.1.post31",
+    ]  # fmt: skip
 
 
 def test_installer_leaves_another_vendors_triton_alone():

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from typing import Any
 
 from ..base.cleanup import TempFolder
 from ..base.errors import is_out_of_memory
+from ..base.interpreter import this_python
 from .client import SUBFOLDER, Client, File, Lost, Rejected, Result
 
 #: ComfyUI's flags that a user cannot pass on.
@@ -66,7 +66,7 @@ class Install:
             known = b'"--disable-assets"' in (self.folder / "comfy" / "cli_args.py").read_bytes()
             if known and not any("assets" in flag for flag in self.flags if flag[:2] == "--"):
                 ours.append("--disable-assets")
-        return [python or sys.executable, str(main), *ours, *self.flags]
+        return [*([python] if python else this_python()), str(main), *ours, *self.flags]
 
 
 class RunningServer(Client):
