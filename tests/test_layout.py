@@ -16,6 +16,7 @@ OWN_IMPORTS = {
     "output": {"comfy_cli", "filelock"},
     "tables": {"openpyxl"},
     "ray": {"packaging", "ray"},
+    "store": {"filelock"},
 }
 
 

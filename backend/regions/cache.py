@@ -15,6 +15,7 @@ from ..guards.provenance import Provenance
 from ..model import first_call
 from ..model.structure import CHANGED, Structure
 from ..ops import callouts, context, layer_callouts
+from ..store.claims import Claim
 from ..store.store import Store
 from ..torchutil import compare
 from . import builder
@@ -32,9 +33,9 @@ class Regions:
     """All compiled code of a process. It holds no weights and no modules."""
 
     def __init__(self, store: Store, queue: CompileQueue, status: Status) -> None:
-        self._queue = queue
+        self._store, self._queue = store, queue
         self.loader, self._builder = Loader(store, status), Builder(store, queue, status)
-        #: By the store's key and the flags. Blocks that differ only in settings share a list.
+        #: By the store's key, flags and device. Blocks that differ only in settings share a list.
         self._variants: dict[Hashable, list[Variant]] = {}
         self._by_signature: dict[Hashable, list[Variant]] = {}  # the same lists, found quickly
         self._asked: defaultdict[str, set[str]] = defaultdict(set)  # by outline, of all variants
@@ -102,7 +103,8 @@ class Regions:
 
     def _siblings(self, request: Request) -> list[Variant]:
         if (variants := self._by_signature.get(request.signature)) is None:
-            variants = self._variants.setdefault((request.key(), request.flags), [])
+            key = request.key(), request.flags, request.host.device
+            variants = self._variants.setdefault(key, [])
             self._by_signature[request.signature] = variants
         return variants
 
@@ -128,8 +130,32 @@ class Regions:
             reason = f"the store has no code for {request.label} ({cause})"
             run.misses[request.signature, request.sizes] = reason
             raise _miss(request, reason)
-        variant = variant or self._order(request)
+        variant = variant or self._order_once(request)
         self._siblings(request).append(variant)
+        return variant
+
+    def _order_once(self, request: Request) -> Variant:
+        """Another process, or an equal card in this one, may be compiling the same."""
+        if any(variant.job for variant in self._siblings(request)):  # a claim would be our own
+            return self._order(request)
+        run, jobs = request.run, request.host.jobs
+        # A run never waits for a background compile, which may take any time.
+        subject = request.key(), request.environment(), run.options.background
+        claim, variant = Claim(self._store.root, *subject), None
+        while claim.is_anothers():
+            if run.options.background:
+                run.misses[request.signature, request.sizes] = IN_BACKGROUND
+                raise _miss(request, IN_BACKGROUND)
+            jobs.check_cancelled()
+            jobs.show_progress(f"Waiting for another process to compile {request.label}")
+            time.sleep(0.1)
+        try:
+            variant = self.loader.find(request) or self._order(request)
+        finally:
+            if variant is not None and variant.job is not None:
+                variant.job.result.add_done_callback(lambda _: claim.release())
+            else:
+                claim.release()
         return variant
 
     def _order(self, request: Request) -> Variant:

@@ -61,8 +61,4 @@ class Caches:
     def _load_entry(self, entry: Entry, device: torch.device, now: dict[str, str]) -> None:
         if difference := environment.first_difference(entry.manifest["environment"], now):
             raise Unsupported(difference)
-        # Each line starts with a dtype and a device. Loading would put a context on that one.
-        places = {word for line in entry.manifest["weights"] for word in str(line).split()[1:2]}
-        if places := places - {str(device)}:
-            raise Unsupported(f"built for {min(places)}, this is {device}")
         self._loader.load(entry, device)

@@ -215,13 +215,22 @@ class Request:
         return f"{name} (width {tensors[0].shape[-1]})" if tensors and tensors[0].ndim else name
 
     def description(self) -> dict[str, Any]:
-        """The key in readable form: structure and signature, never weights or file names."""
+        """The key in readable form: structure and signature, never weights or file names.
+
+        Nor does it say which card the host has, so that equal cards share their code.
+        """
+        home = self.host.device
+        inputs = [f"{layout_text(x)} {list(x.small_sizes)}" for x in self._input_layouts]
+        weights, inputs = (
+            [line.replace(f" {home} ", f" {home.type} ") for line in lines]
+            for lines in (self.weights.lines, inputs)
+        )
         return {
             "block": type(self.structure.root).__name__,
             "structure": self.structure.lines,
-            "weights": self.weights.lines,
+            "weights": weights,
             "arguments": in_words(self.call.template),
-            "inputs": [f"{layout_text(x)} {list(x.small_sizes)}" for x in self._input_layouts],
+            "inputs": inputs,
             "fusions": " ".join(self.fusions),
         }
 
