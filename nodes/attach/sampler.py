@@ -165,7 +165,8 @@ class Sampling:
         plans: dict[object, Plan | None] = {model: run.close() for model, (run, _) in runs.items()}
         if last is not None:
             last.plan = plans.get(getattr(patcher.model, "diffusion_model", None))
-        kept_memory.register(patcher.load_device)
+        for device in {patcher.load_device, *(host.device for _, host in runs.values())}:
+            kept_memory.register(device)
 
 
 def attach_switching(patcher: Any, options: Options) -> Any:
