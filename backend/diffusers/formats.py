@@ -22,7 +22,8 @@ def is_plain(weight: object) -> bool:
 
 
 def is_quantised(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear) and not is_plain(layer.weight)
+    weight = layer.weight if isinstance(layer, nn.Linear) else None
+    return weight is not None and not is_plain(weight)
 
 
 def read(layer: Any, weight: Any) -> Packed:

@@ -63,6 +63,19 @@ def repeated_blocks(model: nn.Module, plain: Plain = lambda layer: layer) -> lis
     return list(dict.fromkeys(search(model)))
 
 
+def repeated_parts(model: nn.Module, plain: Plain) -> list[nn.Module]:
+    """For a model whose blocks all have a convolution: their attention and its like."""
+    holders = (holder for holder in _layers(model, plain) if isinstance(holder, _LISTS))
+    found = (part for holder in holders for b in holder.children() for part in parts(b, plain))
+    kinds = {
+        part: _kind(part, plain)
+        for part in found
+        if any(isinstance(layer, nn.Linear) for layer in _layers(part, plain))
+    }
+    counts = Counter(kinds.values())
+    return [part for part, kind in kinds.items() if counts[kind] > 1]
+
+
 def added_blocks(
     model: nn.Module, is_known: Callable[[nn.Module], bool], packages: Collection[str], plain: Plain
 ) -> list[nn.Module]:

@@ -19,6 +19,7 @@ from ..model.families import (
     numbering,
     parts,
     repeated_blocks,
+    repeated_parts,
 )
 from ..model.settings import Drift
 from ..model.structure import Structure
@@ -34,7 +35,9 @@ class Plan:
         self.model, self.classes = model, Classes(host)
         self._family, self._host, self._drift = family, host, Drift()
         before, plain = Watch(_all_tables(model)), host.layers.plain_layer
-        found = [] if family.regions else repeated_blocks(model, plain)
+        found = []
+        if not family.regions:
+            found = repeated_blocks(model, plain) or repeated_parts(model, plain)
         self._regions, self._numbering = set(found), numbering(found, plain)
         #: Blocks that other code has added, and of which most cannot be compiled.
         self._left: set[nn.Module] = set()

@@ -51,8 +51,14 @@ def test_pipeline_matches_with_norm_and_rotation_in_one_kernel(device, name, siz
     assert pair.counted["traces"] == 0
 
 
-@on_request
-@pytest.mark.parametrize("name", ["Flux2Transformer2DModel", "LTXVideoTransformer3DModel"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SanaTransformer2DModel",  # its blocks have a convolution, so only their attention
+        pytest.param("Flux2Transformer2DModel", marks=on_request),
+        pytest.param("LTXVideoTransformer3DModel", marks=on_request),
+    ],
+)
 def test_model_compiles_and_matches(name):
     found = outcome(name)
     assert found["compiled_blocks"] == found["blocks"] > 0 and found["difference"] < 2e-4
