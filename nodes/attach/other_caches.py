@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 _METHODS = re.compile(
-    r"(easy|lazy|tea|mag|deep|db|fb|first.?block|block|step).?cache|cache.?dit|taylor.?seer"
-    r"|spectrum|lemica|nabla|sparge|(radial|sparse|sol).?att(n|ention)|block.?sparse",
+    r"(easy|lazy|tea|mag|deep|db|fb|(first[-_]?)?block|step)[-_]?cache|cache[-_]?dit|taylorseer"
+    r"|spectrum|lemica|nabla|sparge|(radial|sparse|sol)[-_]?att(n|ention)|block[-_]?sparse",
     re.IGNORECASE,
 )
 _DEPTH = 6  # of options within options

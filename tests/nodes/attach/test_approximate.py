@@ -260,6 +260,7 @@ def from_pack(module, name):
         ("/c/ComfyUI-KJNodes.nodes", "NABLA_AttentionKJ.patch.<locals>.override", "NABLA"),
         ("/c/ComfyUI-RadialAttn.nodes", "attention", "RadialAttn"),
         ("/home/spectrum/ComfyUI-KJNodes.nodes", "sage", None),
+        ("/c/ComfyUI-Tools.nodes", "ImageCache.load", None),
         ("comfy_extras.nodes_flux", "FluxKVCache.execute", None),
         ("/c/ComfyUI-Advanced-ControlNet.sampling", "SparseCtrlAdvanced.wrapper", None),
     ],
