@@ -50,6 +50,17 @@ def overridden() -> Iterator[bool]:
         yield _private_folder() is not None
 
 
+@contextmanager
+def plain_temp_folder() -> Iterator[None]:
+    """For this process. On Windows, ptxas opens no file whose path is beyond the code page."""
+    private, usual = _private_folder(), tempfile.tempdir
+    tempfile.tempdir = private or usual
+    try:
+        yield
+    finally:
+        tempfile.tempdir = usual
+
+
 def _is_plain(path: str) -> bool:
     return path.isascii() and not set(path) & set(" '\"")
 
