@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..base.errors import Unsupported
 from ..ops.callouts import Callout, Results
 from ..torchutil import modules
+from . import parallel
 
 DISPATCH = "diffusers.models.attention_dispatch"
 _BACKEND = "_attention_backend"
@@ -24,6 +25,8 @@ _TORCHS = ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_na
 def settings_of(processor: object) -> Mapping[str, object]:
     """Its attributes, without a choice that changes nothing for compiled code."""
     own = vars(processor)
+    if own.get(parallel.CONFIG) is not None:  # all ranks and ways to spread share one compile
+        own = own | {parallel.CONFIG: True}
     if _is_torchs(own.get(_BACKEND)) and _is_torchs(getattr(type(processor), _BACKEND, None)):
         return {name: value for name, value in own.items() if name != _BACKEND}
     return own
@@ -32,8 +35,10 @@ def settings_of(processor: object) -> Mapping[str, object]:
 def callouts_of(block: nn.Module) -> list[Callout]:
     """Raises `Unsupported` if a choice for the whole process has changed its attention."""
     require_usual_dispatch()
-    chosen = {getattr(processor, _BACKEND, None) for processor in _processors(block)}
-    return [_callout(backend) for backend in sorted(b for b in chosen if not _is_torchs(b))]
+    processors = list(_processors(block))
+    chosen: set[Any] = {getattr(processor, _BACKEND, None) for processor in processors}
+    own = [_callout(backend) for backend in sorted(b for b in chosen if not _is_torchs(b))]
+    return own + parallel.callouts_of(processors)
 
 
 def require_usual_dispatch() -> None:
@@ -63,9 +68,13 @@ def traced_dispatch(
     parallel_config: Any = None,
 ) -> Any:
     """Stands in for `dispatch_attention_fn` in a trace."""
-    if attention_kwargs or parallel_config is not None:
+    if attn_mask is not None and not issubclass(type(attn_mask), Tensor):
+        raise Unsupported("its attention has a block mask, which compiled code cannot take")
+    if attention_kwargs:
         raise Unsupported("its attention has options that Warmstart does not know")
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    if parallel_config is not None:
+        return parallel.traced(*arguments)
     if _is_torchs(backend):
         return sys.modules[DISPATCH]._native_attention(*arguments)
     return replace(_callout(backend), like=_result_like)(*arguments)[0]

@@ -13,7 +13,7 @@ from ..host.layers import Layers
 from ..ops.callouts import Exchange
 from ..torchutil.arguments import Arguments
 from ..torchutil.environment import source_digest
-from . import attention, formats, hooks, records, trace_ops
+from . import attention, formats, hooks, parallel, records, trace_ops
 from .lora import MergedLoras
 from .lora_layers import OTHER_KIND, base_of, is_adapter
 from .weights import DiffusersWeights
@@ -93,7 +93,9 @@ class DiffusersLayers(Layers):
 
 class DiffusersCode(Code):
     packages = frozenset({"diffusers", "huggingface_hub"})  # the second decorates some methods
-    version = source_digest(__file__, attention.__file__, records.__file__, trace_ops.__file__)
+    version = source_digest(
+        __file__, *(it.__file__ for it in (attention, parallel, records, trace_ops))
+    )
 
     def is_plumbing(self, module_name: str, function: str) -> bool:
         # `block_arguments` looks at the attention backend, far quicker than a guard would.
