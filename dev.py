@@ -3,6 +3,7 @@
     python dev.py demo [--checkpoint FILE]    one workflow, plain and compiled
     python dev.py test [pytest arguments]
     python dev.py lint
+    python dev.py windows [pytest arguments]  under Wine; needs wine and micromamba
     python dev.py benchmark [NAME] [...]      needs a large NVIDIA GPU
     python dev.py setup                       only the environment
 
@@ -75,9 +76,13 @@ def get_comfyui(python: Path) -> Path:
     return target
 
 
-def install(python: Path, comfyui: Path) -> None:
+def requirements_of(comfyui: Path) -> list[str]:
     lines = (comfyui / "requirements.txt").read_text(encoding="utf-8").splitlines()
-    wanted = "\n".join(line for line in lines if not LEFT_OUT.match(line))
+    return [line for line in lines if not LEFT_OUT.match(line)]
+
+
+def install(python: Path, comfyui: Path) -> None:
+    wanted = "\n".join(requirements_of(comfyui))
     wanted += "\n" + (ROOT / "requirements-dev.txt").read_text(encoding="utf-8")
     stamp = DEV / "venv" / f"installed-{hashlib.sha256(wanted.encode()).hexdigest()[:16]}"
     if stamp.exists():
@@ -119,12 +124,12 @@ def lint(python: Path) -> None:
 def main(arguments: list[str]) -> None:
     here = arguments[:1] == ["--here"]
     command, *rest = arguments[here:] or [""]
-    if command not in ("demo", "test", "lint", "benchmark", "setup"):
+    if command not in ("demo", "test", "lint", "windows", "benchmark", "setup"):
         print(__doc__)
         sys.exit(0 if command in ("-h", "--help") else 2)
     python = Path(sys.executable) if here else make_python()
     comfyui = get_comfyui(python)
-    if not here:
+    if not here and command != "windows":  # which has an environment of its own
         install(python, comfyui)
 
     path = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -146,6 +151,9 @@ def main(arguments: list[str]) -> None:
         if name not in scripts:
             sys.exit(f"There is no benchmark {name!r}. Use one of: {', '.join(sorted(scripts))}.")
         run(python, scripts[name], *rest, env=env)
+    elif command == "windows":
+        env["COMFYUI_REQUIREMENTS"] = "\n".join(requirements_of(comfyui))
+        run(python, "-m", "support.wine", *rest, env=env)
     elif command == "lint":
         lint(python)
 

@@ -1,3 +1,4 @@
+import os
 import shutil
 from contextlib import nullcontext
 
@@ -15,6 +16,8 @@ from warmstart.runtime.engine import Engine
 @pytest.fixture(scope="session")
 def queue():
     """One compile process for all tests, since starting it takes longer than a toy's compile."""
+    if "PORTABLE_BUILD" in os.environ:
+        pytest.skip("Wine has no C++ compiler")
     return CompileQueue(linger=60)
 
 

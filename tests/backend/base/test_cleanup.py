@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import psutil
@@ -5,18 +6,18 @@ import psutil
 from support import processes
 
 OWNER = """
-import time
+import json, time
 from warmstart.base.cleanup import TempFolder
 temp = TempFolder()
 child = temp.run([sys.executable, "-c", "import time; time.sleep(600)"])
-print(child.pid, temp.path, flush=True)
+print(json.dumps([child.pid, str(temp.path)]), flush=True)
 time.sleep(600)
 """
 
 
 def test_what_was_started_ends_when_its_owner_is_killed():
     with processes.python(OWNER) as owner:
-        child, folder = owner.stdout.readline().strip().split(" ", 1)
-        assert psutil.pid_exists(int(child)) and Path(folder).is_dir()
+        child, folder = json.loads(owner.stdout.readline())
+        assert psutil.pid_exists(child) and Path(folder).is_dir()
         owner.kill()
-    processes.wait_until(lambda: processes.is_gone(int(child)) and not Path(folder).exists(), 30)
+    processes.wait_until(lambda: processes.is_gone(child) and not Path(folder).exists(), 30)

@@ -82,6 +82,7 @@ class Server:
                 env={
                     **inherited,
                     "PYTHONUNBUFFERED": "1",
+                    "PYTHONIOENCODING": "utf-8",
                     "WARMSTART_WHEN": "before_sampling",  # so that a first run is a compiled one
                     **{k: str(v) for k, v in (env or {}).items()},
                 },
