@@ -107,7 +107,14 @@ def main():
     values = (values - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]  # as in its training
     pixels = torch.tensor(values, dtype=torch.float32).permute(2, 0, 1)[None]
     model = AutoModel.from_pretrained(MODEL, attn_implementation="sdpa").eval()
-    result = {"model": MODEL, "picture": args.picture.name, "size": size, "rows": []}
+    machine = {"gpu": "CPU", "torch": torch.__version__}
+    result = {
+        "machine": machine,
+        "model": MODEL,
+        "picture": args.picture.name,
+        "size": size,
+        "rows": [],
+    }
     with torch.no_grad():
         for row in errors(model, pixels, [it for it in ATTENTION | LINEAR if args.only in it]):
             print(
