@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from ..base.errors import Unsupported
 from ..base.machine import cores
+from ..store import scratch
 from .binaries import CODES, MAP, Binary, Form, Target
 
 _SCRATCH = "QQ"  # Triton gives each kernel two more pointers, which ours never use
@@ -28,7 +29,12 @@ _one_at_a_time = threading.Lock()  # since Triton's settings are the whole proce
 def build(forms: Sequence[Form], target: Target) -> list[Future[Binary]]:
     """All are done. Triton's passes and its assembler leave Python free for other threads."""
     # Triton's own cache has long paths and no checksums, so it only serves as scratch.
-    with _one_at_a_time, TemporaryDirectory(prefix="ws") as folder, triton.knobs.cache.scope():
+    with (
+        _one_at_a_time,
+        scratch.plain_temp_folder(),
+        TemporaryDirectory(prefix="ws") as folder,
+        triton.knobs.cache.scope(),
+    ):
         triton.knobs.cache.dir = folder
         with ThreadPoolExecutor(min(max(cores() // 2, 1), _MOST_THREADS)) as threads:
             return [threads.submit(_build, form, target) for form in forms]
