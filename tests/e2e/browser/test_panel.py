@@ -15,7 +15,7 @@ from PIL import Image
 from playwright.sync_api import expect
 from safetensors.torch import load_file
 
-from support import installs, stores
+from support import CHECKOUT, installs, stores
 from support.comfyui.browser import open_frontend
 from support.comfyui.server import Server
 from support.comfyui.workflows import COMPILE, error, text_to_image
@@ -101,6 +101,25 @@ def press_for_job(ui, name):
 def run_is_answered_from_the_cache(ui):
     events = ui.server.history(ui.run())[1]
     return set(events["execution_cached"]["nodes"]) == ui.prompt().keys()
+
+
+def test_open_panel_covers_no_part_of_a_template(ui):
+    def is_uncovered():
+        ui.page.wait_for_function("""() => {
+            const { ds, canvas } = app.canvas, view = canvas.getBoundingClientRect();
+            const at = x => view.left + (x + ds.offset[0]) * ds.scale;
+            const edge = document.querySelector(".ws-panel").getBoundingClientRect().right;
+            return app.rootGraph.nodes.every(
+                ({ pos, size }) => at(pos[0]) > edge && at(pos[0] + size[0]) < view.right);
+        }""")
+
+    template = json.loads((CHECKOUT / "workflows" / "SD1.5.json").read_text(encoding="utf-8"))
+    for _ in ("the panel opens over it", "it opens under the panel"):
+        ui.page.evaluate("w => app.loadGraphData(w).then(() => {})", template)
+        ui.show_panel()
+        is_uncovered()
+    ui.screenshot("template")
+    ui.show_panel(False)
 
 
 def test_without_our_nodes_the_panel_says_that_nothing_is_compiled(ui, session):
