@@ -160,7 +160,7 @@ function progress({ stage, error, warm, levels, results: { length: done } }) {
  */
 function results(comparison, frame, look, chosen, leave) {
   const cards = comparison.results.map((result) => {
-    const { level, seconds, psnr } = result;
+    const { level, seconds, psnr, text } = result;
     const view = button("", () => look(level), { "aria-label": `Look at ${name(level)}` });
     view.classList.add("ws-picture");
     view.append(picture(comparison, result, frame));
@@ -171,7 +171,7 @@ function results(comparison, frame, look, chosen, leave) {
     };
     return h(
       "li.ws-card",
-      { "data-key": name(level), "data-chosen": String(result === chosen) },
+      { "data-key": name(level), "data-chosen": String(result === chosen), title: text },
       view,
       h("p.ws-row", {}, h("b", {}, name(level)), h("b", {}, duration(seconds))),
       gain && h("p", {}, gain),
@@ -187,7 +187,7 @@ function notes({ results: [, ...levels], unlike }) {
   if (!levels.length) return null;
   const texts = [
     levels.every(({ psnr }) => psnr === null)
-      ? "Nothing was skipped, as with 8 steps or fewer, or beside another node that skips steps."
+      ? `No level changed anything. ${levels[0].text && `Approximate Model says: ${levels[0].text}.`}`
       : "A higher PSNR is closer to the exact picture. Times are of sampling and decoding.",
     unlike && "Warmstart compiled meanwhile, so the times do not compare. Compare again after that.",
   ];

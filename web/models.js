@@ -59,7 +59,7 @@ function card({ id, title, file, device, detail, state, text, reasons }, status)
     reasons.map((reason) => h("p", {}, reason)),
     detail && !reasons.join().includes(detail) && h("p", {}, detail),
     parts.map(partTimes),
-    history("Compiles", status.histories?.[id] ?? []),
+    history("Finished compiles", status.histories?.[id] ?? []),
   );
 }
 

@@ -78,6 +78,8 @@ export interface Result {
   /** Null if it is the exact picture. */
   psnr: number | null;
   files: string[];
+  /** What Approximate Model said of the run. */
+  text: string;
 }
 
 export interface Comparison {

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from warmstart.base.status import IN_BACKGROUND, ModelReport
+from warmstart.base.status import IN_BACKGROUND, ModelReport, State
 
 from .compat import Capability, capabilities
 from .jobs import current_job, server
@@ -66,29 +66,21 @@ class Progress:
         """Wraps one call of a model that is followed. See `Call` for the arguments."""
         stopwatch, is_first = self._stopwatches[report], not self._calls
         self._calls[what, alike] += 1
-        blocks, counters = report.compiled_blocks, services.engine.status.snapshot()["counters"]
+        had_no_code, counters = report.state is State.WAITING or _is_unready(report), _setups()
         start = stopwatch.mark()
         yield
-        if start is not None:
-            call = Call(what, alike, self._effort(report, blocks, counters), is_first)
-            stopwatch.lap(start, partial(services.listener.add_time, self._job, report, call))
-
-    def _effort(self, report: ModelReport, blocks: int, counters: dict[str, int]) -> Effort:
-        """Given the compiled blocks and the counters from before the call."""
-        from warmstart.vae.reports import BEING_CHECKED  # late, since it imports the engine
-
-        if self.measuring:
-            return Effort.USUAL
-        risen = Counter(services.engine.status.snapshot()["counters"]) - Counter(counters)
-        if (
-            self._busy
-            or risen["cache_loads"]
-            or risen["captures"]
-            or report.compiled_blocks > blocks
-        ):
-            return Effort.SETTING_UP
-        is_unready = {IN_BACKGROUND, BEING_CHECKED} & report.uncompiled.keys()
-        return Effort.UNREADY if is_unready else Effort.USUAL
+        if start is None:
+            return
+        effort = Effort.USUAL
+        if not self.measuring:
+            if self._busy or _setups() != counters:
+                effort = Effort.SETTING_UP
+            elif _is_unready(report):
+                effort = Effort.UNREADY
+            elif had_no_code and report.compiled_blocks:  # which was installed and checked
+                effort = Effort.SETTING_UP
+        call = Call(what, alike, effort, is_first)
+        stopwatch.lap(start, partial(services.listener.add_time, self._job, report, call))
 
     def working(self, text: str) -> None:
         self._busy = True
@@ -125,6 +117,17 @@ class Progress:
     def _send(self, text: str) -> None:
         if not services.listener.serves(client := server().client_id):
             server().send_progress_text(text, self._node_id, client)
+
+
+def _is_unready(report: ModelReport) -> bool:
+    from warmstart.vae.reports import BEING_CHECKED  # late, since it imports the engine
+
+    return IN_BACKGROUND in report.uncompiled or BEING_CHECKED in report.uncompiled
+
+
+def _setups() -> int:
+    counters = services.engine.status.snapshot()["counters"]
+    return int(counters["cache_loads"] + counters["captures"])
 
 
 def _file_name(patcher: Any) -> str:

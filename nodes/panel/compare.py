@@ -32,6 +32,8 @@ class Comparison:
     def __init__(self, kept: Prompt, workflow: str | None) -> None:
         self.job = SideJob(kept, workflow)
         self._results: list[dict[str, Any]] = []
+        self._levels: dict[str, str] = {}  # by node
+        self._texts: dict[str | None, str] = {}  # by level
         self._exact: list[Tensor] = []
         self._frames, self._shown = 0, [0]
         self._began: float | None = None  # the run that is being timed
@@ -57,7 +59,15 @@ class Comparison:
 
     def _model(self, level: str | None, after: Link | None, inputs: Inputs) -> Link:
         model = self.job.waypoint(_model_link(inputs), after)
-        return self.job.add(APPROXIMATE, {"model": model, "level": level}) if level else model
+        if level is not None:
+            model = self.job.add(APPROXIMATE, {"model": model, "level": level})
+            self._levels[model[0]] = level
+        return model
+
+    def note_text(self, node: str, text: str) -> None:
+        """Approximate Model says on its line what it skipped, or why it skipped nothing."""
+        if level := self._levels.get(node):
+            self._texts[level] = text
 
     def _begin(self, _: object = None) -> None:
         if self._began is None:
@@ -80,7 +90,7 @@ class Comparison:
         for number, file in zip(self._shown, files, strict=True):
             Image.fromarray(frames[number].numpy()).save(self._folder / file, compress_level=1)
         self._results.append({
-            "level": level, "seconds": seconds, "files": files,
+            "level": level, "seconds": seconds, "files": files, "text": self._texts.get(level, ""),
             "psnr": None if math.isinf(decibels) else decibels,
         })  # fmt: skip
         if len(self._results) > len(LEVELS):

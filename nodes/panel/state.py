@@ -54,6 +54,8 @@ class Panel(Listener):
 
     def show_text(self, job: Job, node: str, state: LineState, text: str) -> None:
         self._lines.write(job, node, own=Summary(state, text))
+        if self._comparison is not None:
+            self._comparison.note_text(node, text)
         self.feed.wake()
 
     def show_model(self, job: Job, node: str, report: ModelReport) -> None:
@@ -61,7 +63,7 @@ class Panel(Listener):
         self.feed.wake()
 
     def add_time(self, job: Job, report: ModelReport, call: Call, milliseconds: float) -> None:
-        if not job.is_side_job:
+        if job.id is not None and not job.is_side_job:
             self._times.add(job, report, call, milliseconds)
             if self._comparison is not None:
                 self._comparison.let_go()

@@ -13,7 +13,7 @@ import torch
 
 from plugin.nodes.comfyui.prompts import upstream
 from support import stores
-from support.comfyui.workflows import COMPILE, switch, text_to_image, with_controlnet
+from support.comfyui.workflows import COMPILE, Workflow, switch, text_to_image, with_controlnet
 from warmstart.store.store import Store
 
 CHANGING = (
@@ -167,13 +167,36 @@ def test_measuring_times_every_model_both_ways_and_leaves_no_result_for_a_real_j
     files = {(model["title"], model["file"]) for model in cpu_server.status()["models"]}
     assert ("ControlNet", "small_controlnet.safetensors") in files
 
+    calls = cpu_server.status()["counters"]["compiled_calls"]
     job = cpu_server.request("/warmstart/measure", {"id": before["SD15"]["id"]})
     assert cpu_server.finished(cpu_server.request("/prompt", job)["prompt_id"])[0] == {}
     assert all(row["eager_milliseconds"] > 0 for row in rows(cpu_server).values())
+    # Of its two runs only one is compiled, and that one is cut short.
+    calls = cpu_server.status()["counters"]["compiled_calls"] - calls
+    assert 0 < calls < first.counted["compiled_calls"]
 
     workflow[workflow.find("SaveLatent")]["inputs"]["filename_prefix"] = "again"
     again = cpu_server.run(workflow)
     assert (torch.equal(again.latent, first.latent), again.counted["compiled_calls"]) == (True, 0)
+
+
+def test_vae_that_decodes_and_encodes_is_measured_for_both(cpu_server):
+    def times():
+        rows = (row for model in cpu_server.status()["models"] for row in model["times"])
+        return {row["what"]: row for row in rows if "40\u00d716" in row["what"]}
+
+    for number in range(3):  # the first ones check its kernels
+        workflow = Workflow()
+        vae = workflow.add("VAELoader", vae_name="small_flux_vae.safetensors")
+        vae = workflow.add("WarmstartVaeSpeedup", vae=vae, measure=False)
+        image = workflow.add("EmptyImage", width=40, height=16, batch_size=1, color=number)
+        latent = workflow.add("VAEEncode", pixels=image, vae=vae)
+        workflow.add("Nothing", image=workflow.add("VAEDecode", samples=latent, vae=vae))
+        cpu_server.run(workflow)
+    job = cpu_server.request("/warmstart/measure", {"id": times()["Decoding 40\u00d716"]["id"]})
+    cpu_server.finished(cpu_server.request("/prompt", job)["prompt_id"])
+    assert [what.split()[0] for what in times()] == ["Encoding", "Decoding"]
+    assert all(row["milliseconds"] > 0 < row["eager_milliseconds"] for row in times().values())
 
 
 def approximated():

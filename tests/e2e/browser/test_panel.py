@@ -191,7 +191,7 @@ def test_closed_panel_gets_nothing(ui):
 
 def test_history_names_the_cause_and_markup_stays_text(ui):
     card = ui.panel.locator("article")
-    card.get_by_text("Compiles (1)").press("Enter")
+    card.get_by_text("Finished compiles (1)").press("Enter")
     expect(card.get_by_text("Cause: first use").first).to_be_visible()
     expect(card).to_contain_text(f"{MARKUP}.safetensors")
     assert ui.panel.locator("img").count() == 0
@@ -407,3 +407,11 @@ def test_compare_can_be_cancelled_and_its_level_goes_to_no_other_workflow(ui, se
     assert "execution_interrupted" in ui.server.history(job)[1]
     assert ui.server.request("/queue") == {"queue_running": [], "queue_pending": []}
     assert not list((session.base / "temp").rglob("*.png"))
+
+
+def test_compare_says_why_no_level_changes_a_short_run(ui):
+    set_widget(ui, "KSampler", "steps", 2)
+    set_widget(ui, "EmptyHunyuanLatentVideo", "length", 1)
+    ui.server.finished(press_for_job(ui, "Compare again"))
+    expect(ui.panel.get_by_text("Same picture")).to_have_count(3)
+    expect(ui.panel).to_contain_text(re.compile("Approximate Model says: .*8 steps"))
