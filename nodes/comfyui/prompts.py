@@ -43,10 +43,11 @@ def output_types(spec: Mapping[str, Any]) -> list[str]:
 
 def file_behind(prompt: Prompt, node: str | None) -> str:
     """The file that the loader names from which one of our nodes has its only link."""
-    inputs = prompt[node]["inputs"] if node in prompt else {}
+    inputs = prompt[node]["inputs"] if node is not None and node in prompt else {}
     name = next((name for name, value in inputs.items() if is_link(value)), None)
     for _ in prompt:  # at most, even in a circle
-        if not is_link(link := inputs.get(name)) or link[0] not in prompt:
+        link: Any = inputs.get(name)
+        if not is_link(link) or link[0] not in prompt:
             break
         inputs = prompt[link[0]]["inputs"]
     files = (_MODEL_FILE.search(value[-300:]) for value in inputs.values() if type(value) is str)

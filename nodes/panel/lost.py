@@ -28,6 +28,7 @@ class _Returned(NamedTuple):
     kind: str
     model: "weakref.ref[Any]"  # the one inside its patcher
     workflow: str | None
+    class_type: str | None  # in the next workflow, its id may be that of another node
 
 
 class LostModels:
@@ -39,7 +40,8 @@ class LostModels:
         self._settled: deque[tuple[str | None, str]] = deque(maxlen=64)  # jobs and kinds
 
     def note_return(self, job: Job, node: str, kind: str, patcher: Any) -> None:
-        self._nodes[node] = _Returned(kind, weakref.ref(patcher.model), job.workflow)
+        class_type = (job.prompt or {}).get(node, {}).get("class_type")
+        self._nodes[node] = _Returned(kind, weakref.ref(patcher.model), job.workflow, class_type)
 
     def note_use(self, job: Job, kind: str) -> None:
         if (job.id, kind) not in self._settled:
@@ -63,8 +65,8 @@ class LostModels:
         cached = dict(record["status"]["messages"]).get("execution_cached", {}).get("nodes", ())
         executed = set() if SIDE_JOB in extra else upstream(graph, outputs) - set(cached)
         used = comfy.model_management.loaded_models(only_currently_used=True)
-        for node, (kind, model, workflow) in self._nodes.copy().items():
-            is_ours = graph.get(node, {}).get("class_type", "").startswith("Warmstart")
+        for node, (kind, model, workflow, class_type) in self._nodes.copy().items():
+            is_ours = node in graph and graph[node]["class_type"] == class_type
             patcher = next((it for it in used if it is not None and it.model is model()), None)
             if kind in kinds and is_ours and patcher and executed & set(_users(graph, node, kind)):
                 _tell(Job(job_id, workflow=workflow), node, kind, patcher)

@@ -160,7 +160,8 @@ class Times:
     def kind_of(self, report: ModelReport, call: Call) -> Kind:
         with self._lock:
             kinds, key = self._kinds.setdefault(report, {}), (call.what, call.alike)
-            kind = kinds[key] = kinds.pop(key, None) or Kind(report.id, report.device, call.what)
+            kind = kinds.pop(key) if key in kinds else Kind(report.id, report.device, call.what)
+            kinds[key] = kind
             if len(kinds) > _KINDS:
                 del kinds[next(iter(kinds))]
             return kind
@@ -230,7 +231,7 @@ class Times:
             groups = defaultdict(list)
             for kind in pairs:
                 groups[kind.model, kind.what].append(kind)
-            parts = [
+            parts: list[dict[str, Any]] = [
                 {"model": model, "what": what} | _part(timed, kinds, as_it_ran)
                 for (model, what), kinds in groups.items()
             ]
