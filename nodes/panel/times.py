@@ -57,6 +57,7 @@ class Calls:
     def add(self, node: str, call: Call, milliseconds: float) -> None:
         self.count, self.total = self.count + 1, self.total + milliseconds
         self.nodes[node] += 1
+        self.saved = None  # the panel may have looked halfway
         self.is_unready |= call.effort is Effort.UNREADY
         usual = self._firsts if call.is_first else self._later
         (self._setups if call.effort is Effort.SETTING_UP else usual).append(milliseconds)

@@ -3,12 +3,15 @@
 import json
 import math
 import re
+import time
 import zipfile
+from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from threading import Event, Thread
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -18,7 +21,8 @@ from safetensors.torch import load_file
 from support import CHECKOUT, installs, stores
 from support.comfyui.browser import open_frontend
 from support.comfyui.server import Server
-from support.comfyui.workflows import COMPILE, error, text_to_image
+from support.comfyui.workflows import COMPILE, error, text_to_image, with_controlnet
+from support.marks import on_request
 from warmstart.store import bundle
 from warmstart.store.store import Store
 
@@ -219,6 +223,33 @@ def test_measure_gives_both_times_and_leaves_the_next_run_as_it_was(ui, session,
     set_widget(ui, "EmptyHunyuanLatentVideo", "width", 64)
 
 
+@contextmanager
+def slowed(server):
+    """The server gets a tenth of its time, as on a machine that is busy with something else."""
+    process, done = psutil.Process(server.process.pid), Event()
+
+    def stutter():
+        while not done.wait(0.002):
+            process.suspend()
+            time.sleep(0.02)
+            process.resume()
+
+    (thread := Thread(target=stutter)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_job_on_a_busy_machine_is_not_set_beside_the_old_time(ui):
+    with slowed(ui.server):
+        sample(ui)
+    expect(ui.panel.get_by_label("This job")).to_contain_text("Without Warmstartout of date")
+    expect(ui.button("Measure again")).to_be_enabled()
+    assert not re.search("(?i)slower", ui.panel.inner_text())
+
+
 def test_bypassed_node_gives_the_plain_latent_and_its_line_is_live_in_both_renderers(ui, session):
     def toggle_bypass():
         ui.on_node(COMPILE[0], "app.canvas.selectItems([node])")
@@ -415,3 +446,29 @@ def test_compare_says_why_no_level_changes_a_short_run(ui):
     ui.server.finished(press_for_job(ui, "Compare again"))
     expect(ui.panel.get_by_text("Same picture")).to_have_count(3)
     expect(ui.panel).to_contain_text(re.compile("Approximate Model says: .*8 steps"))
+
+
+@on_request
+def test_each_model_of_a_job_has_its_file_its_compiles_and_its_times(ui):
+    workflow = text_to_image(nodes=[COMPILE], edit=with_controlnet, steps=12, decode="picture")
+    ui.load(workflow)
+    ui.on_node("KSampler", "node.widgets[1].value = 'fixed'")
+    ui.show_panel()
+    ui.finish(ui.run())
+    files = {"SD 1.5": "small_sd15", "ControlNet": "small_controlnet"}
+    cards = {title: ui.panel.get_by_role("article", name=title) for title in files}
+    for title, card in cards.items():
+        expect(card).to_contain_text(f"{files[title]}.safetensors")
+        expect(card.get_by_role("status")).to_have_text(COMPILING)
+    for card in cards.values():
+        expect(card).to_contain_text("Finished compiles (1)", timeout=600_000)
+    ui.server.wait_until(lambda: not ui.server.status()["compiling"], "the other compiles")
+    ui.server.finished(press_for_job(ui, "Measure"))
+    expect(ui.panel.get_by_label("This job")).to_contain_text("while Warmstart got ready")
+    for card in cards.values():
+        expect(card).to_contain_text(re.compile(f"64\u00d764{SECONDS}Without Warmstart{SECONDS}"))
+    ui.server.finished(press_for_job(ui, re.compile("^Compare")))
+    expect(ui.panel.get_by_text(re.compile(r"PSNR [\d.]+ dB"))).to_have_count(3)
+    assert run_is_answered_from_the_cache(ui)
+    ui.panel.get_by_role("heading", name="Warmstart").scroll_into_view_if_needed()
+    ui.screenshot("overview")
