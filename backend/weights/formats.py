@@ -129,8 +129,8 @@ class Fp8ByCall(Fp8):
     """With one scale. All tokens of a call share one too, which their largest value decides."""
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        largest = x.abs().amax().float().clamp_min(torch.finfo(torch.float32).eps)
-        scale = largest / torch.finfo(self.data.dtype).max
+        scale = x.abs().amax() / torch.finfo(self.data.dtype).max  # in x's type, as torchao has it
+        scale = scale.float().clamp_min(torch.finfo(torch.float32).tiny)
         result: Tensor = fp8.LINEAR(x, self.data, self.scale, bias, scale)
         return result
 

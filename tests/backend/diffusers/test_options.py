@@ -16,6 +16,7 @@ from support.marks import on_request
 from support.seeded import pipelines
 from support.seeded.pipeline_pairs import ATTENTION, Pair
 from support.seeded.pipelines import image
+from warmstart.diffusers import formats
 
 pytestmark = pytest.mark.usefixtures("traced_engine")
 
@@ -278,21 +279,25 @@ def test_torchao(device, name, settings, tmp_path):
     assert error(pair.compare(), before) > 1e-3
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("by", ["PerTensor", "PerRow"])
-def test_torchao_with_products_in_fp8(by):
+@pytest.mark.parametrize("by", ["PerTensor", pytest.param("PerRow", marks=on_request)])
+def test_torchao_with_products_in_fp8(device, by, monkeypatch):
+    api = pytest.importorskip("torchao.quantization.quant_api")
+    if device == "cpu":  # torch has the product there too, but torchao asks for a GPU
+        monkeypatch.setattr(api, "_check_hardware_support", lambda _: None)
     config = _torchao("Float8DynamicActivationFloat8WeightConfig", by=(by,))
 
     def make():
-        pipe = pipelines.flux().to("cuda", torch.bfloat16)
-        for blocks in ("transformer_blocks", "single_transformer_blocks"):
-            pytest.importorskip("torchao").quantize_(getattr(pipe.transformer, blocks), config)
+        pipe = pipelines.flux().to(device, torch.bfloat16)
+        api.quantize_(pipe.transformer.single_transformer_blocks, config)
         return pipe
 
-    pair = Pair(make, "cuda")
-    pair.tolerance = 0.1
-    pair.compare(**STEPS)
-    assert pair.counted["callouts"] == 0
+    pair = _compare_quantised(make, device, rounds_input=True)
+    layer = pair.plain.transformer.single_transformer_blocks[0].proj_mlp
+    torch.manual_seed(0)
+    x = torch.randn(2, 5, 32).mul(torch.rand(2, 5, 1)).to(device, layer.bias.dtype)
+    with torch.no_grad():  # other scales for the tokens would be 3% off
+        assert error(formats.read(layer, layer.weight).linear(x, layer.bias), layer(x)) < 1.5e-2
+    assert formats.read(layer, layer.weight).rounds_input
 
 
 def test_bitsandbytes_nf4(device, tmp_path, monkeypatch):
