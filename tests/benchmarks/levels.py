@@ -32,7 +32,7 @@ CASES = {
 }
 DEPTHS = (2, 4)
 _COUNTERS = ("skipped_steps", "compiles", "captures", "replays", "block_replays")
-EXACT, STOCK_STEPS, WARM_STEPS, SHORTEST_FORECAST = "exact", 5, 2, 9
+EXACT, STOCK_STEPS, WARM_STEPS = "exact", 4, 2
 
 
 class Case:
@@ -41,6 +41,8 @@ class Case:
         self._depths = DEPTHS if family in JOBS and not args.small else (None,)
         self._model = self._job.full_width(DEPTHS[-1]) if family in JOBS else self._job.family
         self._settings = self._job.settings
+        #: One level for each kind of compiled code.
+        self._kinds = {level == EXACT: level for level in args.levels}.values()
         if args.small:
             self._model = self._job.tiny if family in JOBS else "small_flux"
             self._settings |= {"width": 64, "height": 64, "frames": 5, "stored": None}
@@ -52,8 +54,8 @@ class Case:
             files = {name: pool.submit(self._write, name) for name in {short, self._model}}
             self._server.__enter__()
             files[short].result()
-            for level, steps in (EXACT, WARM_STEPS), (self._args.levels[-1], SHORTEST_FORECAST):
-                self._sample(self._depths[0], level, model=short, steps=steps)
+            for level in self._kinds:
+                self._sample(self._depths[0], level, model=short, steps=WARM_STEPS)
             files[self._model].result()
 
     def _write(self, model):
@@ -90,11 +92,11 @@ class Case:
         names = ("title", "stored", "width", "height", "steps", *["frames"] * (self.family in JOBS))
         yield "job", {name: getattr(job, name) for name in names} | {"timed": self._depths}
         for depth in self._depths:
-            for level in EXACT, None:  # only its later steps count, so this also loads the model
-                timed = self._sample(depth, level, steps=STOCK_STEPS)[1]
-                step = statistics.median(timed["steps"][WARM_STEPS:])
-                walls.setdefault(level or "stock", {})[depth] = step * job.steps
-            self._sample(depth, EXACT, steps=WARM_STEPS)
+            timed = self._sample(depth, None, steps=STOCK_STEPS)[1]
+            step = statistics.median(timed["steps"][WARM_STEPS:])
+            walls.setdefault("stock", {})[depth] = step * job.steps
+            for level in self._kinds:  # the first call of a block is checked
+                self._sample(depth, level, steps=WARM_STEPS)
             for level in self._args.levels:
                 counts[level], timed = self._sample(depth, level)
                 walls.setdefault(level, {})[depth] = timed["all_steps"]
@@ -107,7 +109,7 @@ class Case:
             kernels = self._sample(depth, None, profile=True, steps=WARM_STEPS + 2)[1]["kernels"]
             busy[depth] = sum(kernels.values()) * job.steps
         yield "stock", {"gpu_s": self._whole(busy), "gpu_ms_by_depth": sorted(busy.values())}
-        for row in EXACT, *self._args.levels:
+        for row in self._args.levels:
             yield row, {"times_stock_gpu": round(self._whole(busy) / self._whole(walls[row]), 2)}
         yield "status", {"messages": self._server.status()["messages"]}
 
@@ -129,7 +131,7 @@ def run(args, start):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    known = ["light", "medium", "strong"]
+    known = [EXACT, "light", "medium", "strong"]
     parser.add_argument("--models", nargs="+", choices=CASES, default=["flux", "h3"])
     parser.add_argument("--levels", nargs="+", choices=known, default=known)
     parser.add_argument("--small", action="store_true", help="the tests' models, on the CPU")

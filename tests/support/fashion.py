@@ -53,7 +53,7 @@ def read(folder):
     return values("images-idx3", 16).view(-1, 1, SIDE, SIDE), values("labels-idx1", 8).long()
 
 
-def trained(folder=DATA, updates=2000, batch=64, device="cpu", **size):
+def trained(folder=DATA, updates=1500, batch=64, device="cpu", **size):
     torch.manual_seed(0)
     pictures, labels = (tensor.to(device) for tensor in read(folder))
     model = Fashion(**size).to(device)

@@ -23,7 +23,8 @@ class _Wrappable(nn.Module):
     def forward(self, x, timestep, context, transformer_options, **_):
         wrappers = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, transformer_options)
         executor = WrapperExecutor.new_class_executor(self._forward, self, wrappers)
-        return executor.execute(x, timestep, context, transformer_options)
+        # EasyCache writes to its input, which only a 16-bit model's cast makes a copy.
+        return executor.execute(x.clone(), timestep, context, transformer_options)
 
     def _forward(self, x, timestep, context, transformer_options):
         return self.denoiser(x, timestep, context)
@@ -37,6 +38,7 @@ def as_model(denoiser, channels, *, flow, **sampling_settings):
     config.sampling_settings = sampling_settings | ({"multiplier": 1.0} if flow else {})
     kinds = comfy.model_base.ModelType
     model = comfy.model_base.BaseModel(config, kinds.FLOW if flow else kinds.EPS)
+    model.memory_usage_factor = 0  # so that the CFG branches always share a batch
     model.diffusion_model, cpu = _Wrappable(denoiser), torch.device("cpu")
     return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
 
