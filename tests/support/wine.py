@@ -153,7 +153,8 @@ def main(arguments):
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     env |= _WINE | {"COMFYUI_PATH": _on_drive(PORTABLE / "ComfyUI")}
     env |= {"PYTHONPATH": _on_drive(PLUGIN / "tests"), "PORTABLE_BUILD": _on_drive(PORTABLE)}
-    pytest = "-m", "pytest", "-p", "no:cacheprovider", *(arguments or TESTS)
+    chosen = any((CHECKOUT / it.partition("::")[0]).exists() for it in arguments)
+    pytest = "-m", "pytest", "-p", "no:cacheprovider", *arguments, *(() if chosen else TESTS)
     # Each system call goes to Wine's server and back. On a busy machine one core does that faster.
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     # Without a console, Windows' Python takes only pipes as its standard streams.
