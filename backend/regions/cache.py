@@ -1,5 +1,6 @@
 """Finds the compiled code for a block's call: in memory, in the store, or by compiling it."""
 
+import os
 import threading
 import time
 from collections import defaultdict
@@ -7,6 +8,8 @@ from collections.abc import Hashable
 from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from typing import Any
+
+from torch import distributed
 
 from ..base.errors import CacheMiss, NoCode, Unsupported, is_out_of_memory, summary
 from ..base.status import IN_BACKGROUND, Status
@@ -139,9 +142,10 @@ class Regions:
         if any(variant.job for variant in self._siblings(request)):  # a claim would be our own
             return self._order(request)
         run, jobs = request.run, request.host.jobs
-        # A run never waits for a background compile, which may take any time.
-        subject = request.key(), request.environment(), run.options.background
-        claim, variant = Claim(self._store.root, *subject), None
+        # A background compile may take any time and shows its progress only where it runs. So no
+        # run waits for one, and only the ranks and cards of one picture leave it to each other.
+        peers = self._peers() if run.options.background else "all that wait"
+        claim, variant = Claim(self._store.root, request.key(), request.environment(), peers), None
         while claim.is_anothers():
             if run.options.background:
                 run.misses[request.signature, request.sizes] = IN_BACKGROUND
@@ -157,6 +161,10 @@ class Regions:
             else:
                 claim.release()
         return variant
+
+    def _peers(self) -> object:
+        is_rank = distributed.is_available() and distributed.is_initialized()
+        return "ranks" if is_rank else (os.getpid(), id(self))
 
     def _order(self, request: Request) -> Variant:
         structure = request.structure

@@ -1,5 +1,7 @@
 """Equal cards share their code, and of several processes that need it one compiles."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -8,6 +10,7 @@ from support.processes import python
 from support.simulated import interpreted
 from support.toys import Session, Stack, tokens
 from warmstart.base.status import IN_BACKGROUND
+from warmstart.regions import cache
 from warmstart.store import claims
 
 HOLD = """
@@ -26,7 +29,9 @@ def sample(engine, **options):
 
 @pytest.fixture
 def compiling(quick_engine, monkeypatch):
-    """Its first compile is under way, and ends once the test calls `finish`."""
+    """It is a rank whose first compile is under way, and ends once the test calls `finish`."""
+    ranks = SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True)
+    monkeypatch.setattr(cache, "distributed", ranks)
     jobs, submit = [], quick_engine.queue.submit
     monkeypatch.setattr(quick_engine.queue, "submit", jobs.append)
     sample(quick_engine, background=True)
@@ -34,7 +39,7 @@ def compiling(quick_engine, monkeypatch):
     return lambda: submit(jobs[0])
 
 
-def test_background_compile_is_left_to_whoever_began_it(quick_engine, compiling, monkeypatch):
+def test_background_compile_is_left_to_the_rank_that_began_it(quick_engine, compiling, monkeypatch):
     other = interpreted.engine(quick_engine.store.root, monkeypatch)
     step = sample(other, background=True)
     assert step.report.uncompiled == {IN_BACKGROUND: 2} and not step.counted["traces"]
@@ -45,6 +50,12 @@ def test_background_compile_is_left_to_whoever_began_it(quick_engine, compiling,
 
 def test_no_run_waits_for_anothers_background_compile(quick_engine, compiling, monkeypatch):
     assert sample(interpreted.engine(quick_engine.store.root, monkeypatch)).counted["compiles"] == 1
+
+
+def test_other_programs_compile_for_themselves(quick_engine, compiling, monkeypatch):
+    monkeypatch.setattr(cache, "distributed", torch.distributed)
+    other = interpreted.engine(quick_engine.store.root, monkeypatch)
+    assert sample(other, background=True).counted["compiles"] == 1
 
 
 def test_claim_ends_with_its_process_or_after_a_while(tmp_path, monkeypatch):
