@@ -53,7 +53,7 @@ def test_both_formats_of_a_template_are_the_same_workflow(plan, name):
     )
     untitled = plan({node: spec | {"_meta": {}} for node, spec in api.workflow.nodes.items()})
     assert named(untitled, "prompt") == named(converted, "prompt")
-    assert named(untitled, "seed")[0].endswith(".seed")
+    assert named(untitled, "seed")[0].endswith((".seed", ".noise_seed"))
 
 
 def test_prompt_is_the_positive_text_although_only_the_negative_has_that_name(plan):

@@ -90,12 +90,18 @@ def test_model_is_followed_through_the_nodes_of_other_packs(undrawn, name):
 @pytest.fixture(scope="module")
 def sweeping(frontend):
     frontend.page.evaluate("() => { app.canvas.pause_rendering = true }")
+    frontend.page.evaluate("() => { document.body.style.contentVisibility = 'hidden' }")
     frontend.set("Warmstart.SpeedUpEveryRun", True)
     return frontend
 
 
 def prompt_of(ui):
-    return json.loads(ui.page.evaluate(_PROMPT))
+    """Without the state of video players and 3D views, which changes as they load."""
+    prompt = json.loads(ui.page.evaluate(_PROMPT))
+    for spec in prompt.values():
+        inputs = spec["inputs"].items()
+        spec["inputs"] = {k: v for k, v in inputs if k != "video-preview" and type(v) is not dict}
+    return prompt
 
 
 def wires(prompt):

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from contextlib import contextmanager
+from urllib.parse import quote
 
 import pytest
 from PIL import Image
@@ -23,7 +24,9 @@ from support.comfyui.workflows import (
     with_controlnet,
 )
 
+APPROXIMATE = "WarmstartApproximateModel"
 NODES = {
+    APPROXIMATE: ("Approximate Model", "skip steps"),
     "WarmstartCompileModel": ("Compile Model", "accelerate"),
     "WarmstartLoadCompiledCache": ("Load Compiled Cache", "load engine"),
     "WarmstartSwitchLora": ("Switch LoRA", "swap lora"),
@@ -124,19 +127,25 @@ def test_workflow_saved_without_a_precision_gets_the_default(ui):
     assert ui.prompt() == templates.read("SD1.5", templates.FOLDER / "api")
 
 
-@pytest.mark.parametrize("name", templates.NAMES)
-def test_template_opens_and_runs_and_so_does_its_api_version(ui, name, tmp_path):
+def test_templates_are_listed_with_their_pictures_and_open(ui):
     ui.page.locator(".templates-tab-button").click()
     ui.page.get_by_role("dialog").get_by_text("warmstart", exact=True).first.click()
     cards = ui.page.get_by_test_id(re.compile("^template-workflow-"))
-    expect(cards).to_have_count(7)  # and so none of the API versions
-    card = ui.page.get_by_test_id(f"template-workflow-{name}")
-    expect(card.locator("img").first).to_have_js_property("naturalWidth", 400)
-    if name == templates.NAMES[0]:
-        ui.screenshot("templates")
-    card.click()
-    template = templates.read(name)
-    ui.page.wait_for_function("id => app.rootGraph.id === id", arg=template["id"])
+    expect(cards).to_have_count(len(templates.NAMES))  # and so none of the API versions
+    for name in templates.NAMES:
+        card = ui.page.get_by_test_id(f"template-workflow-{name}")
+        card.scroll_into_view_if_needed()
+        expect(card.locator("img").first).to_have_js_property("naturalWidth", 400)
+    ui.screenshot("templates")
+    ui.page.get_by_test_id("template-workflow-Wan 2.2").click()
+    ui.page.wait_for_function("id => app.rootGraph.id === id", arg=templates.read("Wan 2.2")["id"])
+
+
+@pytest.mark.parametrize("name", templates.NAMES)
+def test_template_opens_and_runs_and_so_does_its_api_version(undrawn, name, tmp_path):
+    ui = undrawn
+    template = ui.server.request(f"/api/workflow_templates/warmstart/{quote(name)}.json")
+    ui.load(template)
     assert ui.missing_nodes() == []
 
     api_version = templates.read(name, templates.FOLDER / "api")
@@ -147,13 +156,21 @@ def test_template_opens_and_runs_and_so_does_its_api_version(ui, name, tmp_path)
 
     with counting(ui.server) as counted:
         (file,) = ui.finish(ui.run())
-    assert file.stat().st_size > 0 < counted["compiled_calls"]
+    assert file.stat().st_size > 0
+    assert (counted["skipped_steps"] > 0) == (APPROXIMATE in types(api_version))
     expect_live_lines(ui, sum(kind in NODES for kind in types(api_version)))
+    ui.page.evaluate("() => app.canvas.draw(true, true)")
     ui.screenshot(name)
 
     job = templates.shrunk(api_version)
-    next(spec for spec in job.values() if spec["class_type"] == "KSampler")["inputs"]["seed"] = 2
-    assert comfy_run(ui.server, job, tmp_path)["compiled_calls"] > 0
+    for inputs in (spec["inputs"] for spec in job.values()):
+        inputs.update(dict.fromkeys(inputs.keys() & {"seed", "noise_seed"}, 2))
+    is_first = name == templates.NAMES[0]
+    again = comfy_run(ui.server, job, tmp_path) if is_first else ui.server.run(job).counted
+    for run in (counted, again):
+        # Without a compile, its blocks may still find code that another test has stored.
+        uncompiled = 0 if templates.compiles(api_version) else run["eager_calls"]
+        assert run["compiled_calls"] + uncompiled > 0
 
 
 def plain_workflow():
@@ -348,9 +365,8 @@ def test_speed_up_reaches_into_a_subgraph_and_the_line_follows(ui):
 @pytest.mark.parametrize(("mode", "outputs"), [(4, 1), (2, 0)], ids=["bypassed", "muted"])
 def test_nodes_can_be_bypassed_or_muted(ui, mode, outputs):
     """A muted node's branch does not run, as with any node. The workflow's other branch does."""
-    workflow = text_to_image(
-        nodes=[switch(), COMPILE, ("WarmstartLoadCompiledCache", {})], edit=with_controlnet
-    )
+    others = [("WarmstartLoadCompiledCache", {}), (APPROXIMATE, {"level": "light"})]
+    workflow = text_to_image(nodes=[switch(), COMPILE, *others], edit=with_controlnet)
     vae = workflow.add("WarmstartVaeSpeedup", vae=[workflow.find("CheckpointLoaderSimple"), 2])
     image = workflow.add("VAEDecode", samples=[workflow.find("KSampler"), 0], vae=vae)
     workflow.add("Nothing", image=image)
@@ -380,7 +396,7 @@ def test_cancel_stops_a_compiled_video_step_within_a_block(server):
 
 def test_markup_in_a_name_stays_text_on_a_node_and_the_lora_can_be_freed(ui):
     name, loras = "<img src=x onerror=console.error(1)>", ui.server.base / "models" / "loras"
-    (loras / f"{name}.safetensors").symlink_to(next(loras.iterdir()))
+    (loras / f"{name}.safetensors").symlink_to(loras / "pixel-art-xl.safetensors")
     ui.load(text_to_image(nodes=[switch(name)], steps=1))
     ui.finish(ui.run())
     expect(ui.page.locator(".ws-line:visible")).to_have_text(f"Applied {name}.safetensors")

@@ -12,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from .. import CHECKOUT
 
 SCREENSHOTS = CHECKOUT / ".dev" / "screenshots"
+_TAB = ".warmstart-tab-button, [data-testid=warmstart-tab-button]"  # in older frontends, and newer
 _PATIENCE = 120_000 if os.environ.get("CI") else 20_000  # milliseconds
 _FLAGS = (
     "--disable-gpu", "--disable-quic", "--disable-background-networking",
@@ -77,7 +78,7 @@ class Frontend:
 
     def visit(self):
         self.page.goto(f"http://127.0.0.1:{self.server.port}")
-        self.page.locator(".warmstart-tab-button").wait_for(timeout=120_000)
+        self.page.locator(_TAB).wait_for(timeout=120_000)
         self.page.wait_for_function("() => app.extensionManager.workflow.activeWorkflow")
         self.page.locator("#splash-loader").wait_for(state="detached")
 
@@ -86,7 +87,7 @@ class Frontend:
 
     def show_panel(self, shown=True):
         if self.panel.is_visible() != shown:
-            self.page.locator(".warmstart-tab-button").click()
+            self.page.locator(_TAB).click()
         self.panel.wait_for(state="visible" if shown else "detached")
 
     def button(self, name):

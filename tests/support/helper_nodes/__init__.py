@@ -382,4 +382,4 @@ def FillVram(model, leave_mib, from_step):
     return _before_each_step(model, fill)
 
 
-from . import contenders, copying, families, other_hosts, serving, vaes, walk  # noqa: E402, F401
+from . import contenders, copying, families, other_hosts, serving, stand_ins, vaes, walk  # noqa: E402, F401
