@@ -8,6 +8,7 @@ import pytest
 from support.comfyui.server import Server
 from support.comfyui.workflows import (
     COMPILE,
+    approximate,
     error,
     lora,
     stock,
@@ -193,6 +194,24 @@ def test_animatediffs_motion_modules_are_compiled(server, mode):
     assert moving.counted["compiled_calls"] == 5 + 8  # the UNet's own, and the motion modules
     assert weak.counted["traces"] == animated(2).counted["traces"] == 0
     assert animated(4, window=3).counted["compiled_calls"] == 2 * (5 + 8)
+
+
+@needs("ComfyUI-AnimateDiff-Evolved")
+def test_steps_are_forecast_around_animatediffs_moving_windows(server):
+    motion.write(server.base / "models")
+
+    def edit(graph, inputs):
+        windows = graph.add(
+            "ADE_StandardUniformContextOptions", context_length=2, context_overlap=1,
+            context_stride=1,
+        )  # fmt: skip
+        inputs["model"] = graph.add(
+            "ADE_AnimateDiffLoaderGen1", model=inputs["model"], beta_schedule="autoselect",
+            model_name=f"{motion.MODULE}.safetensors", context_options=windows,
+        )  # fmt: skip
+
+    job = text_to_image(motion.UNET, [approximate()], batch=3, steps=10, cfg=1.0, edit=edit)
+    assert server.run(job).counted["skipped_steps"] == 3
 
 
 @needs("ComfyUI-Advanced-ControlNet")
