@@ -19,8 +19,8 @@ def {name}({given}, stream):
     {prefix}
     launch_{name}({grid.x_grid}, {grid.y_grid}, {grid.z_grid}, stream, {passed})
 """
-#: How a wrapper calls the functions whose only argument is a GPU's index.
-_TAKE_AN_INDEX = ("torch.cuda._DeviceGuard", "torch.cuda.set_device", "get_raw_stream")
+#: A wrapper's functions whose only argument is a GPU's index.
+_TAKE_AN_INDEX = ("_DeviceGuard", "set_device", "get_raw_stream")
 
 
 def detach(
@@ -94,7 +94,7 @@ class _OnAnyIndex(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         index, function = ast.Name(DEVICE_INDEX), ast.unparse(node.func)
-        if function in _TAKE_AN_INDEX:
+        if function.rpartition(".")[2] in _TAKE_AN_INDEX:
             return ast.Call(node.func, [index], [])
         if function == "device" and ast.unparse(node) == repr(self._device):
             return ast.Call(node.func, [ast.Constant(self._device.type), index], [])
