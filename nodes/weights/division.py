@@ -133,7 +133,7 @@ def divide(
         if (layers := _slotted_layers(refused, contents, device, dtype)) is None:
             return None
         unrounded = [op for op in (*away, *refused) if _stays_unrounded(op, dtype)]
-        beside = {op: StreamedPatches(op, device) for op in unrounded}
+        beside = {op: StreamedPatches(op, contents, device) for op in unrounded}
         return ComfyDivision(slots, streamed | layers, beside, device, dtype)
 
     return capabilities.attempt(Capability.STREAMING, describe, None)

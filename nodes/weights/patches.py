@@ -4,7 +4,7 @@ Such a merge fits only 16 bits. To keep it would double the bytes on the bus, an
 move the picture by several percent. So a LoRA's product is added where the weight is widened.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -62,13 +62,28 @@ def function_of(op: Any, name: str) -> Any:
 class StreamedPatches:
     """Those of one weight, if it has any, laid out as in ComfyUI's own buffers."""
 
-    def __init__(self, op: Any, device: torch.device) -> None:
+    def __init__(self, op: Any, contents: Hashable, device: torch.device) -> None:
         self._function = function = function_of(op, "weight")
         self._shape, self._device = tuple(op.weight.shape), device
         self.size: int = function.memory_required() if function else 0
-        if self.size and hasattr(function, "_pin_state") and self._pin() is None:
-            fill = partial(function.prepare, stream=None, copy=True, commit=False)
-            pins.create(function, pins.PATCHES[0], self.size, fill)
+        self._contents, self._kept = (contents, self.size), None
+        if self.size and hasattr(function, "_pin_state"):
+            self._kept = vars(op).setdefault("_v_patches", pins.Owner(op))
+            if self._pin() is None:
+                self._fill_a_pin(self._kept)
+
+    def _fill_a_pin(self, kept: pins.Owner) -> None:
+        """ComfyUI drops its pins for patches after each node, so ours is among those for weights.
+
+        One of those cannot go alone. If it is too short, these patches get ComfyUI's kind.
+        """
+        fill = partial(self._function.prepare, stream=None, copy=True, commit=False)
+        if (pin := pins.shielded(kept, [kept.subset])) is not None and len(pin) < self.size:
+            pins.create(self._function, pins.PATCHES[0], self.size, fill)
+            return
+        kept.contents = None
+        pins.create(kept, kept.subset, self.size, fill)
+        kept.contents = self._contents
 
     def upload(self, place: Tensor) -> bool:
         return not self.size or capabilities.attempt(
@@ -98,6 +113,10 @@ class StreamedPatches:
         return True
 
     def _pin(self) -> Tensor | None:
+        kept = self._kept
+        pin = kept and kept.contents == self._contents and pins.shielded(kept, [kept.subset])
+        if isinstance(pin, Tensor):
+            return pin[: self.size]
         return pins.shielded(self._function, pins.PATCHES)
 
 

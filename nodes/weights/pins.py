@@ -1,6 +1,6 @@
 """Finds what ComfyUI has in pinned RAM. It can take a pin back, so none is ever remembered."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +14,17 @@ from ..comfyui.compat import Differs
 
 #: ComfyUI's pins for streamed layers, and for resident ones, which it gives up sooner.
 WEIGHTS, PATCHES = ("weights", "weights-loaded"), ("patches", "patches-loaded")
+
+
+class Owner:
+    """Owns a pin, as one of ComfyUI's layers does. It stays on its layer from job to job."""
+
+    def __init__(self, op: Any) -> None:
+        self._pin_state = op._pin_state
+        self._pins: dict[str, Any] = {}
+        self.subset = WEIGHTS[0]
+        self.contents: Hashable = None  # what the bytes in the pin were made from
+        self.tail: Tensor | None = None  # those that the pin has no room for
 
 
 def shielded(owner: Any, subsets: Sequence[str]) -> Tensor | None:

@@ -24,17 +24,6 @@ _LONGEST_TAIL = 2**18  # bytes by which a pin may be too short, as when a bias i
 _SLOT = ("_v", "_v_signature", "_v_weight", "_v_bias")
 
 
-class _Kept:
-    """Owns a pin, as one of ComfyUI's layers does. It stays on its layer from job to job."""
-
-    def __init__(self, op: Any) -> None:
-        self._pin_state = op._pin_state
-        self._pins: dict[str, Any] = {}
-        self.subset = _STREAMED
-        self.contents: Hashable = None  # what the bytes in the pin were made from
-        self.tail: Tensor | None = None  # those that the pin has no room for
-
-
 class _Pages:
     """Stands in for a model's address range, so that ComfyUI takes our buffer for a slot."""
 
@@ -69,7 +58,7 @@ class SlottedLayer:
         is_missing = any(tensor.is_meta for tensor, _ in pairs)  # ComfyUI puts zeros there
         is_patched = merged and uploads.is_patched(op)
         self._is_made = is_missing or is_patched or any(t.dtype != f.dtype for t, f in pairs)
-        self._kept: _Kept = vars(op).setdefault("_v_kept", _Kept(op))
+        self._kept: pins.Owner = vars(op).setdefault("_v_kept", pins.Owner(op))
         if not is_missing and self._kept_pin() is None and self._own_pin() is None:
             size = comfy.memory_management.vram_aligned_size(self._sources)
             pins.create(op, _STREAMED, size, partial(mm.cast_to_gathered, self._sources))

@@ -1,11 +1,13 @@
 """A model that does not fit gives the picture of one that does, and each LoRA is merged once."""
 
+import uuid
 from collections import Counter
 
 import comfy.model_management as mm
 import comfy.model_prefetch
 import pytest
 import torch
+from comfy.model_patcher import LowVramPatch
 
 from support.comfyui.jobs import STEPS
 from support.comfyui.workflows import error
@@ -31,6 +33,33 @@ def test_lora_that_comfyui_streams_unrounded_gives_its_picture_without_its_merge
     card.resize(0)
     counted = jobs.check(0.0, 0.7)
     assert counted["merges"] == counted["traces"] == counted["block_fetches"] == 0
+
+
+def test_streamed_patches_are_read_once_and_follow_a_change(jobs_of, card, monkeypatch):
+    def prepare(function, place, stream, copy=True, commit=True):
+        card.counted["reads"] += copy
+        return own(function, place, stream, copy, commit)
+
+    jobs, own = jobs_of("small_flux", torch.float8_e4m3fn), LowVramPatch.prepare
+    card.resize(0)
+    expected, model = jobs.eager(0.7), jobs.model(0.7)
+    monkeypatch.setattr(LowVramPatch, "prepare", prepare)
+    first, second = jobs.run(model), jobs.run(model)
+    jobs.require(second, expected)
+    assert first.counted["reads"] > 0 == second.counted["reads"]
+
+    pinned = card.pinned_bytes
+    for factor, copies in ((-2, 1), (3, 2)):  # other bytes, and then more of them
+        changed = model.clone()
+        changed.patches_uuid = uuid.uuid4()
+        for key, ((strength, lora, *rest),) in model.patches.items():
+            up, *others = lora.weights
+            scaled = type(lora)(lora.loaded_keys, (up * factor / copies, *others))
+            changed.patches[key] = [(strength, scaled, *rest)] * copies
+        result = jobs.run(changed)
+        assert card.pinned_bytes == pinned
+        assert error(result.latent, jobs.eager(0.7 * factor)) < 1e-2
+        pinned = card.pinned_bytes
 
 
 @pytest.mark.parametrize("file", [("small_flux", None), ("tiny_wan21", "convrot")])
