@@ -9,7 +9,7 @@ from support.comfyui.server import Server
 from support.comfyui.workflows import COMPILE, error, lora, text_to_image, two_experts
 from support.marks import on_request
 from support.seeded import models
-from support.seeded.popular import JOBS
+from support.seeded.popular import JOBS, UNSTABLE_IN_FP8
 
 #: How many blocks each has, and how many compiles they need.
 FAMILIES = {
@@ -37,21 +37,29 @@ POPULAR = {
     "qwen_edit_2509": (2, 1), "klein": (4, 2),
 }  # fmt: skip
 ROUNDING = 2e-2  # where a last bit can flip a rounding to 8 bits
+IN_FP32 = ("ModelComputeDtype", {"dtype": "fp32"})
 
 
 class Bench:
-    def __init__(self, server, folder, tolerance):
-        self.server, self.folder, self.tolerance = server, folder, tolerance
+    def __init__(self, server, folder, *, on_gpu):
+        self.server, self.folder, self.on_gpu = server, folder, on_gpu
+        self.tolerance = 3e-2 if on_gpu else 1e-4  # of a latent after two steps, in bf16 or fp32
 
     def write(self, *names):
         for name in names:
             models.write(self.folder, name)
 
-    def compare(self, workflow, nodes=(), tolerance=0):
-        """`workflow` takes the nodes that the MODEL passes through."""
+    def compare(self, workflow, nodes=(), tolerance=0, *, unstable=False):
+        """`workflow` takes the nodes that the MODEL passes through.
+
+        An `unstable` model must instead come about as near to its result in fp32 as stock does.
+        """
         ours = self.server.run(workflow([*nodes, COMPILE]))
         assert ours.counted["eager_calls"] == 0 < ours.counted["compiled_calls"], self.messages()
         expected = self.server.run(workflow(nodes)).latent
+        if unstable:
+            exact = self.server.run(workflow([*nodes, IN_FP32])).latent
+            expected, tolerance = exact, 1.5 * error(expected, exact)
         assert error(ours.latent, expected) < max(self.tolerance, tolerance)
         return ours
 
@@ -59,7 +67,9 @@ class Bench:
         """The tiny model, with the format, the nodes and the sampler of its template."""
         usual = {name: job.settings[name] for name in ("stored", "cfg", "sampler", "guider")}
         workflow = sampling(job.tiny, **usual | {"frames": 22} | settings)
-        return self.compare(workflow, [*nodes, *job.nodes], ROUNDING * (job.stored == "convrot"))
+        tolerance = ROUNDING * (job.stored == "convrot")
+        unstable = self.on_gpu and job.stored == "scaled" and job.family in UNSTABLE_IN_FP8
+        return self.compare(workflow, [*nodes, *job.nodes], tolerance, unstable=unstable)
 
     def messages(self):
         return self.server.status()["messages"][-3:]
@@ -68,12 +78,12 @@ class Bench:
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def bench(request, tmp_path_factory, model_folder, store):
     if request.param == "cpu":
-        yield Bench(request.getfixturevalue("cpu_server"), model_folder, 1e-4)
+        yield Bench(request.getfixturevalue("cpu_server"), model_folder, on_gpu=False)
         return
     base = tmp_path_factory.mktemp("families")
     with Server(base, model_folder, env={"WARMSTART_CACHE_DIR": store}) as server:
         server.keep_compiler()
-        yield Bench(server, model_folder, 3e-2)  # of a latent after two steps in bf16
+        yield Bench(server, model_folder, on_gpu=True)
 
 
 def sampling(name, **settings):

@@ -9,16 +9,13 @@ from plugin.nodes.comfyui.compat import Capability
 from support.comfyui.server import Server, on_simulated_gpu
 from support.comfyui.workflows import COMPILE, error, lora, text_to_image
 from support.marks import on_request
-from support.seeded.popular import JOBS
+from support.seeded.popular import JOBS, UNSTABLE_IN_FP8
 
 PLACES = [pytest.param("cpu", marks=on_request), pytest.param("gpu", marks=pytest.mark.gpu)]
 NO_ROOM = ("KeepInVram", {"mib": 0})
 LEAST_SLOT = 2**14  # bytes; ComfyUI keeps smaller layers in VRAM
 #: H3 and LTX run their blocks for the prompt only once, before the first step.
 IN_A_STEP = r"(?!token_refiner|\w+_connector).*(blocks|layers)\.\d"
-#: Where inputs are rounded to fp8, a change of 1e-4 in noise and prompt moves stock's own result
-#: by 32% and 4%. So these are held to the compiled model that fits.
-UNSTABLE_IN_FP8 = ("krea2", "klein")
 
 
 @pytest.fixture(scope="module", params=PLACES)
@@ -57,6 +54,7 @@ def test_every_block_streams_compiled_also_with_a_lora(server, model_folder, job
         status = server.status()
         assert ours.counted["eager_calls"] == 0 < ours.counted["compiled_calls"], status
         assert status["models"][-1]["streamed_bytes"] >= bytes_of_blocks(model_folder, job), status
+        # An unstable one is held to the compiled model that fits.
         reference = COMPILE if server.on_gpu and job.family in UNSTABLE_IN_FP8 else NO_ROOM
         assert error(ours.latent, sample(*loras, reference).latent) < tolerance
     base, patched = results

@@ -54,6 +54,9 @@ class Job:
             models.write(root, f"{model}_lora")
 
 
+#: Where inputs are rounded to fp8, a change of 1e-4 in noise and prompt moves stock's own result
+#: for these tiny models by 32% and 4%.
+UNSTABLE_IN_FP8 = ("krea2", "klein")
 _SHIFT = ("ModelSamplingAuraFlow", {"shift": 3.0})
 JOBS = {
     job.family: job
