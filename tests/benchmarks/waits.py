@@ -117,14 +117,13 @@ class Waits:
             self._note("vae_batch_of_two", side, [decode(side, batch=2) for _ in range(3)])
 
     def _full_card(self):
-        """Stock's server stays, since the VRAM of its process would go to the other side."""
+        """The card is filled anew for each side, since a server keeps some VRAM after its jobs."""
         size = self._model.full_gib
         self._bench.save("rows", "full_card", gib=size)
-        with card.all_held_but(size * card.GIB) if size else nullcontext():
-            for name in SIDES:
-                side = self._sides["full_card", name]
-                self._until_fast("full_card", side, self._job, stock_jobs=2)
-                side.server.free()
+        for name in SIDES:
+            side = self._sides["full_card", name]
+            with card.all_held_but(size * card.GIB) if size else nullcontext(), side.server:
+                self._until_fast("full_card", side, self._job, stock_jobs=3)
 
     def _job(self, side, width=1024, height=1024, steps=20, **settings):
         shrink = self._model.shrink
