@@ -50,8 +50,9 @@ def test_full_card_that_is_never_idle_gets_compiled_and_its_bundle_needs_no_buil
             assert error(compiled.latent, plain) < 1e-2
             assert compiled.counted["compiled_calls"] > 0 == compiled.counted["eager_calls"]
             assert "no other process" not in server.log()
+        kernel_calls = compiled.counted["kernel_calls"]  # a replayed step counts none
         for _ in range(2):  # the first orders the timings
-            sample(server, COMPILE)
+            kernel_calls += sample(server, COMPILE).counted["kernel_calls"]
             server.wait_until(lambda: not server.status()["compiling"], "the timings", 180)
         server.wait_until(lambda: not psutil.Process(server.process.pid).children(), "exits", 30)
         source = Store(tmp_path / "a" / "store")
@@ -59,9 +60,7 @@ def test_full_card_that_is_never_idle_gets_compiled_and_its_bundle_needs_no_buil
         second = sample(server, COMPILE)
         assert error(second.latent, plain) < 1e-2
         assert second.counted["replays"] > 0 == second.counted["eager_calls"], server.status()
-        assert (
-            second.counted["kernel_calls"] > 0 and sorted(source.kernel_folder.iterdir()) == built
-        )
+        assert kernel_calls > 0 and sorted(source.kernel_folder.iterdir()) == built
 
     target = Store(tmp_path / "b" / "store")
     bundle.export(source, tmp_path / "b.zip", [item.id for item in prune.listing(source)])
