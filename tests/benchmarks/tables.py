@@ -388,7 +388,57 @@ def pipeline(run):
             }
 
 
-_PLAIN = (steps, parts, formats, waits, launches, switching, pipeline)
+def denoisers(run):
+    outcomes = {}
+    for name, row in run.results.items():
+        partly = "partly" if row["compiled_blocks"] else "uncompiled"
+        outcomes.setdefault(partly if row["uncompiled"] else "compiled", {})[name] = row
+    for outcome, rows in sorted(outcomes.items(), key=lambda item: -len(item[1])):
+        short = (re.sub(r"(Transformer)?(\dD)?(Model)?$", "", name) for name in rows)
+        yield {
+            "blocks": outcome,
+            "classes": str(len(rows)),
+            "through Inductor": str(sum(row["inductor"] for row in rows.values())),
+            "largest difference": number(max(row["difference"] for row in rows.values()), ".0e"),
+            "which": "all others" if outcome == "compiled" else ", ".join(short),
+        }
+
+
+def quality(run):
+    """Warmstart's lead over the best other way. The chart has each one's figures."""
+    for case in run.results.values():
+        row = {"lead over the best other way, dB": case["title"]}
+        for level, found in case["levels"].items():
+            others = [psnr for name, psnr in found.items() if name not in ("computed", "Warmstart")]
+            row[f"`{level}`"] = number(found["Warmstart"] - max(others), "+.1f")
+        yield row
+
+
+def sparse(run):
+    names = {"cudnn": "cuDNN", "flash": "FlashAttention 2"}
+    for row in run.results["rows"]:
+        times = row["milliseconds"]
+        yield {
+            "ms for tokens, heads": f"{row['tokens']:,}, {row['heads']}",
+            **{names.get(name, name): milliseconds(ms) for name, ms in times.items()},
+            "strong over cuDNN": gain(times["cudnn"], times["strong"]),
+        }
+
+
+def activations(run):
+    for row in run.results["rows"]:
+        yield {
+            "relative error": row["way"],
+            "a layer's mean": number(row["mean_layer"], ".1%"),
+            "the worst layer": number(row["worst_layer"], ".1%"),
+            "final features": number(row["features"], ".1%"),
+        }
+
+
+_PLAIN = (
+    steps, parts, formats, waits, launches, switching, pipeline, denoisers, quality, sparse,
+    activations,
+)  # fmt: skip
 #: What makes the rows of each kind's tables.
 KINDS = {rows.__name__: [rows] for rows in _PLAIN} | {
     "changing_jobs": [changing_jobs, slower_jobs],
