@@ -48,7 +48,8 @@ def test_streamed_patches_are_read_once_and_follow_a_change(jobs_of, card, monke
     jobs.require(second, expected)
     assert first.counted["reads"] > 0 == second.counted["reads"]
 
-    pinned = card.pinned_bytes
+    ram = jobs.base.model.dynamic_pins[jobs.base.load_device]["weights"][0]
+    pinned = ram.size
     for factor, copies in ((-2, 1), (3, 2)):  # other bytes, and then more of them
         changed = model.clone()
         changed.patches_uuid = uuid.uuid4()
@@ -57,9 +58,8 @@ def test_streamed_patches_are_read_once_and_follow_a_change(jobs_of, card, monke
             scaled = type(lora)(lora.loaded_keys, (up * factor / copies, *others))
             changed.patches[key] = [(strength, scaled, *rest)] * copies
         result = jobs.run(changed)
-        assert card.pinned_bytes == pinned
+        assert ram.size == pinned
         assert error(result.latent, jobs.eager(0.7 * factor)) < 1e-2
-        pinned = card.pinned_bytes
 
 
 @pytest.mark.parametrize("file", [("small_flux", None), ("tiny_wan21", "convrot")])
