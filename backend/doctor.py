@@ -75,7 +75,8 @@ def examine_comfyui(folder: Path | None, checkout: Path | None) -> list[Check]:
 
 def _capabilities(folder: Path, checkout: Path) -> list[Check]:
     """In a process of its own: ComfyUI and the plugin each have a module called `nodes`."""
-    command = [*this_python(), "-X", "utf8", "-c", _SURVEY, folder, checkout / "__init__.py"]
+    paths = str(folder), str(checkout / "__init__.py")
+    command = [*this_python(), "-X", "utf8", "-c", _SURVEY, *paths]
     with tempfile.TemporaryFile() as log:  # a pipe would stay open in whatever that process starts
         try:
             status = subprocess.call(

@@ -77,8 +77,8 @@ def _eager(exchange: Exchange, original: Callable[..., Any], args: Any, kwargs: 
 
 def _rehearsed(_after: object, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Results:
     """Among this rank's tokens alone."""
-    heads_first = (x.transpose(1, 2) for x in (query, key, value))
-    return (torch.nn.functional.scaled_dot_product_attention(*heads_first).transpose(1, 2),)
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    return (torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2),)
 
 
 def _shaped(_after: object, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Results:
