@@ -183,7 +183,7 @@ class _PipelineCall:
         if scheduler is not self._pipeline.scheduler:
             raise Unsupported("the pipeline steps with other schedulers than its own")
         table, timesteps = timetable(scheduler), scheduler.timesteps.tolist()
-        first = torch.as_tensor(timestep).max().item()
+        first = torch.as_tensor(timestep, device="cpu").max().item()
         start = min(range(len(table)), key=lambda index: abs(timesteps[index] - first))
         start = _index_of(scheduler, start)
         end = min(len(table), start + (getattr(self._pipeline, "_num_timesteps", 0) or len(table)))
