@@ -218,7 +218,7 @@ def attend_blocks(
 
         if q.data_ptr() % 16 or q.stride(2) != 1 or q.stride(0) % 8 or q.stride(1) % 8:
             q = q.new_empty(q.shape).copy_(q)  # it reads 16 bytes at a time
-        kernel, form = hopper_sparse.attend_blocks, {"warps": 8, "STAGES": 3}
+        kernel, form = hopper_sparse.attend_blocks, {"warps": 4, "STAGES": 3}
         sources = [Tiled(x, (BLOCK, x.shape[1])) for x in sources]
     else:
         q, kernel, form = dense_rows(q), _attend_blocks, {"warps": 8, "KEYS": _KEYS_AT_ONCE}

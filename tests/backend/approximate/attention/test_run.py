@@ -251,3 +251,32 @@ def test_installed_libraries_are_timed_and_pass_their_check(engine, dtype):
         result = low_bit.LowBitAttention(name).run(call)
         assert 1e-3 < error(result, F.scaled_dot_product_attention(*call[:3])) < 0.05
     assert int(low_bit.failures(call.q.device)) == before
+
+
+@pytest.mark.gpu
+def test_comfy_kitchens_attention_and_its_check_are_replayed(quick_engine, monkeypatch):
+    if (kitchen := low_bit.installed().get("comfy-kitchen")) is None:
+        pytest.skip("this comfy-kitchen has no int8 attention")
+    monkeypatch.setattr(Rounding, "attend", staticmethod(kitchen.attend))
+    Rounding(monkeypatch)  # it loses on some cards
+    model = Stack(toys.Attending).to("cuda:0", torch.bfloat16)
+    with Session(quick_engine, model, family=REPLAYABLE) as step:
+        sampling = Sampling(step)
+        exact = step(sampling.x)
+        assert 0 < error(steady(sampling, 0), exact) < 0.03
+        assert step.counted["replays"] == 1, step.report.replay
+    assert sampling.attention.summary().endswith("a library in 4 of 4 model calls")
+
+
+@pytest.mark.gpu
+def test_a_worker_builds_the_kernels_while_the_first_steps_run(engine, monkeypatch):
+    monkeypatch.setattr("warmstart.kernels.build.build", pytest.fail)
+    monkeypatch.setattr(low_bit, "installed", dict)
+    x = torch.randn(1, 2, TOKENS, 128, device="cuda:0", dtype=torch.bfloat16)
+    model, host = Stack(), toys.ToyHost(x.device)
+    ours = run.ApproximateAttention("strong", engine, model, host, Options(background=True))
+    attend = partial(attention.as_chosen, Attention(x, x, x))
+    assert ours.call(0, LAYOUT, attend) is None
+    (job,) = set(engine.kernel_builds.jobs.values())
+    job.result.result(timeout=120)
+    assert error(ours.call(0.5, LAYOUT, attend), F.scaled_dot_product_attention(x, x, x)) < 0.05
