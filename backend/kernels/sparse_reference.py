@@ -65,8 +65,10 @@ def attend_blocks(
             parts = [_seen_and_means(*it, seen, tokens) for it in ((k, k_means), (v, v_means))]
             bias = q.new_zeros(1, len(parts[0]))
             bias[:, : int((~seen).sum()) * BLOCK // group] = math.log(group)
-            given = (x[None, None] for x in (q[head, asked], *parts))
-            out[head, asked] = F.scaled_dot_product_attention(*given, bias, scale=scale)[0, 0]
+            queries, some_keys, some_values = (x[None, None] for x in (q[head, asked], *parts))
+            out[head, asked] = F.scaled_dot_product_attention(
+                queries, some_keys, some_values, bias, scale=scale
+            )[0, 0]
 
 
 def _seen_and_means(x: Tensor, means: Tensor, seen: Tensor, tokens: int) -> Tensor:

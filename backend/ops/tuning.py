@@ -57,7 +57,8 @@ class Tuner:
         """The times behind a choice, as far as they are known."""
         if question not in self._times:
             key, records = _key(question), self._store.choice_records()
-            found = next((it.get("microseconds") for _, it in records if it["question"] == key), {})
+            stored = (it.get("microseconds") for _, it in records if it["question"] == key)
+            found: object = next(stored, None)
             times = found.items() if isinstance(found, dict) else ()
             self._times[question] = {n: it for n, it in times if type(it) is float and it > 0}
         return self._times[question]

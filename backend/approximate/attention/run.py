@@ -40,7 +40,7 @@ LEVELS = {
     "strong": Thinning(0.1, 1 / 4),
 }
 # Tokens of the picture. With fewer, attention is too small a part of a step.
-LEAST_FOR_LOW_BIT, LEAST_FOR_SPARSE = 4096, 8192
+LEAST_FOR_LOW_BIT, LEAST_FOR_SPARSE = 4096, 16384
 _SPARSE_OVERHEAD = 1.5  # its time over its share of the exact one's work
 _WIDEST_HEAD = 128
 _NO_CHANCE = "Attention stayed dense, as it does with a mask, many references or another's kernel"

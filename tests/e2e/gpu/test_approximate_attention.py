@@ -6,7 +6,7 @@ from support.comfyui.workflows import COMPILE, error, text_to_image
 from support.seeded import models
 
 pytestmark = pytest.mark.gpu
-SIZES = {"tiny_wan22": (512, 512, 33), "tiny_h3": (1024, 768, 39), "tiny_kontext": (1536, 1536, 1)}
+SIZES = {"tiny_wan22": (640, 640, 41), "tiny_h3": (1344, 768, 56), "tiny_kontext": (2176, 2176, 1)}
 
 
 @pytest.mark.parametrize("model", SIZES)
