@@ -82,8 +82,9 @@ export function readPrompt(prompt) {
   /** @type {Map<string, Step>} */
   const steps = new Map();
   for (const [id, { class_type: type, inputs: values }] of Object.entries(prompt)) {
-    const [takes, gives] = [Object.values(inputTypes(type)), definition(type)?.output ?? []];
-    steps.set(id, { id, type, takes, gives: gives.map(String), values, incoming: [], outgoing: [] });
+    const takes = Object.values(inputTypes(type));
+    const gives = definition(type)?.output?.map(String) ?? [];
+    steps.set(id, { id, type, takes, gives, values, incoming: [], outgoing: [] });
   }
   for (const to of steps.values()) {
     for (const [name, value] of Object.entries(to.values)) {
@@ -110,7 +111,9 @@ export function definition(type) {
 function inputTypes(type) {
   const { required, optional } = definition(type)?.input ?? {};
   const inputs = Object.entries({ ...required, ...optional });
-  return Object.fromEntries(inputs.map(([name, [kind]]) => [name, Array.isArray(kind) ? "COMBO" : kind]));
+  return Object.fromEntries(
+    inputs.map(([name, [kind]]) => [name, Array.isArray(kind) ? "COMBO" : kind]),
+  );
 }
 
 /** @param {Wire} wire */
@@ -169,7 +172,8 @@ function trace(scope, link, type) {
     if (node.mode === MUTED) return { slot, hops, muted: node };
     if (node.mode === BYPASSED) link = passedOn(node, slot, type);
     else if (node.isSubgraphNode()) {
-      [link, scope] = [node.subgraph.outputs[slot]?.getLinks()[0], enter(scope, node, node.subgraph)];
+      link = node.subgraph.outputs[slot]?.getLinks()[0];
+      scope = enter(scope, node, node.subgraph);
     } else if (node.isVirtualNode) [link, scope] = behindVirtual(scope, node, slot);
     else return { id: `${scope.prefix}${node.id}`, slot, hops };
   }
@@ -239,5 +243,6 @@ function behindVirtual(scope, node, slot) {
  * @returns {Link[]}
  */
 export function linksFrom(graph, origin, slot) {
-  return [...graph.links.values()].filter((it) => it.origin_id === origin && it.origin_slot === slot);
+  const links = [...graph.links.values()];
+  return links.filter((link) => link.origin_id === origin && link.origin_slot === slot);
 }

@@ -29,7 +29,8 @@ export const speedUp = action("The workflow was not changed in full", async () =
     rivals.length && aboutRivals(rivals),
     muted.length && `Nothing runs behind the muted ${listed(muted)}.`,
   ];
-  const nothing = "Nothing to add: no model, VAE or ControlNet that runs here lacks a speed-up node.";
+  const nothing =
+    "Nothing to add: no model, VAE or ControlNet that runs here lacks a speed-up node.";
   toast(changed ? "success" : "info", sentences.filter(Boolean).join(" ") || nothing);
 });
 
@@ -161,7 +162,8 @@ function freePlace(graph, source, node) {
   /** @param {number[]} pos */
   const isFree = (pos) => {
     const box = { pos, size: node.size };
-    return !graph.nodes.some((it) => isNear(it, box, GAP)) && !others.some((it) => isNear(it, box, 0));
+    const covers = graph.nodes.some((other) => isNear(other, box, GAP));
+    return !covers && !others.some((group) => isNear(group, box, 0));
   };
   for (let distance = 0; ; distance += GAP / 5) {
     for (const x of [source.pos[0] + source.size[0] + GAP, source.pos[0]]) {
