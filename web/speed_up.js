@@ -138,6 +138,8 @@ function insert(graph, type, links) {
   const slot = links[0].origin_slot;
   node.pos = freePlace(graph, source ?? subgraphInput?.parent ?? node, node);
   graph.add(node);
+  // Some files understate their last id, and a new link would then take the place of an old one.
+  graph.state.lastLinkId = Math.max(graph.state.lastLinkId, ...graph.links.keys());
   // First, since a subgraph may drop an input that has no link left, and a switch its type.
   if (source) source.connect(slot, node, 0);
   else subgraphInput?.connect(node.inputs[0], node);

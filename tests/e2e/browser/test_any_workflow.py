@@ -99,8 +99,11 @@ def prompt_of(ui):
     """Without the state of video players and 3D views, which changes as they load."""
     prompt = json.loads(ui.page.evaluate(_PROMPT))
     for spec in prompt.values():
-        inputs = spec["inputs"].items()
-        spec["inputs"] = {k: v for k, v in inputs if k != "video-preview" and type(v) is not dict}
+        spec["inputs"] = {
+            name: value
+            for name, value in spec["inputs"].items()
+            if name not in ("video-preview", "viewport_state") and type(value) is not dict
+        }
     return prompt
 
 
@@ -161,14 +164,14 @@ def test_official_template_is_sped_up_once_stays_valid_and_is_restored(sweeping,
     as_run = wiring.call(ui, "every_run", "asRun", before)
     assert wiring.press(ui).startswith("Added") == (as_run != before)
     after = prompt_of(ui)
+    if after != before:
+        wiring.undo(ui)  # at once, or a 3D view that has loaded would be a step of its own
+        assert prompt_of(ui) == before
+    assert wiring.call(ui, "every_run", "asRun", after) == after  # so nothing is left to add
     refused = complaints(ui.server, before)
     for changed in (after, as_run):
         assert wires(changed) == wires(before)
         for ours in INPUTS:
             assert {use: n for use, n in passes(changed, ours).items() if n != {1}} == {}
         assert complaints(ui.server, changed) == refused
-    if after != before:
-        assert wiring.press(ui).startswith("Nothing to add")
-        wiring.undo(ui)
-        assert prompt_of(ui) == before
     assert [error for error in ui.take_errors() if "extensions/warmstart" in error] == []

@@ -254,6 +254,10 @@ WIRINGS = {
         "set(OneDiff1, 'vae_speedup', 'enable'); set(OneDiff2, 'vae_speedup', 'disable')",
         "OneDiff1>Sampler OneDiff1>Decode1 OneDiff2>FastVae>Decode2", "Added VAE Speedup.",
     ),
+    "a file that understates its last link's id": (
+        "Unet>Sampler Vae>Decode", "app.rootGraph.state.lastLinkId -= 1",
+        "Unet>Compile>Sampler Vae>FastVae>Decode", "Added Compile Model, VAE Speedup.",
+    ),
     "our node muted": (
         "Unet>Compile>Sampler", "mute(Compile)", "Unet Sampler", "behind the muted Compile Model",
     ),
@@ -341,10 +345,13 @@ def test_setting_speeds_up_runs_and_leaves_the_workflow_and_its_pictures_plain(u
             assert COMPILE[0] in picture.text["prompt"]  # the record of what ran
         _, calls, cached = run()
         assert (calls, len(cached), ui.toast("This run").count()) == (0, len(plain) + 2, 0)
+        ui.show_panel()
+        expect(ui.panel.get_by_label("Speed up every run")).to_be_checked()
+        ui.panel.get_by_label("Speed up every run").click()
+        ui.on_node("KSampler", "node.widgets[0].value += 1")
+        assert run()[1] == 0
     finally:
         ui.set("Warmstart.SpeedUpEveryRun", False)
-    ui.on_node("KSampler", "node.widgets[0].value += 1")
-    assert run()[1] == 0
 
 
 def test_speed_up_reaches_into_a_subgraph_and_the_line_follows(ui):

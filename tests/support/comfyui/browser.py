@@ -28,7 +28,8 @@ _SETTINGS = {
 }
 # What the frontend logs without us, on a new and offline install.
 _HOSTS_OWN = re.compile(
-    r"404 .*/(user\.css|api/userdata|templates/)|graph accessed before initialization"
+    r"404 .*/(user\.css|api/userdata|api/default_workflow|templates/)"
+    r"|graph accessed before initialization"
     r"|Content Security Policy|Failed to fetch|Error loading (fuse options|core workflow templates)"
 )
 
