@@ -58,7 +58,8 @@ def approximating(pipeline: Any, level: str, models: Sequence[nn.Module]) -> Ite
             for model in models:  # not its `forward`, which hooks replace in the middle of a call
                 stack.enter_context(Override(model, modules.CALL, partial(call.forward, model)))
             for scheduler in filter(_is_scheduler, vars(pipeline).values()):
-                if not hasattr(plain := type(scheduler), "warmstart_plain"):
+                plain: Any = type(scheduler)
+                if not hasattr(plain, "warmstart_plain"):
                     stack.callback(setattr, scheduler, "__class__", plain)
                     scheduler.__class__ = _with_forecasts(plain)
         yield
