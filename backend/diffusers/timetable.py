@@ -44,7 +44,7 @@ def timetable(scheduler: Any) -> list[Entry]:
     """An entry for each of its `timesteps`."""
     config, count = scheduler.config, len(scheduler.timesteps)
     name, prediction = type(scheduler).__name__, config.get("prediction_type")
-    sigmas = torch.as_tensor(getattr(scheduler, "sigmas", ())).tolist()[:count]
+    sigmas = torch.as_tensor(getattr(scheduler, "sigmas", ()), device="cpu").tolist()[:count]
     if name.startswith("FlowMatch") or prediction == _FLOW:
         if len(sigmas) == count and not config.get("invert_sigmas") and min(sigmas) > 0:
             return [Entry(1 - sigma, sigma, _FLOW) for sigma in sigmas]
