@@ -122,11 +122,10 @@ def _software() -> list[Check]:
     if device.type in toolchain.NEED_TRITON:
         mismatch = _triton_mismatch() if torch.version.cuda else None  # other builds bring theirs
         checks += [_check("Triton", toolchain.missing_triton() or mismatch, "installed")]
-    return [
-        *checks,
-        _check("compiler", toolchain.missing_compiler(device), "found"),
-        _check("Python headers", toolchain.missing_headers(), "found"),
-    ]
+    if toolchain.needs_c_tools(device):
+        checks += [_check("compiler", toolchain.missing_compiler(device), "found")]
+        checks += [_check("Python headers", toolchain.missing_headers(), "found")]
+    return checks
 
 
 def _check(name: str, problem: str | None, otherwise: str) -> Check:

@@ -21,6 +21,7 @@ from ..base.errors import Unsupported
 from ..kernels.binaries import Binary
 from ..kernels.driver import Function
 from ..store import scratch, store
+from ..torchutil import toolchain
 
 #: The global from which a wrapper takes the index of its GPU.
 DEVICE_INDEX = "device_index"
@@ -59,6 +60,8 @@ def load(
     if "wrapper" not in header:
         if device is not None and header.get("device", str(device)) != str(device):
             raise Unsupported(f"it is in Inductor's own form, which is tied to {header['device']}")
+        if device is not None and (lack := toolchain.missing_c_tools(device)):
+            raise Unsupported(lack)
         from . import artifact
 
         return artifact.load(body, header["winners"])

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ..base.errors import is_out_of_memory, summary
+from ..base.errors import Unsupported, is_out_of_memory, summary
 from ..base.interpreter import this_python
 from ..base.machine import cores
 from ..store import scratch
@@ -185,6 +185,7 @@ class _Tasks:
         from . import absent_gpu
 
         self._winners: dict[str, str] | None = None
+        self._has_card = not card
         if card:
             absent_gpu.pretend(card)
 
@@ -207,12 +208,14 @@ class _Tasks:
     def run(self, task: dict[str, Any]) -> tuple[bytes, str]:
         import torch
 
-        from ..torchutil import devices
+        from ..torchutil import devices, toolchain
 
-        devices.select(torch.device(task["device"]))
+        devices.select(device := torch.device(task["device"]))
         if "run" in task:
             result: tuple[bytes, str] = resolve_name(task["run"])(task)
             return result
+        if self._has_card and (lack := toolchain.missing_c_tools(device)):
+            raise Unsupported(lack)
         from . import inductor
 
         if self._winners is None:

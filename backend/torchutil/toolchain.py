@@ -26,7 +26,17 @@ def missing(device: torch.device) -> str | None:
     if reason := missing_backend(device):
         return reason
     triton = missing_triton() if device.type in NEED_TRITON else None
-    return triton or missing_compiler(device) or missing_headers()
+    return triton or (missing_c_tools(device) if needs_c_tools(device) else None)
+
+
+def needs_c_tools(device: torch.device) -> bool:
+    """Triton builds a C module to reach a GPU. We reach NVIDIA's through the driver alone."""
+    return device.type != "cuda" or torch.version.cuda is None
+
+
+def missing_c_tools(device: torch.device) -> str | None:
+    """What Inductor lacks to run code on the device by itself."""
+    return missing_compiler(device) or missing_headers()
 
 
 def missing_for_kernels(device: torch.device) -> str | None:

@@ -13,7 +13,7 @@ from support import CHECKOUT, comfyui_path, comfyui_version, stores
 from warmstart import cli, doctor
 from warmstart.store import prune, scratch
 from warmstart.store.store import Store
-from warmstart.torchutil import environment
+from warmstart.torchutil import devices, environment
 
 HERE = environment.local_machines()[0]
 
@@ -99,8 +99,8 @@ def test_doctor_names_what_is_missing_and_the_remedy(run, monkeypatch):
     assert found["Warmstart"] == ("ok", warmstart.__version__)
     assert found["torch"] == ("ok", HERE["torch"])
     assert found["ComfyUI"] == ("ok", f"{comfyui_version()}, in {comfyui_path()}")
-    for name in ("CC", "CXX"):
-        monkeypatch.setenv(name, "no-such-compiler")
+    monkeypatch.setattr(devices, "accelerators", tuple)
+    monkeypatch.setenv("CXX", "no-such-compiler")
     (failed,) = (check for check in run("doctor", status=1)["checks"] if check["state"] == "failed")
     assert "no-such-compiler" in failed["detail"] and "Install" in failed["detail"]
 

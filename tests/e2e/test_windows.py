@@ -47,6 +47,11 @@ x = torch.zeros(1, 2, 32, dtype=torch.float16)
 image = Library(Target("cuda", 89, 32), pathlib.Path(sys.argv[1])).binary(form).image
 print(importlib.metadata.version("triton-windows")[:3], image[1:4].decode(), torch.__version__)
 """
+COMPILE_FOR_A_CARD = """
+from support import absent_card
+code = absent_card.compiled_by_a_torch_for_cpus(sys.argv[1])
+print(code.startswith(b'{"wrapper"'), b"\\x7fELF" in code, b"sm_86" in code)
+"""
 WORKERS = """
 import threading
 from warmstart.compiler.worker import Worker
@@ -77,8 +82,8 @@ def test_folders_are_awkward(tmp_path):
         assert " " in folder and "ü" in folder and "作" in folder
 
 
-def test_installer_gives_the_portable_python_its_triton_which_builds_a_kernel(tmp_path):
-    """The user's other Python has one already, which ComfyUI does not see."""
+def test_installer_gives_the_portable_python_all_that_it_needs_to_compile_for_a_card(tmp_path):
+    """The user's other Python has a Triton already, which ComfyUI does not see."""
     theirs = tmp_path / "Python" / "Python{}{}".format(*sys.version_info) / "site-packages"
     (record := theirs / "triton_windows-3.6.0.dist-info").mkdir(parents=True)
     (record / "METADATA").write_text(
@@ -91,6 +96,8 @@ def test_installer_gives_the_portable_python_its_triton_which_builds_a_kernel(tm
         assert "Successfully installed nvidia-ml-py" in said and "triton-windows-3.6" in said
         built = portable("-c", PRELUDE + BUILD, tmp_path / "kernels")
         assert built.split() == ["3.6", "ELF", "2.11.0+cpu"]
+        compiled = portable("-c", PRELUDE + COMPILE_FOR_A_CARD, tmp_path / "kernels")
+        assert compiled.split() == ["True"] * 3
     finally:
         portable("-m", "pip", "uninstall", "--yes", "triton-windows", "nvidia-ml-py")
 

@@ -5,32 +5,21 @@ import json
 import pytest
 import torch
 
+from support.absent_card import RTX_3060, trace_input
 from support.toys import Block, ToyHost, tokens
+from warmstart.base.errors import Unsupported
 from warmstart.compiler import absent_gpu, stored_code
 from warmstart.compiler.queue import CompileQueue, Job, RemoteTrace
-from warmstart.compiler.trace_input import TraceInput
 from warmstart.compiler.tracing import places
-from warmstart.model.classes import Classes
-from warmstart.model.structure import Structure
-from warmstart.torchutil.arguments import Call, densify
-from warmstart.weights.inputs import Weights
-
-RTX_3060 = {
-    "name": "RTX 3060", "gcnArchName": "RTX 3060", "major": 8, "minor": 6, "warp_size": 32,
-    "total_memory": 12 * 2**30, "multi_processor_count": 28, "regs_per_multiprocessor": 65536,
-    "max_threads_per_multi_processor": 1536, "max_threads_per_block": 1024,
-}  # fmt: skip
+from warmstart.store import scratch
+from warmstart.torchutil import toolchain
 
 
 def compiled_for_second_card(block, card, folder, monkeypatch):
     """The code, the worker's answer to the trace, and the weights."""
     monkeypatch.setattr(absent_gpu, "describe", lambda device: json.dumps([1, card]))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    host, answers = ToyHost(torch.device("cuda", 1)), []
-    structure = Structure(block, host, Classes(host))
-    weights = Weights([slot.stored() for slot in structure.slots])
-    layouts = [it._replace(device=host.device) for it in (densify(tokens())[1], *weights.layouts)]
-    source = TraceInput(structure, Call(((tokens(),), {})), weights, layouts, host, ())
+    (source, weights), answers = trace_input(block, torch.device("cuda", 1)), []
 
     def accept(answer):
         answers.append(json.loads(answer))
@@ -40,15 +29,43 @@ def compiled_for_second_card(block, card, folder, monkeypatch):
         job.result.set_result(reason)
 
     remote = RemoteTrace(places.task_for_worker(source), accept, declined)
-    job = Job(host, None, lambda code, *_: code, vram=0, remote=remote)
+    job = Job(source.host, None, lambda code, *_: code, vram=0, remote=remote)
     CompileQueue().submit(job)
     code = job.result.result(timeout=300)
     assert type(code) is bytes and job.card, code
     return code, answers[0], weights
 
 
-@pytest.mark.skipif(torch.version.cuda is None, reason="needs a build of torch for CUDA")
-def test_block_is_traced_and_compiled_for_a_second_card_that_is_not_there(tmp_path, monkeypatch):
+@pytest.fixture
+def no_c_tools(monkeypatch, tmp_path):
+    """As in ComfyUI's portable build. No earlier compile has left anything that needed them."""
+    if torch.version.cuda is None:
+        pytest.skip("needs a build of torch for CUDA")
+    for name in ("CC", "CXX"):
+        monkeypatch.setenv(name, "no-such-compiler")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(scratch, "inductor_folder", lambda: str(tmp_path / "inductor"))
+
+
+def test_nvidias_cards_need_no_c_tools(no_c_tools, monkeypatch):
+    card = torch.device("cuda", 0)
+    assert toolchain.missing(card) is None
+    with pytest.raises(Unsupported, match="needs a C compiler"):  # but Inductor's own form does
+        stored_code.load(stored_code.pack({"winners": {}, "device": "cuda:0"}, b""), card)
+    monkeypatch.setattr(torch.version, "cuda", None)  # as for AMD's
+    assert "needs a C compiler" in toolchain.missing(card)
+
+
+def test_compile_that_needs_the_card_itself_names_the_tools_that_it_lacks(no_c_tools, monkeypatch):
+    monkeypatch.setattr(absent_gpu, "describe", lambda device: "no description")
+    job = Job(ToyHost(torch.device("cpu")), None, print, {"device": "cpu"}, vram=0)
+    CompileQueue().submit(job)
+    assert "no-such-compiler" in str(job.result.exception(timeout=300))
+
+
+def test_block_is_traced_and_compiled_for_a_second_card_that_is_not_there(
+    no_c_tools, tmp_path, monkeypatch
+):
     code, answer, _ = compiled_for_second_card(Block(), RTX_3060, tmp_path, monkeypatch)
     assert answer["environment"]["GPU"] == "RTX 3060 (compute 8.6)"
     assert b"\x7fELF" in code and b"sm_86" in code and code.startswith(b'{"wrapper"')

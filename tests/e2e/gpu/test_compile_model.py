@@ -154,11 +154,19 @@ def test_restart_compiles_nothing(compare, server, flags, store, model_folder, t
     assert error(after.latent, before.latent) == 0
 
 
-def test_without_a_c_compiler_steps_still_replay(compare, flags, model_folder, tmp_path):
-    with Server(tmp_path, model_folder, *flags, env={"CC": "no-such-compiler"}) as bare:
+def test_blocks_compile_without_a_c_compiler(compare, flags, model_folder, tmp_path):
+    env = {"CC": "no-such-compiler", "CXX": "no-such-compiler", "TRITON_CACHE_DIR": tmp_path}
+    with Server(tmp_path, model_folder, *flags, env=env) as bare:
+        result = compare(on=bare)
+        assert_replayed(bare, result)
+        assert result.counted["compiles"] > 0 and "compiler" not in bare.log()
+
+
+def test_uncompiled_steps_still_replay(compare, flags, model_folder, tmp_path):
+    env = {"WARMSTART_DISABLE": "regions,kernels"}
+    with Server(tmp_path, model_folder, *flags, env=env) as bare:
         counted = compare(on=bare, uncompiled=True).counted
         assert counted["replays"] > 0 == counted["compiles"]
-        assert bare.log().count("Triton needs a C compiler") == 1
 
 
 def test_compile_that_runs_out_of_vram_is_tried_again_in_the_next_run(
