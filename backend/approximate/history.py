@@ -39,35 +39,36 @@ class History:
     def __init__(self, device: torch.device) -> None:
         self.device = device  # where its tensors wait
         self._places: list[float] = []
-        self._pictures: list[Tensor] = []
+        self.pictures: list[Tensor] = []  # the last that were computed
         self._gap: list[Moment] = []  # the forecasts since the last computed call
         self._debt: Tensor | None = None
 
     @property
     def has_trend(self) -> bool:
-        return len(self._pictures) > 1
+        return len(self.pictures) > 1
 
     @property
     def bytes(self) -> int:
-        return sum(it.nbytes for it in (*self._pictures, self._debt) if it is not None)
+        return sum(it.nbytes for it in (*self.pictures, self._debt) if it is not None)
 
-    def forecast(self, now: Moment, x: Tensor) -> Tensor:
+    def forecast(self, now: Moment, x: Tensor, effect: Tensor | None) -> Tensor:
+        """`effect` is that of the noise which the sampler has added since the last picture."""
         self._gap.append(now)
-        picture = _mix(self._pictures, self._forecast_weights(now), x.device)
-        return self._with_payment(now, picture).to(x.dtype)
+        picture = _mix(self.pictures, self._forecast_weights(now), x.device)
+        return self._with_payment(now, picture if effect is None else picture + effect).to(x.dtype)
 
-    def correct(self, now: Moment, computed: Tensor) -> Tensor:
+    def correct(self, now: Moment, computed: Tensor, effect: Tensor | None) -> Tensor:
         """Learns from a computed picture, and returns what the sampler is to get for it."""
         picture, old = computed.to(torch.float32, copy=True), self._places
         kept = [n for n, place in enumerate(old) if abs(place - now.place) > now.nearness]
-        if self._gap:
-            self._add_debt(kept, now.place, picture)
+        if self._gap:  # its forecasts have had their share of the effect
+            self._add_debt(kept, now.place, picture if effect is None else picture - effect)
         if self._debt is not None:
             # The model saw a latent that was off by the debt, and passed a part of that on.
             picture.add_(self._debt.to(picture.device), alpha=now.noise * _gain(now.noise))
         kept = kept[1 - DEPTH :]
         self._places = [*(old[n] for n in kept), now.place]
-        self._pictures = [*(self._pictures[n] for n in kept), picture.to(self.device, copy=True)]
+        self.pictures = [*(self.pictures[n] for n in kept), picture.to(self.device, copy=True)]
         return self._with_payment(now, picture).to(computed.dtype)
 
     def _forecast_weights(self, now: Moment) -> Tensor:
@@ -81,7 +82,7 @@ class History:
         given = torch.stack([*map(self._forecast_weights, self._gap)])
         owed = torch.cat([-shares @ given, _vector([0])])
         owed[[*kept, -1]] += shares @ _weights([*(self._places[n] for n in kept), place], places)
-        debt = _mix([*self._pictures, picture], owed, picture.device).to(self.device)
+        debt = _mix([*self.pictures, picture], owed, picture.device).to(self.device)
         self._debt, self._gap = debt if self._debt is None else debt.add_(self._debt), []
 
     def _with_payment(self, now: Moment, picture: Tensor) -> Tensor:

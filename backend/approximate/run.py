@@ -12,11 +12,12 @@ from torch import Tensor
 from ..base.status import Status
 from . import schedule
 from .history import DEPTH, History, Moment
+from .response import NoiseResponse
 
 #: Histories beyond this wait in RAM. Latents so large have steps that take far longer than a copy.
 MOST_VRAM = 128 * 2**20
 _LEEWAY = 0.25  # of a step: samplers and other nodes nudge the sigmas of the schedule
-_TRUST_WITH_NOISE = 0.5  # in a trend, if the sampler adds noise: much of the trend is then chance
+_TRUST_WITH_NOISE = 0.25  # in a trend, if the sampler adds noise: most of the trend is then chance
 _LEAST_PART = 0.01  # of a denoising; sigmas may lie outside the model's own range
 _RESTART = 2.5  # steps; a sampler that goes back further has added noise to begin again
 
@@ -48,8 +49,10 @@ class Approximation:
         self._is_due, self._is_counted = True, False
         self._histories: dict[Hashable, History] = {}
         self._first_latents: list[Tensor] = []  # until they have shown what the sampler does
-        self._trust: float | None = None
+        self._adds_noise: bool | None = None
+        self._response: NoiseResponse | None = None
         self._asked: Counter[Hashable] = Counter()  # in this call
+        self._effect: Tensor | None = None  # of added noise, in this call
 
     @property
     def progress(self) -> float:
@@ -72,7 +75,7 @@ class Approximation:
         if position < before - _RESTART:
             used, self._credit, self._origin = set(), Fraction(0), (self.calls, position)
         self._histories = {key: it for key, it in self._histories.items() if key in used}
-        self._asked.clear()
+        self._asked, self._effect = Counter(), None
         self._credit += self._shares[self.step]
         self._is_due, self._is_counted = self._credit >= 1 or self.step == self.steps - 1, False
         self._credit %= 1
@@ -97,22 +100,31 @@ class Approximation:
         """
         if (now := self._now) is None:
             return list(compute())
-        now = now._replace(trust=self._trust_after(x))
+        self._watch_for_noise(x)
+        now = now._replace(trust=_TRUST_WITH_NOISE if self._adds_noise else 1)
+        is_first = not self._asked
         histories = [None if it is None else self._history((it, x.shape), x) for it in branches]
-        if not self._is_due and any(histories) and all(it.has_trend for it in histories if it):
+        in_use = [*filter(None, histories)]
+        response = self._response_of(in_use, x) if is_first and in_use else None
+        if not self._is_due and in_use and all(it.has_trend for it in in_use):
             if not self._is_counted:
                 self.skipped, self._is_counted = self.skipped + 1, True
                 self._status.count({"skipped_steps": 1})
-            return [it.forecast(now, x) if it else torch.zeros_like(x) for it in histories]
-        computed = zip(histories, compute(), strict=True)
-        results = [history.correct(now, it) if history else it for history, it in computed]
-        held = sum(history.bytes for history in self._histories.values())
+            effect = self._effect_of_noise(response, x, now)
+            return [it.forecast(now, x, effect) if it else torch.zeros_like(x) for it in histories]
+        computed = list(zip(histories, compute(), strict=True))
+        effect = self._effect_of_noise(response, x, now)
+        if response is not None:
+            response.learn(x, now.noise, next(it for history, it in computed if history))
+        results = [history.correct(now, it, effect) if history else it for history, it in computed]
+        held = sum(it.bytes for it in (*self._histories.values(), self._response) if it)
         self.history_bytes = max(self.history_bytes, held)
         return results
 
     def forget(self) -> None:
         """Lets go of the histories."""
         self._histories, self._first_latents, self._now = {}, [], None
+        self._response = self._effect = None
 
     def report(self) -> str:
         """Tells the status how the run went, and returns it in words."""
@@ -136,17 +148,32 @@ class Approximation:
             self._histories[numbered] = History(device)
         return self._histories[numbered]
 
-    def _trust_after(self, x: Tensor) -> float:
+    def _response_of(self, histories: list[History], x: Tensor) -> NoiseResponse | None:
+        """It learns from the first step on, since only the third shows whether it is needed."""
+        if self._adds_noise is False or not NoiseResponse.suits(x):
+            self._response = None
+        elif self._response is None or self._response.histories != histories:
+            self._response = NoiseResponse(histories)
+        return self._response
+
+    def _effect_of_noise(
+        self, response: NoiseResponse | None, x: Tensor, now: Moment
+    ) -> Tensor | None:
+        """A call's first request works it out, and guidance that asks again gets the same."""
+        if response is not None and self._adds_noise:
+            self._effect = response.effect(x, now.noise)
+        return self._effect if self._effect is not None and self._effect.shape == x.shape else None
+
+    def _watch_for_noise(self, x: Tensor) -> None:
         """Without added noise, a latent's second step goes nearly the way of its first."""
         latents = self._first_latents
         is_next = len(latents) <= self.step and all(it.shape == x.shape for it in latents)
-        if self._trust is None and is_next:
+        if self._adds_noise is None and is_next:
             latents.append(x.to("cpu", torch.float32, copy=True))
             if len(latents) == 3:
                 first, second = (torch.flatten(b - a) for a, b in pairwise(latents))
                 goes_on = torch.cosine_similarity(first, second, dim=0) > 0.3
-                self._trust, self._first_latents = 1 if goes_on else _TRUST_WITH_NOISE, []
-        return self._trust or 1
+                self._adds_noise, self._first_latents = not goes_on, []
 
     def _weight_until(self, step: int) -> float:
         end = self._noises[step]

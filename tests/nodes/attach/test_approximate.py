@@ -16,7 +16,7 @@ from plugin.nodes.attach.other_caches import other_cache
 from support import ideal
 from support.comfyui.own_models import as_model, sample
 from support.comfyui.workflows import error
-from warmstart.approximate import history, run
+from warmstart.approximate import history, response, run
 from warmstart.approximate.levels import LEVELS, WORK
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -137,7 +137,7 @@ def test_every_sampler_does_half_its_work_and_stays_near(sampler):
     exact, ours = job(model, **settings), job(model, "medium", **settings)
     fewer = job(model, **settings | {"steps": 10})
     assert ours.calls / exact.calls == pytest.approx(WORK["medium"], abs=0.02)
-    # These add the same noise at any number of steps, and nothing can forecast its effect.
+    # These add the same noise at any number of steps.
     allowed = 1.5 if "m_sde" in sampler else 0.75
     assert error(ours.latent, exact.latent) < allowed * error(fewer.latent, exact.latent)
 
@@ -151,6 +151,17 @@ def test_trends_count_less_only_where_the_sampler_adds_noise(sampler, flow, monk
     usual = job(**settings).latent
     monkeypatch.setattr(run, "_TRUST_WITH_NOISE", 1)
     assert torch.equal(job(**settings).latent, usual) != sampler.endswith(("ancestral", "sde"))
+
+
+@pytest.mark.parametrize("flow", [True, False])
+@pytest.mark.parametrize(
+    ("sampler", "allowed"), [("euler_ancestral", 0.7), ("dpmpp_2m_sde", 0.9), ("er_sde", 1.05)]
+)
+def test_forecasts_answer_the_noise_that_a_sampler_adds(sampler, allowed, flow, monkeypatch):
+    """er_sde adds so little that there is nothing to gain."""
+    answering = distance(model := ideal_model(flow), "medium", sampler=sampler)
+    monkeypatch.setattr(response.NoiseResponse, "suits", lambda x: False)
+    assert answering < allowed * distance(model, "medium", sampler=sampler)
 
 
 def test_partial_denoise_with_a_mask():
@@ -203,12 +214,13 @@ def test_context_windows_get_the_forecasts_of_their_own_frames(engine, schedule)
     torch.testing.assert_close(ours, job(whole, "medium", video).latent, atol=1e-4, rtol=1e-4)
 
 
-def test_history_is_counted_and_does_not_grow(engine):
+@pytest.mark.parametrize(("sampler", "latents"), [("euler", 8), ("euler_ancestral", 9)])
+def test_history_is_counted_and_does_not_grow(engine, sampler, latents):
     model = ideal_model()
     for steps in (20, 80):
-        job(model, "medium", steps=steps)
+        job(model, "medium", steps=steps, sampler=sampler)
         figures = engine.snapshot()["approximation"]
-        assert figures.pop("history_bytes") == 2 * (history.DEPTH + 1) * LATENT.nbytes
+        assert figures.pop("history_bytes") == latents * LATENT.nbytes
         assert figures == dict(level="medium", steps=steps, calls=steps, skipped=steps // 2)
 
 
@@ -226,7 +238,7 @@ def test_cancelled_run_lets_go_of_its_history(monkeypatch):
 
     monkeypatch.setattr(run, "History", remembered)
     with pytest.raises(KeyboardInterrupt) as kept_by_the_host:
-        job(ideal_model(), "medium", callback=cancel)
+        job(ideal_model(), "medium", callback=cancel, sampler="euler_ancestral")
     assert not made and kept_by_the_host
 
 
