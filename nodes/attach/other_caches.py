@@ -19,7 +19,10 @@ _DEPTH = 6  # of options within options
 
 def other_cache(patcher: Any, model_options: Mapping[str, Any]) -> str | None:
     """The name of its method, as that node spells it."""
-    attached = [model_options, patcher.object_patches]
+    # Some replace the model's `forward` for good, and leave nothing on a later clone.
+    model = patcher.model.diffusion_model
+    replaced = [it for it in vars(model).values() if callable(it)]
+    attached = [model_options, patcher.object_patches, replaced]
     found = (_METHODS.search(name) for name in _names(attached, _DEPTH))
     return next((match[0] for match in found if match), None)
 

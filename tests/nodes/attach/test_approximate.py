@@ -278,11 +278,14 @@ def from_pack(module, name):
     ],
 )
 def test_other_packs_are_known_by_the_names_of_their_methods(module, name, found):
-    function, plain = from_pack(module, name), SimpleNamespace(object_patches={})
+    function, plain = from_pack(module, name), ideal_model()
     places = [
         {"model_function_wrapper": partial(function)},
         {"transformer_options": {"optimized_attention_override": function}},
         {"transformer_options": {"wrappers": {"diffusion_model": {None: [function]}}}},
     ]
     assert [other_cache(plain, options) for options in places] == [found] * 3
-    assert other_cache(SimpleNamespace(object_patches={"forward": function}), {}) == found
+    (patched := plain.clone()).add_object_patch("forward", function)
+    assert other_cache(patched, {}) == found
+    plain.model.diffusion_model.forward = function
+    assert other_cache(plain, {}) == found

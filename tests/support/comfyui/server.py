@@ -195,11 +195,11 @@ class Server:
 
 
 @contextmanager
-def on_simulated_gpu(base, models, store):
+def on_simulated_gpu(base, models, store, packs=()):
     """A CPU server with dynamic VRAM, and with CUDA graphs."""
     path = [str(CHECKOUT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {"WARMSTART_CACHE_DIR": store, "PYTHONPATH": os.pathsep.join(path)}
-    with Server(base, models, "--cpu", env=env) as server:
+    with Server(base, models, "--cpu", env=env, packs=packs) as server:
         server.run_node("SimulateGpu")
         server.keep_compiler()
         yield server
