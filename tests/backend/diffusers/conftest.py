@@ -34,13 +34,14 @@ def pipeline_engine(shared_engine):
 
 
 @pytest.fixture(scope="module")
-def traced_engine(shared_engine, tmp_path_factory):
+def traced_engine(tmp_path_factory):
     """It runs each traced graph as it is, since Inductor takes long. `ALL_FAMILIES` adds that."""
+    folder = tmp_path_factory.mktemp("traced")  # of its own, since tests look at the traces
     with pytest.MonkeyPatch.context() as patch:
         if os.environ.get("ALL_FAMILIES"):
-            _use(shared_engine, patch)
+            _use(Engine(folder, CompileQueue(linger=20)), patch)
         else:
-            _use(interpreted.engine(tmp_path_factory.mktemp("traced"), patch), patch)
+            _use(interpreted.engine(folder, patch), patch)
         yield
 
 
