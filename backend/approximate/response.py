@@ -13,6 +13,7 @@ from .history import History
 
 _RIDGE = 0.05  # of each pattern's own size, since they are much alike
 _LEAST_SHARE, _TINY = 1e-4, 1e-12
+_MOST_VALUES = 2**23  # in a latent. For a moment, a fit takes the memory of about twenty
 
 
 class NoiseResponse:
@@ -27,7 +28,7 @@ class NoiseResponse:
     @staticmethod
     def suits(x: Tensor) -> bool:
         """It needs channels and two sides, which tokens and packed streams do not show."""
-        return x.ndim > 3
+        return x.ndim > 3 and x.numel() <= _MOST_VALUES
 
     @property
     def bytes(self) -> int:
@@ -39,7 +40,7 @@ class NoiseResponse:
             return None
         weights, most = self._fit
         new = self._new_noise(x, noise)
-        effect = (weights @ self._patterns(new)).view(x.shape)
+        effect = (weights * self._patterns(new)).sum(2).view(x.shape)
         # A fit to steps that added next to no noise would magnify that of later ones.
         effect *= (most / (_mean(effect * effect) + _TINY)).clamp(max=1).sqrt()
         # With less noise than an ancestral sampler adds, `new` is mostly the picture's own drift.
@@ -52,11 +53,12 @@ class NoiseResponse:
         if self._latent is not None:
             patterns = self._patterns(self._new_noise(x, noise))
             change = picture - first.pictures[-1].to(x.device)
-            sides = patterns.mT, change.flatten(2)[..., None]
-            # A GPU would load a large library for these few numbers.
-            system, wanted = ((patterns @ it).cpu().double() for it in sides)
+            # No matrix product, which under autocast would overflow.
+            rows = *patterns.split(1, 2), change.flatten(2)[:, :, None]
+            means = torch.stack([(patterns * it).mean(3) for it in rows], 3).cpu().double()
+            system, wanted = means[..., :-1], means[..., -1:]
             system.diagonal(dim1=2, dim2=3).mul_(1 + _RIDGE).add_(_TINY)
-            weights = torch.linalg.solve_ex(system, wanted)[0].mT.float().to(x.device)
+            weights = torch.linalg.solve_ex(system, wanted)[0].float().to(x.device)
             self._fit = weights, _mean(change * change)
         self._latent = x.to(first.device, torch.float32, copy=True)
         self._signal = _signal_over(noise)

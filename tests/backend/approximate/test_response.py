@@ -58,3 +58,16 @@ def test_sampler_that_adds_little_noise_gets_next_to_no_effect():
 def test_blank_and_tiny_latents_give_finite_effects(shape, dtype):
     for values in drawn(shape, 5).to(dtype), torch.zeros(5, *shape, dtype=dtype):
         assert effect_after(values[:3], values[3:]).isfinite().all()
+
+
+def test_autocast_changes_nothing():
+    values = drawn((1, 2, 512, 512), 5)
+    wanted = effect_after(values[:3], values[3:])
+    with torch.autocast("cpu", torch.float16):
+        assert torch.equal(effect_after(values[:3], values[3:]), wanted)
+
+
+def test_tokens_and_huge_latents_go_without():
+    shapes = (1, 16, 21, 90, 160), (1, 4096, 64), (1, 16, 200, 90, 160)
+    found = [NoiseResponse.suits(torch.empty(shape, device="meta")) for shape in shapes]
+    assert found == [True, False, False]

@@ -31,6 +31,21 @@ def test_history_beyond_its_vram_waits_in_ram_and_gives_the_same(monkeypatch):
         assert torch.cuda.memory_allocated() - before <= (4 + len(step)) * x.nbytes
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("vram", [run.MOST_VRAM, 0])
+def test_effect_of_added_noise_is_the_same_on_a_gpu(vram, monkeypatch):
+    def last_result(device):
+        approximation = medium()
+        for noise, x in zip(NOISES, latents.to(device), strict=False):
+            approximation.begin_call(noise)
+            (result,) = approximation.denoised(["positive"], x, lambda: [x.tanh()])  # noqa: B023
+        return result.cpu()
+
+    latents = torch.randn(11, 2, 4, 32, 32, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(run, "MOST_VRAM", vram)
+    torch.testing.assert_close(last_result("cuda"), last_result("cpu"), atol=1e-3, rtol=1e-3)
+
+
 def test_branches_that_keep_changing_are_computed_and_leave_nothing_behind():
     x, approximation = torch.ones(64), medium()
     assert len(list(results(approximation, x, NOISES[:-1], lambda step: [step]))) == 20
