@@ -1,5 +1,7 @@
 """A linear layer whose weight is fp8, and whose input is rounded to fp8 too."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -50,6 +52,15 @@ PRODUCT = define(
     products.scaled_linear,
     lambda x, _, weight, __, ___, dtype: x.new_empty(x.shape[0], len(weight), dtype=dtype),
 )
+
+
+def all_widened(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Each one `widened`. A block's biases and norms take one launch instead of a dozen."""
+    small = [it for it in weights if it.ndim == 1 and it.dtype == weights[0].dtype]
+    copies = {id(it): torch.empty_like(it, dtype=dtype) for it in small}
+    if small:
+        torch._foreach_copy_([copies[id(it)] for it in small], small)
+    return [copies[id(it)] if id(it) in copies else widened(it, dtype) for it in weights]
 
 
 def widened(weight: Tensor, dtype: torch.dtype) -> Tensor:

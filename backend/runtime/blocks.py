@@ -67,9 +67,8 @@ class BoundWeights:
         """Plain fp8 is cast outside compiled code, so the same code serves it, on every card."""
         if dtype is None or not self.narrow:
             return self
-        return BoundWeights(
-            self._structure, [fp8.widened(w, dtype) if _is_fp8(w) else w for w in self.given]
-        )
+        wide = iter(fp8.all_widened([*filter(_is_fp8, self.given)], dtype))
+        return BoundWeights(self._structure, [next(wide) if _is_fp8(w) else w for w in self.given])
 
 
 def _is_fp8(weight: Weight) -> TypeGuard[Tensor]:
