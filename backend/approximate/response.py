@@ -36,22 +36,28 @@ class NoiseResponse:
 
     def effect(self, x: Tensor, noise: float) -> Tensor | None:
         """How the last computed picture would change for `x`, whose share of noise is given."""
+        return None if self._fit is None else self._effect(self._patterns(x, noise), x, noise)
+
+    def _effect(self, patterns: Tensor, x: Tensor, noise: float) -> Tensor | None:
         if self._fit is None:
             return None
-        weights, most = self._fit
-        new = self._new_noise(x, noise)
-        effect = (weights * self._patterns(new)).sum(2).view(x.shape)
+        (weights, most), new = self._fit, patterns[:, :, 0].view(x.shape)
+        effect = (weights * patterns).sum(2).view(x.shape)
         # A fit to steps that added next to no noise would magnify that of later ones.
         effect *= (most / (_mean(effect * effect) + _TINY)).clamp(max=1).sqrt()
         # With less noise than an ancestral sampler adds, `new` is mostly the picture's own drift.
         ancestral = 1 - (self._signal / _signal_over(noise)) ** 2
         return effect * (_mean(new * new) / max(ancestral, _TINY)).clamp(max=1)
 
-    def learn(self, x: Tensor, noise: float, picture: Tensor) -> None:
-        """From the picture that was computed for `x`, before its history gets it."""
-        picture, first = picture.float(), self.histories[0]
+    def learn(self, x: Tensor, noise: float, picture: Tensor) -> Tensor | None:
+        """From the picture that was computed for `x`, before its history gets it.
+
+        It returns the `effect` that it would have forecast.
+        """
+        picture, first, effect = picture.float(), self.histories[0], None
         if self._latent is not None:
-            patterns = self._patterns(self._new_noise(x, noise))
+            patterns = self._patterns(x, noise)
+            effect = self._effect(patterns, x, noise)
             change = picture - first.pictures[-1].to(x.device)
             # No matrix product, which under autocast would overflow.
             rows = *patterns.split(1, 2), change.flatten(2)[:, :, None]
@@ -62,8 +68,11 @@ class NoiseResponse:
             self._fit = weights, _mean(change * change)
         self._latent = x.to(first.device, torch.float32, copy=True)
         self._signal = _signal_over(noise)
+        return effect
 
-    def _patterns(self, new: Tensor) -> Tensor:
+    def _patterns(self, x: Tensor, noise: float) -> Tensor:
+        """The first is the new noise itself."""
+        new = self._new_noise(x, noise)
         *earlier, last = (it.to(new.device) for it in self.histories[0].pictures[-2:])
         busy = _unit(_blurred((last - earlier[0]).abs(), 3)) if earlier else torch.ones_like(last)
         plain = new, _blurred(new, 3), _blurred(_blurred(new, 5), 7)

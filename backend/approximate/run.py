@@ -110,12 +110,15 @@ class Approximation:
             if not self._is_counted:
                 self.skipped, self._is_counted = self.skipped + 1, True
                 self._status.count({"skipped_steps": 1})
-            effect = self._effect_of_noise(response, x, now)
+            if response is not None and self._adds_noise:
+                self._effect = response.effect(x, now.noise)
+            effect = self._effect_of_noise(x)
             return [it.forecast(now, x, effect) if it else torch.zeros_like(x) for it in histories]
         computed = list(zip(histories, compute(), strict=True))
-        effect = self._effect_of_noise(response, x, now)
         if response is not None:
-            response.learn(x, now.noise, next(it for history, it in computed if history))
+            effect = response.learn(x, now.noise, next(it for history, it in computed if history))
+            self._effect = effect if self._adds_noise else None
+        effect = self._effect_of_noise(x)
         results = [history.correct(now, it, effect) if history else it for history, it in computed]
         held = sum(it.bytes for it in (*self._histories.values(), self._response) if it)
         self.history_bytes = max(self.history_bytes, held)
@@ -156,12 +159,8 @@ class Approximation:
             self._response = NoiseResponse(histories)
         return self._response
 
-    def _effect_of_noise(
-        self, response: NoiseResponse | None, x: Tensor, now: Moment
-    ) -> Tensor | None:
+    def _effect_of_noise(self, x: Tensor) -> Tensor | None:
         """A call's first request works it out, and guidance that asks again gets the same."""
-        if response is not None and self._adds_noise:
-            self._effect = response.effect(x, now.noise)
         return self._effect if self._effect is not None and self._effect.shape == x.shape else None
 
     def _watch_for_noise(self, x: Tensor) -> None:
