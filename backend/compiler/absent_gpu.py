@@ -19,7 +19,7 @@ from ..torchutil import devices
 @functools.cache
 def describe(device: torch.device) -> str:
     """Empty for any but NVIDIA's cards."""
-    if device.type != "cuda" or torch.version.cuda is None or not torch.cuda.is_available():
+    if not devices.is_nvidia(device) or not torch.cuda.is_available():
         return ""
     found = devices.properties(device)
     facts = {name: getattr(found, name) for name in dir(found) if not name.startswith("_")}

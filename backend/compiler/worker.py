@@ -185,7 +185,7 @@ class _Tasks:
         from . import absent_gpu
 
         self._winners: dict[str, str] | None = None
-        self._has_card = not card
+        self._pretends = bool(card)
         if card:
             absent_gpu.pretend(card)
 
@@ -214,7 +214,7 @@ class _Tasks:
         if "run" in task:
             result: tuple[bytes, str] = resolve_name(task["run"])(task)
             return result
-        if self._has_card and (lack := toolchain.missing_c_tools(device)):
+        if not self._pretends and (lack := toolchain.missing_c_tools(device)):
             raise Unsupported(lack)
         from . import inductor
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..base.errors import NoCode, Unsupported
 from ..kernels import Kernels, references
 from ..kernels.quantised.rounding import Rows, RowStep, Tiling
-from ..torchutil import products
+from ..torchutil import devices, products
 from . import context, tuning
 from .library import define
 from .tuning import Candidate, Question
@@ -78,8 +78,7 @@ def _by_reference(rows: Rows, layers: Layers) -> list[Tensor]:
 
 def multiply(now: context.OperatorContext, rows: Rows, layers: Layers) -> list[Tensor]:
     device = rows.x.device
-    is_nvidia = rows.x.is_cuda and torch.version.cuda is not None
-    usable = is_nvidia and now.options.uses("int8") and rows.x.numel()
+    usable = devices.is_nvidia(device) and now.options.uses("int8") and rows.x.numel()
     kernels = now.own_kernels(device) if usable and rows.suit_kernel(layers.group) else None
     if kernels is not None and (tiling := _fastest(now, kernels.own, rows, layers)) is not None:
         with suppress(Unsupported):  # a form is on order, or cannot be had

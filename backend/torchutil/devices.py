@@ -28,6 +28,11 @@ def accelerators() -> list[torch.device]:
     ]
 
 
+def is_nvidia(device: torch.device) -> bool:
+    """ROCm's devices are named "cuda" too."""
+    return device.type == "cuda" and torch.version.cuda is not None
+
+
 def properties(device: torch.device) -> Any:
     """Its `name` and `total_memory`, or None if its backend does not tell them."""
     ask = getattr(getattr(torch, device.type, None), "get_device_properties", None)

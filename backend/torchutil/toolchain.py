@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from ..base.triton_release import PACKAGE
-from . import internals
+from . import devices, internals
 
 OLDEST_TORCH = "2.11"
 NEED_TRITON = ("cuda", "xpu")
@@ -31,7 +31,7 @@ def missing(device: torch.device) -> str | None:
 
 def needs_c_tools(device: torch.device) -> bool:
     """Triton builds a C module to reach a GPU. We reach NVIDIA's through the driver alone."""
-    return device.type != "cuda" or torch.version.cuda is None
+    return not devices.is_nvidia(device)
 
 
 def missing_c_tools(device: torch.device) -> str | None:

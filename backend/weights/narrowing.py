@@ -26,7 +26,7 @@ def missing(device: torch.device, precision: str) -> str | None:
     """Why this device cannot multiply at that precision, if it cannot."""
     if precision == "int8" and device.type == "cpu":
         return toolchain.missing(device)
-    if device.type != "cuda" or torch.version.cuda is None:
+    if not devices.is_nvidia(device):
         return "it needs an NVIDIA GPU"
     return _missing_for_int8(device) if precision == "int8" else _missing_for_fp8(device)
 

@@ -193,8 +193,7 @@ class ApproximateAttention:
 def _capability(device: torch.device) -> tuple[int, int]:
     if device.type == "cpu":
         return 0, 0
-    is_nvidia = device.type == "cuda" and torch.version.cuda is not None
-    if not is_nvidia or torch.cuda.get_device_capability(device) < (8, 0):
+    if not devices.is_nvidia(device) or torch.cuda.get_device_capability(device) < (8, 0):
         raise Unsupported("it needs an RTX 30 series card or later")
     return torch.cuda.get_device_capability(device)
 

@@ -10,6 +10,7 @@ from torch import fx
 from ...base.options import Options
 from ...kernels import reference
 from ...ops import attention, fp8, fused, int8
+from ...torchutil import devices
 from . import fx_nodes, head_copies, quantised, replacements, rotations, writes
 from .fx_nodes import Node, aten, calls, insert, origin, replace, sole_user, undisturbed, value
 from .marks import LINEAR, PLAIN, RMS_NORM
@@ -24,7 +25,7 @@ def chosen(options: Options, device: torch.device) -> tuple[str, ...]:
 
 @functools.cache
 def _available(device: torch.device, with_kernels: bool) -> list[str]:
-    if device.type != "cpu" and (device.type != "cuda" or torch.version.cuda is None):
+    if device.type != "cpu" and not devices.is_nvidia(device):
         return []
     # Only there was our matrix product measured to beat cuBLAS's.
     hopper = device.type == "cpu" or torch.cuda.get_device_capability(device) == (9, 0)
