@@ -7,12 +7,11 @@ COMFYUI_PACKS. `--small` tries it out on a CPU. docs/benchmarks.md has the metho
 """
 
 import json
-import os
 import statistics
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
+from support import PACK_FOLDER
 from support.comfyui.scenarios import PATCHES
 from support.comfyui.server import JobFailed
 from support.comfyui.sides import OURS, SIDES, STOCK, bench_for, parser_for
@@ -20,7 +19,7 @@ from support.comfyui.workflows import COMPILE, error, text_to_image
 from support.seeded import ip_adapter
 from support.seeded.models import write_at_once
 
-PACK = Path(os.environ.get("COMFYUI_PACKS", ""), "ComfyUI_IPAdapter_plus").absolute()
+PACK = PACK_FOLDER / "ComfyUI_IPAdapter_plus"
 COMPARED, UNTIL_A_GRAPH, TIMED, PROFILED = 4, 24, 10, 4  # steps
 #: A stand-in for each that a CPU can run, and the job's settings.
 MODELS = {

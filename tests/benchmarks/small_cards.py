@@ -7,19 +7,17 @@ is the larger of the time that a step's kernels take and the time that its uploa
 """
 
 import json
-import os
 import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import psutil
 from formats import PLAIN, write
 
-from support import CHECKOUT, card
+from support import CHECKOUT, PACK_FOLDER, card
 from support.comfyui.server import Server
 from support.comfyui.sides import OURS, STOCK, bench_for, parser_for
 from support.comfyui.workflows import COMPILE, error, lora, text_to_image, two_experts
@@ -99,7 +97,7 @@ class Machine:
             self.row = replace(self.row, model=replace(SMALL[self.row.model.name], size={}))
         base, packs = bench.work / name, [CHECKOUT / "tests" / "support" / "bus_nodes"]
         if self.row.stored.startswith("gguf"):
-            packs.append(Path(os.environ["COMFYUI_PACKS"], "ComfyUI-GGUF"))
+            packs.append(PACK_FOLDER / "ComfyUI-GGUF")
         flags = [*self.row.flags, *["--cpu"] * self._args.small]
         env = {"WARMSTART_CACHE_DIR": bench.work / "store"}
         self.server = Server(base, self._args.folder, *flags, env=env, packs=packs)

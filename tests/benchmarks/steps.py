@@ -1,6 +1,6 @@
-"""The time of a step: beside the other ways of compiling, in fp8, by part, and over many sizes.
+"""The time of a step: beside the other ways of compiling, in 8 bits, by part, and over many sizes.
 
-    python dev.py benchmark steps [--models sd15 sdxl] [--stages peers fp8 parts sizes]
+    python dev.py benchmark steps [--models sd15 sdxl] [--stages peers fp8 int8 parts sizes]
 
 It needs one NVIDIA GPU with 80 GB. The models of one call are compiled side by side, so they must
 fit the card together. A model's results replace its earlier ones in `--out`.
@@ -10,7 +10,6 @@ docs/benchmarks.md has the method.
 import argparse
 import itertools
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -21,7 +20,7 @@ from typing import NamedTuple
 
 import torch
 
-from support import card
+from support import PACK_FOLDER, card
 from support.card import MIB
 from support.comfyui.server import JobFailed, Server
 from support.comfyui.timing import step_times
@@ -69,6 +68,7 @@ PEER_FLAGS = (
 _PTXAS = Path(torch.__file__).parent / "bin" / "ptxas"
 PEER_ENV = {"TRITON_PTXAS_PATH": _PTXAS} if _PTXAS.exists() else {}
 SIZES = [(256, 1), (256, 8), (1024, 8), (2048, 1)]  # sides and batches
+PRECISIONS = ("fp8", "int8")
 REPEATS, SECONDS = 3, 1.0  # of a long job's extra steps
 
 
@@ -111,8 +111,9 @@ def own_team(model, args, start):
     """Eager and the forms of Warmstart, which share a server with default flags."""
     server, job = start(model), JOBS[model]
     team = [Contender(model, "eager", server, []), Contender(model, "warmstart", server, ours())]
+    for precision in (it for it in PRECISIONS if it in args.stages and job.large):
+        team.append(Contender(model, precision, server, ours(precision=precision)))
     if "fp8" in args.stages and job.large:
-        team.append(Contender(model, "fp8", server, ours(precision="fp8")))
         team.append(Contender(model, "ComfyUI's fp8", server, [], stored_as("fp8_e4m3fn_fast")))
     if "parts" in args.stages:
         team += [Contender(model, f"without {part}", server, ours(part)) for part in job.parts]
@@ -184,7 +185,7 @@ def measure(teams, args):
     for team in teams:
         model = team[0].model
         for contender in (each for each in team if each.ready or not each.nodes):
-            if "fp8" in contender.name:
+            if contender.name.endswith(PRECISIONS):
                 contender.server.free()  # or the VRAM of the one before would count
             try:
                 figures, latents[model, contender.name] = contender.measure()
@@ -210,7 +211,7 @@ def starter(args, work, cleanup):
         base = work / name
         env |= {"TORCHINDUCTOR_CACHE_DIR": base / "inductor", "TRITON_CACHE_DIR": base / "triton"}
         env["WARMSTART_CACHE_DIR"] = work / "store"
-        packs = [Path(os.environ["COMFYUI_PACKS"], "ComfyUI-GGUF")] if "gguf" in name else []
+        packs = [PACK_FOLDER / "ComfyUI-GGUF"] if "gguf" in name else []
         folder, patience = args.folder.resolve(), max(args.limit, 900)
         server = Server(base, folder, *flags, env=env, packs=packs, patience=patience)
         cleanup.callback(server.stop)
@@ -241,7 +242,7 @@ def record(args, results, rows_from):
 
 
 def main():
-    stages = ["peers", "fp8", "parts", "sizes"]
+    stages = ["peers", *PRECISIONS, "parts", "sizes"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=JOBS, default=["sd15", "sdxl"])
     parser.add_argument("--stages", nargs="*", choices=stages, default=stages)

@@ -3,16 +3,13 @@
 Each decides in Python what to skip, and most replace a part of the model's forward to do it.
 """
 
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from support import PACK_FOLDER
 from support.comfyui.server import Server, on_simulated_gpu
 from support.comfyui.workflows import COMPILE, approximate, error, text_to_image
-
-FOLDER = Path(os.environ.get("COMFYUI_PACKS", "")).absolute()
 
 
 class Cache(NamedTuple):
@@ -49,7 +46,7 @@ CACHES = {
 @pytest.mark.parametrize("card", ["simulated", pytest.param("real", marks=pytest.mark.gpu)])
 def test_cache_keeps_its_effect_and_is_not_stacked_on(name, card, tmp_path, model_folder, store):
     cache, tolerance = CACHES[name], 1e-4 if card == "simulated" else 3e-2
-    if not (pack := FOLDER / cache.pack).is_dir():
+    if not (pack := PACK_FOLDER / cache.pack).is_dir():
         pytest.skip(f"COMFYUI_PACKS has no {cache.pack}")
     if card == "simulated":
         started = on_simulated_gpu(tmp_path, model_folder, store, packs=[pack])

@@ -1,10 +1,8 @@
 """Other people's node packs, as they are. COMFYUI_PACKS names a folder with their checkouts."""
 
-import os
-from pathlib import Path
-
 import pytest
 
+from support import PACK_FOLDER
 from support.comfyui.server import Server
 from support.comfyui.workflows import (
     COMPILE,
@@ -18,16 +16,17 @@ from support.comfyui.workflows import (
 )
 from support.seeded import ip_adapter, models, motion, quantised
 
-_FOLDER = Path(os.environ.get("COMFYUI_PACKS", "")).absolute()
 _NAMES = (
     *("ComfyUI-GGUF", "ComfyUI_IPAdapter_plus", "ComfyUI-KJNodes", "rgthree-comfy"),
     *("ComfyUI-AnimateDiff-Evolved", "ComfyUI-Advanced-ControlNet"),
 )
-PACKS = [path for name in _NAMES if (path := _FOLDER / name).is_dir()]
+PACKS = [path for name in _NAMES if (path := PACK_FOLDER / name).is_dir()]
 
 
 def needs(name):
-    return pytest.mark.skipif(_FOLDER / name not in PACKS, reason=f"COMFYUI_PACKS has no {name}")
+    return pytest.mark.skipif(
+        PACK_FOLDER / name not in PACKS, reason=f"COMFYUI_PACKS has no {name}"
+    )
 
 
 FLAGS = {"cpu": ["--cpu"], "default": [], "offloaded": ["--disable-dynamic-vram", "--novram"]}

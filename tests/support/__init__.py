@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+#: The folder with checkouts of other people's node packs.
+PACK_FOLDER = Path(os.environ.get("COMFYUI_PACKS", "")).absolute()
 
 
 def comfyui_path() -> Path:

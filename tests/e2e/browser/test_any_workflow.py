@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support import PACK_FOLDER
 from support.comfyui import exports, wiring
 from support.comfyui.browser import open_frontend
 from support.comfyui.server import Server
@@ -15,10 +16,7 @@ from warmstart.batch.graph.node_types import is_link
 
 #: The folder `templates` of the package comfyui-workflow-templates-json.
 OFFICIAL = os.environ.get("COMFYUI_TEMPLATES")
-PACKS = [
-    Path(os.environ.get("COMFYUI_PACKS", ""), name).absolute()
-    for name in ("ComfyUI-KJNodes", "rgthree-comfy")
-]
+PACKS = [PACK_FOLDER / name for name in ("ComfyUI-KJNodes", "rgthree-comfy")]
 HAS_PACKS = all(pack.is_dir() for pack in PACKS)
 #: By our node: the names of the inputs that take its kind.
 INPUTS = {

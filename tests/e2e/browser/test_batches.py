@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 from safetensors.torch import load_file
 
-from support import comfyui_path
+from support import PACK_FOLDER, comfyui_path
 from support.comfyui import batches, exports, templates
 from support.comfyui.browser import SCREENSHOTS, open_frontend
 from support.comfyui.server import Server
@@ -20,7 +20,7 @@ from warmstart.batch.graph.workflow import Workflow
 
 #: The folder `templates` of the package comfyui-workflow-templates-json.
 OFFICIAL = os.environ.get("COMFYUI_TEMPLATES")
-PACK = Path(os.environ.get("COMFYUI_PACKS", ""), "rgthree-comfy").absolute()
+PACK = PACK_FOLDER / "rgthree-comfy"
 HOSTILE = '</script><img src=x onerror="document.title=1"><!-- {/* data */} &amp;'
 
 

@@ -1,13 +1,11 @@
 """Units that stream get their own weights, in any order and whatever changes meanwhile."""
 
 import math
-import os
 import pkgutil
 import random
 import sys
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
@@ -25,6 +23,7 @@ from plugin.nodes.comfyui.progress import Progress
 from plugin.nodes.comfyui.services import services
 from plugin.nodes.host import ComfyHost
 from plugin.nodes.weights import offloaded
+from support import PACK_FOLDER
 from support.comfyui.workflows import error
 from support.seeded.quantised import gguf_bytes
 from support.simulated.layers import WIDTH, Loaded
@@ -267,14 +266,12 @@ def test_only_streaming_goes_off_without_a_name_that_it_needs(card, turned_off, 
     units.model.check_streaming()
 
 
-@pytest.mark.skipif(
-    not Path(os.environ.get("COMFYUI_PACKS", ""), "ComfyUI-GGUF").exists(), reason="needs the pack"
-)
+@pytest.mark.skipif(not (PACK_FOLDER / "ComfyUI-GGUF").exists(), reason="needs the pack")
 def test_gguf_layers_stream_with_their_lora_beside_them(card, turned_off, monkeypatch):
     import gguf
 
     pack = ModuleType("gguf_pack")
-    pack.__path__ = [str(Path(os.environ["COMFYUI_PACKS"], "ComfyUI-GGUF"))]
+    pack.__path__ = [str(PACK_FOLDER / "ComfyUI-GGUF")]
     monkeypatch.setitem(sys.modules, pack.__name__, pack)
     ops, layers = import_module("gguf_pack.ops"), nn.ModuleList()
     for number, name in zip(range(COUNT), ["Q8_0", "Q4_K", "Q5_1"] * COUNT, strict=False):
