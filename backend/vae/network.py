@@ -63,6 +63,7 @@ class Network:
     leave: Callable[[Tensor], Tensor] = _same
     edges: Edges = field(default_factory=Edges)
     divisible: bool = True  # into strips
+    chunk_factor: int = 1  # of the first of the `CHUNKS`
     _known_sizes: dict[tuple[int, ...], _Sizes] = field(default_factory=dict)
 
     @cached_property
@@ -91,7 +92,7 @@ class Network:
 
     def peak_elements(self, shape: Sequence[int]) -> int:
         """The most that one sample of such an input has in memory at once, without strips."""
-        return self._sizes(shape, CHUNKS[0]).peak
+        return self._sizes(shape, CHUNKS[0] * self.chunk_factor).peak
 
     def work(self, shape: Sequence[int]) -> int:
         """The elements of all the maps that one sample of such an input makes."""
@@ -116,7 +117,7 @@ class Network:
 
     def run(self, ops: ImageOps, x: Tensor, room: int, port: Port | None = None) -> Outcome:
         """`room` is in elements. `x` is left as it is."""
-        for ops.chunk in CHUNKS:
+        for ops.chunk in (CHUNKS[0] * self.chunk_factor, *CHUNKS[1:]):
             one, ends, largest = self._sizes(x.shape, ops.chunk)
             if (one := one - ends * (port is not None)) <= room:
                 break

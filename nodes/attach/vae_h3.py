@@ -15,6 +15,8 @@ from warmstart.vae.network import Network
 from warmstart.vae.stages import Norm, Stage, total_scale
 from warmstart.vae.video_ops import Edges
 
+_FOR_A_WHOLE_TILE = 8  # in the usual chunks, one takes longer to launch than to compute
+
 
 def read_encoder(model: Any) -> Network:
     part = exactly(model.encoder, h3.EncoderFCN3D)
@@ -26,6 +28,7 @@ def read_encoder(model: Any) -> Network:
     return Network(
         part, "forward", row, part.conv_in.in_channels, int(1 / total_scale(row)), video=True,
         leave=Tensor.contiguous, edges=Edges(mirrored=True), divisible=False,
+        chunk_factor=_FOR_A_WHOLE_TILE,
     )  # fmt: skip
 
 
