@@ -18,12 +18,12 @@ from .. import kernels
 from ..kernels.library import Library, target_of
 from ..kernels.quantised.gguf_blocks import BlockType
 from ..ops import int8
-from ..ops.fused import GEGLU, QUANTISE, ROPE
+from ..ops.fused import GEGLU, QUANTISE, ROPE, ROPE_IN_PLACE
 from ..weights.formats import Fp8, Gguf, Patched, Route, Weight
 from .passes.fx_nodes import value
 from .size_guards import meaning
 
-_KERNELS = {GEGLU: "geglu", ROPE: "rope", QUANTISE: "quantise"}
+_KERNELS = {GEGLU: "geglu", ROPE: "rope", ROPE_IN_PLACE: "rope_in_place", QUANTISE: "quantise"}
 _RANKS = (0, 16, 256)  # each form of the kernel that adds a LoRA
 _SIZES = (2, 32)  # for each symbol; with samples and tokens, the second makes many rows
 _on_cpu = partial(torch.empty, device="cpu")

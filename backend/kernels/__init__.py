@@ -32,6 +32,7 @@ class Kernels(NamedTuple):
     silu_linear: Callable[..., Tensor]
     geglu: Callable[..., Tensor]
     rope: Callable[..., Tensor]
+    rope_in_place: Callable[..., None]
     attend: Callable[..., Tensor]
     quantise: Callable[..., tuple[Tensor, Tensor]]
     int8_rows: Callable[..., tuple[Tensor, Tensor]]
@@ -44,6 +45,7 @@ class Kernels(NamedTuple):
 
 
 _MODULES = {  # the others have a module of their name beside this one
+    "rope_in_place": "rope",
     **dict.fromkeys(("gather_moments", "add_with_moments"), "group_norm"),
     **dict.fromkeys(("nearest", "arrange", "attend_blocks"), "sparse"),
     **{n: f"quantised.{n}" for n in ("quantise", "int8_rows", "int8_product", "widen", "unpack")},

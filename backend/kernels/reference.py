@@ -1,6 +1,7 @@
 """What each kernel computes, in plain PyTorch. Those on 8 bits and on GGUF have their own files."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -147,6 +148,10 @@ def rope(
     rotated = matrices[..., 0] * pairs[..., 0] + matrices[..., 1] * pairs[..., 1]
     whole = torch.cat([(rotated.mT if halves else rotated).flatten(3), rest], 3)
     return whole.to(parts[0].dtype).contiguous()
+
+
+def rope_in_place(x: Tensor, *rest: Any) -> None:
+    x.copy_(rope([x], *rest))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -59,6 +59,7 @@ def _rope(
     matrix_samples: tl.tensor,
     matrix_tokens: tl.tensor,
     eps: tl.tensor,
+    IN_PLACE: tl.constexpr,
     NORMED: tl.constexpr,  # how many channels share a norm
     HALVES: tl.constexpr,
     PAIRS: tl.constexpr,  # that are rotated
@@ -91,7 +92,11 @@ def _rope(
         tl.where(pair < PAIRS, of_low[0] * low + of_high[0] * high, low).to(out.dtype.element_ty),
         tl.where(pair < PAIRS, of_low[1] * low + of_high[1] * high, high).to(out.dtype.element_ty),
     )
-    out += ((sample * tokens + first + token) * HEADS + head) * WIDTH
+    if IN_PLACE:
+        tl.debug_barrier()  # several warps may have to read one channel
+        out = x
+    else:
+        out += ((sample * tokens + first + token) * HEADS + head) * WIDTH
     if HALVES:
         at_low, at_high = _halves(pair, PAIRS, WIDTH)
         tl.store(out + at_low, low, (head < HEADS) & (pair < WIDTH // 2))
@@ -111,18 +116,40 @@ def rope(
     halves: bool = False,
 ) -> Tensor:
     samples, _, heads, width = parts[0].shape
-    tokens, first = sum(part.shape[1] for part in parts), 0
-    out, matrices = parts[0].new_empty(samples, tokens, heads, width), matrices.contiguous()
+    out = parts[0].new_empty(samples, sum(part.shape[1] for part in parts), heads, width)
+    _write(launch, [*map(dense_rows, parts)], weights, eps, matrices, halves, out)
+    return out
+
+
+def rope_in_place(
+    launch: Launcher,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    eps: float,
+    matrices: Tensor,
+    halves: bool,
+) -> None:
+    if dense_rows(x) is x:
+        _write(launch, [x], weights, eps, matrices, halves, x)
+    else:
+        x.copy_(rope(launch, [x], weights, eps, matrices, halves))
+
+
+def _write(
+    launch: Launcher, parts: Sequence[Tensor], weights: Sequence[Tensor], eps: float,
+    matrices: Tensor, halves: bool, out: Tensor,
+) -> None:  # fmt: skip
+    samples, tokens, heads, width = out.shape
+    first, matrices = 0, matrices.contiguous()
     tile = power_of_two(heads), power_of_two(width // 2)
-    for index, part in enumerate(map(dense_rows, parts)):
+    for index, part in enumerate(parts):
         launch(
             _rope, (part.shape[1], samples, 1), part, out,
             weights[index].contiguous() if weights else part, matrices,
             *part.stride()[:3], first, tokens, *matrices.shape[:2], float(eps),
-            warps=8 if tile[0] * tile[1] > 2048 else 4,
+            warps=8 if tile[0] * tile[1] > 2048 else 4, IN_PLACE=out is part,
             NORMED=weights[index].numel() if weights else 0, HALVES=halves,
             PAIRS=matrices.shape[3], SHARED=matrices.shape[2] == 1,
             HEADS=heads, WIDTH=width, ALL_HEADS=tile[0], ALL_PAIRS=tile[1],
         )  # fmt: skip
         first += part.shape[1]
-    return out

@@ -112,6 +112,11 @@ ROPE = define(
     _kernel("rope"),
     _rotated_like,
 )
+ROPE_IN_PLACE = define(
+    "rope_in_place(Tensor(a!) x, Tensor[] weights, float eps, Tensor matrices, bool halves) -> ()",
+    _kernel("rope_in_place"),
+    lambda *_: None,
+)
 QUANTISE = define(
     "quantise(Tensor x, Tensor? before, Tensor? scale) -> (Tensor, Tensor)",
     _kernel("quantise"),

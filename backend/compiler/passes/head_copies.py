@@ -1,7 +1,11 @@
 """Gives attention its inputs where they lie, without the copies that a model makes."""
 
+import operator
+
+from ...ops.fused import ROPE
 from ..size_guards import meaning
-from .fx_nodes import Node, aten, calls, insert, undisturbed, value
+from . import replacements, writes
+from .fx_nodes import SPLITS, Node, aliases, aten, calls, insert, replace, undisturbed, value
 
 _ALIGNMENT = 8  # elements, at which the kernels want each head to begin
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
@@ -17,6 +21,28 @@ def without_copies(attend: Node) -> None:
     for position, (node, repeats) in enumerate(found, 1):
         if repeats == 1 or found[0][1] == found[1][1]:
             attend.update_arg(position, node)
+
+
+def rotate_in_place(attend: Node) -> None:
+    """Where the values keep one product alive, its queries and keys need no other memory."""
+    for rope in attend.args[:2]:
+        while calls(rope, *_REORDERINGS, aten.select.int) and len(rope.users) == 1:
+            rope = rope.args[0]
+        if not calls(rope, ROPE) or len(rope.users) != 1:
+            continue
+        (x, *others), *rest = rope.args
+        if others or "val" not in x.meta or _whole(x) is not _whole(attend.args[2]):
+            continue
+        has_whole_tokens = [*map(meaning, value(x).stride()[2:])] == [meaning(value(x).shape[3]), 1]
+        if has_whole_tokens and _is_aligned(x) and writes.ends_with(x, rope):
+            replace(rope, replacements.rotated_in_place, x, *rest)
+
+
+def _whole(node: Node) -> Node:
+    """The tensor that it is a view or a piece of."""
+    while aliases(node) or (calls(node, operator.getitem) and calls(node.args[0], *SPLITS)):
+        node = node.args[0]
+    return node
 
 
 def _uncopied(heads: Node, attend: Node) -> tuple[Node, int]:

@@ -206,4 +206,5 @@ _PATTERNS: list[tuple[str | None, Any, Callable[[Node], None]]] = [
     ("qkv", attention.OPERATOR, _qkv),
     ("rope", fused.ROPE, _norm_into_rope),
     ("qkv", attention.OPERATOR, head_copies.without_copies),
+    ("rope", attention.OPERATOR, head_copies.rotate_in_place),  # last: no other sees its write
 ]

@@ -1,10 +1,12 @@
 """Plain functions that patterns put in a graph. The worker traces through them."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ops.fused import ACCUMULATE, QUANTISE
+from ...ops.fused import ACCUMULATE, QUANTISE, ROPE_IN_PLACE
 
 
 def add_linear(skip: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -20,6 +22,11 @@ def linear_of_both(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor |
     total = F.linear(first, weight[:, :depth], bias).contiguous()
     ACCUMULATE(total, second, weight[:, depth:])
     return total
+
+
+def rotated_in_place(x: Tensor, *rest: Any) -> Tensor:
+    ROPE_IN_PLACE(x, *rest)
+    return x
 
 
 def quantised_gelu(x: Tensor, before: Tensor | None, scale: Tensor | None) -> list[Tensor]:

@@ -20,11 +20,11 @@ TARGETS = (*_OUT_OF_PLACE, aten.copy_.default)
 def out_of_place(write: Node) -> None:
     """Later nodes already read the tensor through `write`."""
     target, *others = write.args
-    if not _ends_with(target, write):
+    if not ends_with(target, write):
         return
     if calls(write, aten.copy_.default):
         source = others[0]
-        if alike(target, source) and _ends_with(source, write) and _can_stand_for(source, target):
+        if alike(target, source) and ends_with(source, write) and _can_stand_for(source, target):
             write.replace_all_uses_with(source)
             write.graph.erase_node(write)
     elif value(target).is_contiguous() and all(_has_type(it, value(target).dtype) for it in others):
@@ -41,7 +41,7 @@ def _can_stand_for(source: Node, target: Node) -> bool:
     return str(value(source).stride()) == str(tuple(dense_strides(value(target).shape, order)))
 
 
-def _ends_with(node: Node, last: Node) -> bool:
+def ends_with(node: Node, last: Node) -> bool:
     """Whether the graph made the memory of this tensor, and nothing but `last` reads it later."""
     through = last
     while node.op == "call_function" and not has_effect(node):

@@ -12,6 +12,7 @@ from warmstart.base.options import FUSIONS
 from warmstart.compiler.passes.marks import marking
 from warmstart.compiler.passes.patterns import fuse
 from warmstart.ops import attention
+from warmstart.ops.fused import ROPE
 
 
 def rewritten(function, *shapes):
@@ -133,3 +134,21 @@ def test_attention_keeps_a_copy_whose_source_is_written():
         return F.scaled_dot_product_attention(q.transpose(1, 2), copy, k)
 
     assert rewritten(attend, (2, 5, 2, 8), (2, 2, 5, 8))["clone"] == 1
+
+
+@pytest.mark.parametrize(
+    ("case", "in_place"),
+    [("plain", 2), ("an input", 0), ("keys are returned", 1), ("keys are the values", 1),
+     ("rotated keys are returned", 1), ("all is returned", 0), ("values lie apart", 0)],
+)  # fmt: skip
+def test_queries_and_keys_are_rotated_in_place_only_where_nothing_sees_it(case, in_place):
+    def function(x, matrices):
+        whole = x if case == "an input" else x.sin()
+        q, k, v = (part.view(2, 5, 2, 8) for part in whole.split(16, -1))
+        v = {"keys are the values": k, "values lie apart": v.cos()}.get(case, v)
+        rotated = [ROPE([part], [], 0.0, matrices, False) for part in (q, k)]
+        result = F.scaled_dot_product_attention(*(it.transpose(1, 2) for it in (*rotated, v)))
+        seen = {"keys": k, "rotated": rotated[1], "all": whole}
+        return result, seen[case.split()[0]] if "returned" in case else x
+
+    assert rewritten(function, (2, 5, 48), (1, 5, 1, 4, 2, 2))["rotated_in_place"] == in_place
