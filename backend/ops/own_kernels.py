@@ -1,6 +1,7 @@
 """Gives a run our kernels, and says what happens to a call whose form is not built."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,7 @@ class KernelLoader:
         self._folder, self.status = folder, status
         #: The forms that a model needs, by whatever else they depend on.
         self.rehearsed = weakref.WeakKeyDictionary[object, dict[Hashable, list[Form]]]()
+        self.cut_short = Counter[object]()  # rehearsals of each model, which a job had no time for
         self._libraries: dict[torch.device, Library | None] = {torch.device("cpu"): None}
         self._lacks: dict[torch.device, str] = {}
 

@@ -46,6 +46,7 @@ _EAGERS_MEMORY = 2  # times ours, about
 _PROBE_TIME = 0.02
 # Seconds of preparing, after which a job that does not wait leaves the rest to later ones.
 _PATIENCE = 0.08
+_MOST_CUTS = 3  # of a rehearsal, which gets further each time
 _WORTH_A_WAIT = 2**33  # elements of maps. On these, even the fastest card saves what all that costs
 
 
@@ -211,12 +212,13 @@ class VaeRunner:
         self, job: VaeJob, kind: Hashable, rehearse: Callable[[Kernels], object],
         may_stop: Callable[[], bool],
     ) -> None:  # fmt: skip
-        """The first rehearsal has CUDA load much of torch's code, so it may take two jobs."""
-        rehearsed, owner = self._engine.kernels.rehearsed, type(self.model)
-        is_first, deadline = owner not in rehearsed, time.perf_counter() + _PATIENCE
+        """The first rehearsal has CUDA load much of torch's code, so it may take a few jobs."""
+        loader, owner = self._engine.kernels, type(self.model)
+        may_cut, deadline = loader.cut_short[owner] < _MOST_CUTS, time.perf_counter() + _PATIENCE
 
         def in_time(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if is_first and time.perf_counter() > deadline and may_stop():
+            if may_cut and time.perf_counter() > deadline and may_stop():
+                loader.cut_short[owner] += 1
                 raise NoCode(BEING_CHECKED, for_now=True)
             return kernel(*args, **kwargs)
 
@@ -227,7 +229,7 @@ class VaeRunner:
         try:
             job.kernels.require(owner, kind, use)
         except NotBuilt:
-            self._ordered = rehearsed[owner][kind]
+            self._ordered = loader.rehearsed[owner][kind]
             raise
 
     def _is_faster(self, job: VaeJob, half: _Described, kind: Hashable, checks: Checks) -> bool:

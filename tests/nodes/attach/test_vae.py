@@ -204,17 +204,16 @@ def test_job_whose_kernels_are_on_order_loads_the_model_once(vae, engine, monkey
     assert counters(engine)["vae_calls"] == 1
 
 
-def test_only_the_first_rehearsal_is_cut_short(vae, engine, monkeypatch):
+def test_only_the_first_rehearsals_are_cut_short(vae, engine, monkeypatch):
     ended = []
 
     def require(_, model, kind, use):
-        engine.kernels.rehearsed.setdefault(model, {})
         ended.append(use(kernels.references()))
 
     monkeypatch.setattr(own_kernels.RunKernels, "require", require)
     monkeypatch.setattr(runner, "_PATIENCE", 0)
     ours = adapter.attach(vae, Options(background=True), None, measure=False)
-    for count in (0, 1):
+    for count in (0, 0, 0, 1):
         assert torch.equal(ours.decode(latent := noise(1, 4, 2, 2)), vae.decode(latent))
         assert len(ended) == count and "being checked" in reason(engine)
 
