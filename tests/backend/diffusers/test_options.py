@@ -248,7 +248,7 @@ def _torchao(name, **settings):
     quantization = pytest.importorskip("torchao.quantization")
     if granularity := settings.pop("by", None):
         settings["granularity"] = getattr(quantization, granularity[0])(*granularity[1:])
-    return getattr(quantization, name)(set_inductor_config=False, **settings)
+    return getattr(quantization, name)(set_inductor_config=False, version=2, **settings)
 
 
 def _compare_quantised(make, device, *, rounds_input, callouts=False):

@@ -18,6 +18,7 @@ def test_levels_keep_graphs_and_one_picture_and_compile_nothing(server, model_fo
         chosen = [("WarmstartApproximateModel", {"level": level})] if level else []
         return server.run(text_to_image(model, [*chosen, *nodes], steps=8, cfg=1.0, **size))
 
+    sample()  # a process's first attention takes another kernel, also in stock
     exact, alone = sample(None, COMPILE), sample("strong")
     first, again, light = (sample(level, COMPILE) for level in ("strong", "strong", "light"))
     assert 0 < error(light.latent, exact.latent) < error(first.latent, exact.latent) < 0.1
