@@ -17,7 +17,8 @@ from torch import Tensor, fx
 from .. import kernels
 from ..kernels.library import Library, target_of
 from ..kernels.quantised.gguf_blocks import BlockType
-from ..ops import int8
+from ..kernels.quantised.rounding import Rows
+from ..ops import feed_forward, int8
 from ..ops.fused import GEGLU, QUANTISE, ROPE, ROPE_IN_PLACE
 from ..weights.formats import Fp8, Gguf, Patched, Route, Weight
 from .passes.fx_nodes import value
@@ -57,18 +58,29 @@ def build_kernels(
 def _calls(node: fx.Node, device: torch.device) -> _Calls:
     if node.target in _KERNELS:
         for size in _SIZES:
-            yield _KERNELS[node.target], fx.node.map_arg(node.args, partial(_empty, size=size))
+            yield _KERNELS[node.target], _examples(node, size)
     elif node.target is int8.FUSED:
-        arguments: Any = fx.node.map_arg(node.args, _empty)
-        rows, layers = int8.arguments_of(*arguments)
-        if rows.suit_kernel(layers.group):
-            yield "int8_rows", (rows, layers.group)
-            given = _on_cpu(2, rows.width, dtype=torch.int8), _on_cpu(2, 1)
-            capability = torch.cuda.get_device_capability(device)
-            for few in (False, True):
-                for tiling in int8.tilings(capability, few_rows=few):
-                    for layer in layers.each():
-                        yield "int8_product", (*given, *layer, rows.x.dtype, tiling)
+        yield from _int8_calls(*int8.arguments_of(*_examples(node)), device)
+    elif node.target is feed_forward.OPERATOR:
+        rows, layers = feed_forward.arguments_of(*_examples(node))
+        results = [_on_cpu(2, len(weight), dtype=rows.x.dtype) for weight in layers.first.weights]
+        yield from _int8_calls(rows, layers.first, device)
+        yield from _int8_calls(layers.hidden(results), layers.last, device)
+
+
+def _int8_calls(rows: Rows, layers: int8.Layers, device: torch.device) -> _Calls:
+    if rows.suit_kernel(layers.group):
+        yield "int8_rows", (rows, layers.group)
+        given = _on_cpu(2, rows.width, dtype=torch.int8), _on_cpu(2, 1)
+        capability = torch.cuda.get_device_capability(device)
+        for few in (False, True):
+            for tiling in int8.tilings(capability, few_rows=few):
+                for layer in layers.each():
+                    yield "int8_product", (*given, *layer, rows.x.dtype, tiling)
+
+
+def _examples(node: fx.Node, size: int = _SIZES[0]) -> Any:
+    return fx.node.map_arg(node.args, partial(_empty, size=size))
 
 
 def _unpackings(name: str, width: int, *types: str) -> _Calls:
@@ -83,7 +95,7 @@ def _unpackings(name: str, width: int, *types: str) -> _Calls:
         yield "unpack", (data, BlockType[name], work, *factors, dtype)
 
 
-def _empty(node: fx.Node, size: int = _SIZES[0]) -> Tensor:
+def _empty(node: fx.Node, size: int) -> Tensor:
     """Nothing writes to it, so even a weight takes no RAM."""
     like = value(node)
     sizes = (found if isinstance(found, int) else size for found in map(meaning, like.shape))

@@ -9,12 +9,14 @@ import torch
 from torch import fx
 
 from ..base.errors import Unsupported
-from ..ops import attention, callouts, fp8, fused, int8, two_steps
+from ..ops import attention, callouts, feed_forward, fp8, fused, int8, two_steps
 from ..weights import inputs as weight_inputs
 from .passes import marks
 
 #: Importing these defines our operators, in any process that compiles or loads a graph.
-OPERATOR_MODULES = (attention, callouts, fp8, fused, int8, marks, two_steps, weight_inputs)
+OPERATOR_MODULES = (
+    attention, callouts, feed_forward, fp8, fused, int8, marks, two_steps, weight_inputs,
+)  # fmt: skip
 _OPERATORS = "torch:ops."
 _SIZE_MODULES = ("_operator", "math", "builtins", "torch")
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)

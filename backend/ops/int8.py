@@ -146,9 +146,8 @@ def arguments_of(x: Tensor, step: str, *rest: Any) -> tuple[Rows, Layers]:
     return Rows(x, RowStep(step), *rest[:5]), Layers(*rest[5:])
 
 
-def _fused(*arguments: Any) -> list[Tensor]:
-    (rows, layers), now = arguments_of(*arguments), context.current.get()
-    if now is None or rows.x.is_cpu:
+def products_of(rows: Rows, layers: Layers) -> list[Tensor]:
+    if (now := context.current.get()) is None or rows.x.is_cpu:
         return _by_reference(rows, layers)
     return multiply(now, rows, layers)
 
@@ -164,10 +163,14 @@ LINEAR = define(
     _linear,
     lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)),
 )
-#: What a pattern puts in its place: the fields of `Rows`, then those of `Layers`.
+#: The fields of `Rows`, then those of `Layers`.
+FUSED_ARGUMENTS = (
+    "Tensor x, str step, Tensor? factor, Tensor? before, Tensor? gain, Tensor? shift, "
+    "float eps, Tensor[] weights, Tensor[] scales, Tensor[] biases, int group"
+)
+#: What a pattern puts in the place of `LINEAR`.
 FUSED = define(
-    "int8_fused(Tensor x, str step, Tensor? factor, Tensor? before, Tensor? gain, Tensor? shift, "
-    "float eps, Tensor[] weights, Tensor[] scales, Tensor[] biases, int group) -> Tensor[]",
-    _fused,
+    f"int8_fused({FUSED_ARGUMENTS}) -> Tensor[]",
+    lambda *arguments: products_of(*arguments_of(*arguments)),
     _results_like,
 )

@@ -198,6 +198,7 @@ _PATTERNS: list[tuple[str | None, Any, Callable[[Node], None]]] = [
     (None, fp8.LINEAR, quantised.fp8_linear),
     ("int8", int8.LINEAR, functools.partial(quantised.int8_linear, fold=True)),
     (None, int8.LINEAR, functools.partial(quantised.int8_linear, fold=False)),
+    ("int8", int8.FUSED, quantised.join_feed_forward),
     ("geglu", LINEAR, _geglu),
     ("gelu", LINEAR, _split_off_gelu),
     ("gelu", LINEAR, _gelu),

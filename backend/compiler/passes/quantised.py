@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...kernels.quantised import rounding
 from ...kernels.quantised.rounding import RowStep
-from ...ops import fp8, int8
+from ...ops import feed_forward, fp8, int8
 from . import fx_nodes, replacements
 from .fx_nodes import Node, alike, aten, calls, insert, origin, replace, undisturbed, value
 from .marks import RMS_NORM
@@ -56,6 +56,28 @@ def int8_linear(first: Node, *, fold: bool) -> None:
     )
     for index, layer in enumerate(layers):
         replace(layer, operator.getitem, fused, index)
+
+
+def join_feed_forward(last: Node) -> None:
+    """A layer takes along those whose results only its activation reads."""
+    x, step, factor, before, *_ = last.args
+    if before or RowStep(step) not in (RowStep.GELU, RowStep.SWIGLU):
+        return
+    parts = [x, factor] if factor else [x]
+    if not all(calls(part, operator.getitem) and len(part.users) == 1 for part in parts):
+        return
+    first = x.args[0]
+    if set(first.users) != set(parts):
+        return
+    count = len(first.args[7]) if calls(first, int8.FUSED) else 0
+    if calls(first, *fx_nodes.SPLITS) and calls(whole := first.args[0], operator.getitem):
+        first = whole.args[0]
+        is_alone = calls(first, int8.FUSED) and len(first.args[7]) == len(first.users) == 1
+        count = len(fx_nodes.pieces(whole) or ()) if is_alone and len(whole.users) == 1 else 0
+    order = [part.args[1] for part in parts]
+    fits = sorted(order) == list(range(count)) and value(x).ndim > 1
+    if fits and not any(first.args[2:4]) and undisturbed(first, last):
+        last.target, last.args = feed_forward.OPERATOR, (*first.args, step, order, *last.args[7:])
 
 
 def _activation(x: Node, linear: Node) -> _Source | None:

@@ -11,7 +11,7 @@ from support.toys import ToyHost, operator_context
 from warmstart import kernels
 from warmstart.base.options import Options
 from warmstart.kernels.quantised.rounding import Rows
-from warmstart.ops import int8, tuning
+from warmstart.ops import feed_forward, int8, tuning
 from warmstart.torchutil.devices import stall
 
 pytestmark = pytest.mark.gpu
@@ -76,3 +76,22 @@ def test_run_that_never_compiles_uses_the_hosts_for_a_form_that_the_store_lacks(
     assert multiply(engine.store.root, slow)[1].host_calls == 0
     shutil.rmtree(engine.store.kernel_folder)
     assert multiply(engine.store.root, slow, orders=orders)[1].host_calls == 1
+
+
+@pytest.mark.parametrize("step", ["nothing", "layer norm"])
+def test_feed_forward_in_pieces_has_the_bits_of_the_whole(tmp_path, monkeypatch, step):
+    torch.manual_seed(0)
+    x = torch.randn(2, 3001, 512, device="cuda", dtype=torch.bfloat16)
+    gain = None if step == "nothing" else torch.randn(2, 512, device="cuda")
+    first, last = (
+        ([torch.randint(-127, 128, size, device="cuda", dtype=torch.int8)], [scales], [], 256)
+        for size in ((2048, 512), (512, 1024))
+        for scales in [torch.rand(size[0], 1, device="cuda") / 1000]
+    )
+    arguments = x, step, None, None, gain, gain, 1e-6, *first, "SwiGLU", [0, 1], *last
+    (exact,) = feed_forward.OPERATOR(*arguments)
+    with operator_context(tmp_path).active():
+        (whole,) = feed_forward.OPERATOR(*arguments)
+        monkeypatch.setattr(feed_forward, "_MOST_HIDDEN", 2**23)
+        assert torch.equal(feed_forward.OPERATOR(*arguments)[0], whole)
+    assert 0 < error(whole, exact) < 5e-2

@@ -136,7 +136,8 @@ def rewritten(block, kwargs, fusions=FUSIONS, in_fp8=False):
     # torch 2.11 traces a dropout as a clone in the same layout, which Inductor removes.
     nodes = [node for node in nodes if "clone" not in node["target"] or node["kwargs"]]
     names = (node["target"].removesuffix(".default").replace(":", ".") for node in nodes)
-    steps = [node["args"][1] for node in nodes if "int8_fused" in node["target"]]
+    steps = [node["args"][1] for node in nodes if "int8_f" in node["target"]]
+    steps += [node["args"][11] for node in nodes if "int8_feed_forward" in node["target"]]
     return Counter([*(n.rpartition(".")[2] for n in names), *steps]), max(
         map(error, result, expected)
     )
@@ -152,12 +153,12 @@ def test_patterns_are_found_and_keep_the_result(name):
 @pytest.mark.parametrize(
     ("name", "stored", "expected"),
     [
-        ("minimax_h3", None, {"rope": 2, "copy_": 0, "clone": 0, "_rms_norm": 2}),
-        ("minimax_h3", "convrot", {"int8_fused": 4, "SwiGLU": 1, "rope": 2, "copy_": 0}),
+        ("minimax_h3", None, {"rotated_in_place": 2, "copy_": 0, "clone": 0, "_rms_norm": 2}),
+        ("minimax_h3", "convrot", {"int8_fused": 2, "int8_feed_forward": 1, "rotated_in_place": 2}),
         ("ltx_2", "scaled", {"rope": 8, "quantised_gelu": 2, "rms_adaln": 0}),
-        ("z_image", None, {"rope": 2, "repeat": 0}),
+        ("z_image", None, {"rotated_in_place": 2, "repeat": 0}),
         ("krea_2", None, {"rope": 2, "_rms_norm": 2, "clone": 0}),
-        ("krea_2", "convrot", {"int8_fused": 4, "SwiGLU": 1}),
+        ("krea_2", "convrot", {"int8_fused": 2, "int8_feed_forward": 1, "SwiGLU": 1}),
         ("klein_single", "convrot", {"int8_fused": 2, "SwiGLU": 1}),
         ("qwen_edit", None, {"linear_gelu": 2, "rope": 2}),
         ("klein_double", None, {"rope": 2}),
@@ -209,7 +210,8 @@ def test_fp8_quantises_each_input_once(monkeypatch, name, products, quantised, w
 def test_int8_rounds_each_input_once_in_the_kernel_of_its_norm_or_activation(name, steps, stored):
     calls, distance = traced(name, FUSIONS, stored=stored)
     assert {step: calls[step] for step in steps} == steps
-    assert (calls["int8_fused"], calls["int8_linear"]) == (sum(steps.values()), 0)
+    assert calls["int8_fused"] + 2 * calls["int8_feed_forward"] == sum(steps.values())
+    assert not calls["int8_linear"]
     assert distance < 1e-3
 
 

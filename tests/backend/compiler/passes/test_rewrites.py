@@ -9,16 +9,17 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from warmstart.base.options import FUSIONS
+from warmstart.compiler import prebuild
 from warmstart.compiler.passes.marks import marking
 from warmstart.compiler.passes.patterns import fuse
-from warmstart.ops import attention
+from warmstart.ops import attention, feed_forward, int8
 from warmstart.ops.fused import ROPE
 
 
-def rewritten(function, *shapes):
+def rewritten(function, *shapes, more=()):
     """How often the new graph calls each function. Its results and writes must be the old ones."""
     generator = torch.Generator().manual_seed(0)
-    given = [torch.randn(shape, generator=generator) for shape in shapes]
+    given = [torch.randn(shape, generator=generator) for shape in shapes] + list(more)
 
     def marked(*inputs):
         with attention.redirected(), marking():
@@ -152,3 +153,56 @@ def test_queries_and_keys_are_rotated_in_place_only_where_nothing_sees_it(case, 
         return result, seen[case.split()[0]] if "returned" in case else x
 
     assert rewritten(function, (2, 5, 48), (1, 5, 1, 4, 2, 2))["rotated_in_place"] == in_place
+
+
+def gelu(x):
+    return F.gelu(x, approximate="tanh")
+
+
+def gated(gate, factor):
+    return F.silu(gate) * factor
+
+
+FEED_FORWARDS = {
+    "halves": (1, lambda x, wide, a, b, last: last(gated(*wide(x).chunk(2, -1)))),
+    "turned": (1, lambda x, wide, a, b, last: last(gated(*wide(x).chunk(2, -1)[::-1]))),
+    "two layers": (1, lambda x, wide, a, b, last: last(gated(a(x), b(x)))),
+    "GELU": (1, lambda x, wide, a, b, last: last(gelu(a(F.layer_norm(x, [16]))))),
+    "one half": (0, lambda x, wide, a, b, last: last(gelu(wide(x).chunk(2, -1)[1]))),
+    "two inputs": (0, lambda x, wide, a, b, last: last(gated(a(x), b(x + 1)))),
+    "seen": (0, lambda x, wide, a, b, last: (last(gated(hidden := a(x), b(x))), hidden)),
+    "a third layer": (0, lambda x, wide, a, b, last: (last(gated(a(x), b(x))), wide(x))),
+    "written": (0, lambda x, wide, a, b, last: last(gated(*[a(x), b(x), x.mul_(2)][:2]))),
+}
+
+
+@pytest.mark.parametrize("most", [2**29, 1000, 1], ids=["whole", "in pieces", "by token"])
+@pytest.mark.parametrize("name", FEED_FORWARDS)
+def test_int8_feed_forward_is_joined_only_if_nothing_else_reads_between(name, most, monkeypatch):
+    monkeypatch.setattr(feed_forward, "_MOST_HIDDEN", most)
+    joined, block = FEED_FORWARDS[name]
+    sizes, generator = [(48, 16), (24, 16), (24, 16), (16, 24)], torch.Generator().manual_seed(1)
+    weights = [torch.randint(-127, 128, it, generator=generator, dtype=torch.int8) for it in sizes]
+
+    def function(x, scales, *weights):
+        return block(x, *(lambda y, w=w: int8.LINEAR(y, w, scales, None, 4) for w in weights))
+
+    calls = rewritten(function, (2, 7, 16), more=[torch.full((1,), 0.002), *weights])
+    assert calls["int8_feed_forward"] == joined
+
+
+def test_worker_knows_the_kernels_of_a_joined_feed_forward(monkeypatch):
+    def function(x, wide, last, scales):
+        first = x, "nothing", None, None, None, None, 0.0, [wide], [scales], [], 4
+        return feed_forward.OPERATOR(*first, "SwiGLU", [0, 1], [last], [scales], [], 4)
+
+    weights = (torch.ones(size, dtype=torch.int8) for size in ((48, 16), (16, 24)))
+    graph = make_fx(function, tracing_mode="fake")(torch.ones(7, 16), *weights, torch.ones(1)).graph
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    calls = [call for node in graph.nodes for call in prebuild._calls(node, torch.device("cpu"))]
+    rows = [(given[0].step.value, given[0].width) for name, given in calls if name == "int8_rows"]
+    assert rows == [("nothing", 16), ("SwiGLU", 24)]
+    assert {given[2].shape for name, given in calls if name == "int8_product"} == {
+        (48, 16),
+        (16, 24),
+    }
