@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.quantised import rounding
-from ..torchutil import products
+from ..torchutil import modules, products
 from . import context
 from .library import define
 
@@ -58,8 +58,7 @@ def all_widened(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Each one `widened`. A block's biases and norms take one launch instead of a dozen."""
     small = [it for it in weights if it.ndim == 1 and it.dtype == weights[0].dtype]
     copies = {id(it): torch.empty_like(it, dtype=dtype) for it in small}
-    if small:
-        torch._foreach_copy_([copies[id(it)] for it in small], small)
+    modules.copy_all([(copies[id(it)], it) for it in small])
     return [copies[id(it)] if id(it) in copies else widened(it, dtype) for it in weights]
 
 

@@ -36,6 +36,7 @@ def calls(capability, dtype):
     for halves, heads in ((False, 1), (True, 40)):
         matrices = zeros(1, 9, heads, 64, 2, 2, dtype=torch.float32)
         yield "rope", ([zeros(1, 9, 40, 128)], [zeros(5120)], 1e-6, matrices, halves)
+        yield "rope_in_place", (zeros(1, 9, 40, 128), [zeros(128)], 1e-6, matrices, halves)
     for width in attention_backends.own_heads(divmod(capability, 10)):
         yield "attend", (*[zeros(2, 77, 8, width)] * 3, 1.0)
     keys, order = zeros(2, 512, 128), zeros(2, 512, dtype=torch.int64)

@@ -9,5 +9,5 @@ from warmstart.compiler import serialize
 
 def test_every_module_that_defines_an_operator_comes_with_it():
     sources = (path for name in ("backend", "nodes") for path in (CHECKOUT / name).rglob("*.py"))
-    defining = {p for p in sources if re.search(r"\bdefine\(\s*\"", p.read_text("utf-8"))}
+    defining = {p for p in sources if re.search(r"\bdefine\(\s*f?\"", p.read_text("utf-8"))}
     assert defining == {Path(module.__file__) for module in serialize.OPERATOR_MODULES}

@@ -99,7 +99,7 @@ BLOCKS = {
         lambda: dict(
             x=tokens(9), x_mask=None, freqs_cis=rotations(2, 9, 1), adaln_input=tokens(1)[:, 0]
         ),
-        {"rope": 2},
+        {"rotated_in_place": 2},
     ),
     "overwriting": (
         Overwriting,
