@@ -61,6 +61,9 @@ JOB_PARTS = {
     "between": "the rest",
 }  # fmt: skip
 SIDES = {"stock": "ComfyUI", "warmstart": "Warmstart"}
+PIPELINE_SIDES = {
+    "eager": "diffusers", "compile_repeated_blocks": "by block", "warmstart": "Warmstart",
+}  # fmt: skip
 SLOWER_SHOWN = 6
 #: The counters that explain a slow job.
 WORK = ("eager_calls", "traces", "cache_loads", "captures", "switches")
@@ -377,15 +380,42 @@ def vae_nodes(run):
 
 
 def pipeline(run):
-    titles = {"eager": "diffusers", "compile_repeated_blocks": "by block", "warmstart": "Warmstart"}
     for size, rows in run.results.items():
         if re.fullmatch(r"\d+x\d+", size):
-            warm = {name: rows[f"{name}, warm"] for name in titles}
+            warm = {name: rows[f"{name}, warm"] for name in PIPELINE_SIDES}
             yield {
                 "steps a second": size,
-                **{title: number(warm[name]["steps_a_second"]) for name, title in titles.items()},
+                **{t: number(warm[n]["steps_a_second"]) for n, t in PIPELINE_SIDES.items()},
                 "peak MiB": change(warm["eager"], warm["warmstart"], "peak_mib", "d"),
             }
+
+
+def newer_pipelines(run):
+    for model, rows in run.results.items():
+        for side, title in PIPELINE_SIDES.items():
+            figures = rows[side]
+            yield {
+                "model": MODELS[model] if side == "eager" else None,
+                "way": title,
+                "ms a step (GPU time)": step_time(figures),
+                "first image, s": number(figures.get("first_seconds")),
+                "peak MiB": number(figures.get("peak_mib"), "d"),
+                "difference": number(figures.get("difference"), ".1%"),
+            }
+
+
+def levels(run):
+    for rows in run.results.values():
+        job, stock = rows["job"], rows["stock"]
+        yield {
+            "seconds, and gain over ComfyUI's GPU time": f"{job['title']}, {job['steps']} steps",
+            "ComfyUI (GPU time)": f"{stock['wall_s']:.1f} ({stock['gpu_s']:.1f})",
+            **{
+                name: f"{it['wall_s']:.1f}, {gain(stock['gpu_s'], it['wall_s'])}"
+                for name, it in rows.items()
+                if "times_stock_gpu" in it
+            },
+        }
 
 
 def denoisers(run):
@@ -437,7 +467,7 @@ def activations(run):
 
 _PLAIN = (
     steps, parts, formats, waits, launches, switching, pipeline, denoisers, quality, sparse,
-    activations,
+    activations, newer_pipelines, levels,
 )  # fmt: skip
 #: What makes the rows of each kind's tables.
 KINDS = {rows.__name__: [rows] for rows in _PLAIN} | {
