@@ -47,8 +47,6 @@ class CompileProgress:
         self._history: tuple[dict[str, Any], ...] = ()
         #: None until compiled code has run. False once any of it was compiled by this process.
         self.from_store: bool | None = None
-        #: By the form of the steps for which no region had its code: why, for each block.
-        self.waiting_steps: dict[Hashable, list[str]] = {}
 
     def note_job(self, job: Job, what: str = "Warmstart's kernels", cause: str = FIRST_USE) -> None:
         if job not in self._jobs:
@@ -70,12 +68,7 @@ class CompileProgress:
         return self.from_store is None and not all(job.result.done() for job in self._jobs)
 
     def begin_run(self) -> None:
-        """The count starts again once all its compiles are over.
-
-        Until the first one ends, a run need not look for the code that the run before ordered.
-        """
-        if not self.awaits_first_code or any(job.result.done() for job in self._jobs):
-            self.waiting_steps = {}
+        """The count starts again once all its compiles are over."""
         if all(job.result.done() for job in self._jobs):
             self._jobs = ()
 

@@ -73,7 +73,9 @@ class Run:
             partial(_release_optional_memory, host, self._weights),
             partial(_borrow, host, self._weights),
         )  # fmt: skip
-        self._waiting_steps, self._last_was_waiting = state.progress.waiting_steps, True
+        #: By the form of the steps for which no region had its code: why, for each block.
+        self._waiting_steps: dict[Hashable, list[str]] = {}
+        self._last_was_waiting = True
         self._is_steady = False  # the latest step was replayed by ranges, and no unit fell back
 
     def step(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -93,16 +95,13 @@ class Run:
         self._plan = plan
 
     def close(self) -> Plan | None:
-        """Gives the weights back. The plan that it returns still refers to the model.
-
-        There is none before the first code, since to check it takes time that only code wins back.
-        """
+        """Gives the weights back. The plan that it returns still refers to the model."""
         plan, self._plan, self._held = self._plan, None, None
         turn = self._engine.turn(self._host.device)
         turn.soon(self._state.graphs.end_run)
         turn.soon(partial(self._weights.end, plan))
         self._engine.background.after_run(self._host)
-        return None if self._state.progress.awaits_first_code else plan
+        return plan
 
     def _step_in_turn(self, forward: Forward, arguments: Arguments) -> Any:
         host, state, background = self._host, self._state, self._engine.background
@@ -129,7 +128,7 @@ class Run:
         may_be_waiting = self._waiting_steps or self._last_was_waiting
         if self._options.background and may_be_waiting:
             with suppress(RecursionError):  # other nodes can put anything among the arguments
-                form = self._options, form_of(arguments)
+                form = form_of(arguments)
         if form in self._waiting_steps:
             self._engine.status.count({"eager_calls": len(self._waiting_steps[form])})
             self._engine.status.note_blocks(self.report, self._waiting_steps[form], {})

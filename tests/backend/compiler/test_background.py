@@ -24,9 +24,7 @@ from warmstart.host.memory import Memory
 from warmstart.model.families import Family, Rewrite
 from warmstart.ops.channels_last import ChannelsLast
 from warmstart.regions import builder
-from warmstart.runtime import run as runs
 from warmstart.runtime.engine import Engine
-from warmstart.runtime.plan import Plan
 from warmstart.torchutil import devices
 
 CPU, GIB = torch.device("cpu"), 2**30
@@ -106,26 +104,6 @@ def test_first_run_leaves_no_weight_or_activation_behind(engine, host):
         assert (later.counted["compiled_calls"], later.counted["traces"]) == (2, 0)
         for x in (tokens(), tokens(4, 5)):  # the run that began without the code never switches
             assert_eager(step, x)
-
-
-def test_runs_behind_the_first_compile_do_not_read_the_model_again(unserved, monkeypatch):
-    model, plans = Stack(), []
-    monkeypatch.setattr(runs, "Plan", lambda *given: plans.append(given) or Plan(*given))
-    for _ in range(3):
-        with run(unserved, model) as step:
-            assert_eager(step)
-        assert step.counted["eager_calls"] == 2
-    assert len(plans) == unserved.queue.pending == 1
-
-    with run(unserved, model) as step:  # what was not ordered still is
-        assert_eager(step, tokens(1, 9))
-    assert len(plans) == unserved.queue.pending == 2
-
-    unserved.queue.cancel()
-    unserved.queue._poll()
-    with run(unserved, model) as step:
-        assert_eager(step)
-    assert (len(plans), unserved.queue.pending) == (3, 1)
 
 
 def test_convolutions_are_left_alone_until_the_first_region_has_its_code(unserved):
@@ -222,10 +200,9 @@ def replaced(owner, name, value):
     ],
 )
 def test_what_holds_only_during_a_run_is_traced_during_one(unserved, monkeypatch, change):
-    engine, x = unserved, tokens()
+    engine, model, x = unserved, Stack(toys.Mixing), tokens()
     monkeypatch.setattr(background, "_SHARE", 0)
     for _ in range(2):  # of a global, nothing is known until one trace has read it
-        model = Stack(toys.Mixing)
         with change(), run(engine, model, LocalHost) as step:
             assert_eager(step, x)
         catch_up(engine)
