@@ -5,12 +5,14 @@ A layout that has no format of ours, such as nf4, keeps its library's own produc
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..kernels.quantised.gguf_blocks import BlockType
+from ..torchutil.internals import CHANGES
 from ..weights.formats import Fp8, Fp8ByCall, Gguf, Hosted, Int8, Packed
 from .hooks import class_name
 
@@ -30,13 +32,14 @@ def read(layer: Any, weight: Any) -> Packed:
     """`weight` is the layer's, or a copy of it in RAM."""
     shape = layer.out_features, layer.in_features
     dtype = getattr(layer, "compute_dtype", None) or weight.dtype
-    if class_name(layer) == f"{_GGUF}.GGUFLinear":
-        return _gguf(shape, dtype, _unwrapped(weight), layer.weight.quant_type)
-    is_usual = type(layer).forward is nn.Linear.forward
-    if is_usual and (reader := _TORCHAO.get(class_name(weight))):
-        whole_rows = weight.block_size[-1] == layer.in_features
-        if whole_rows and (found := reader(shape, weight)):
-            return found
+    with suppress(*CHANGES):  # another release of the library may have other fields
+        if class_name(layer) == f"{_GGUF}.GGUFLinear":
+            return _gguf(shape, dtype, _unwrapped(weight), layer.weight.quant_type)
+        is_usual = type(layer).forward is nn.Linear.forward
+        if is_usual and (reader := _TORCHAO.get(class_name(weight))):
+            whole_rows = weight.block_size[-1] == layer.in_features
+            if whole_rows and (found := reader(shape, weight)):
+                return found
     return Hosted(shape, dtype, class_name(weight), multiply=lambda _, x, __: layer(x))
 
 
@@ -70,7 +73,7 @@ def _int8(shape: tuple[int, int], weight: Any) -> Packed | None:
         return None
     if inputs is not None:
         usual = _is_by_row(inputs.granularity) and inputs.mapping_type.name == "SYMMETRIC"
-        if not usual or inputs.reduce_range or weight.scale.numel() == 1:
+        if not usual or getattr(inputs, "reduce_range", False) or weight.scale.numel() == 1:
             return None
     return Int8(shape, weight.dtype, weight.qdata, weight.scale, 0, rounded=inputs is not None)
 

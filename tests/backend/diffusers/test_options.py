@@ -279,6 +279,21 @@ def test_torchao(device, name, settings, tmp_path):
     assert error(pair.compare(), before) > 1e-3
 
 
+def test_torchao_weight_with_other_fields_keeps_its_own_product(monkeypatch):
+    api = pytest.importorskip("torchao.quantization.quant_api")
+    config = _torchao("Int8WeightOnlyConfig")
+
+    def make():
+        pipe = pipelines.flux()
+        api.quantize_(pipe.transformer.single_transformer_blocks, config)
+        return pipe
+
+    monkeypatch.setitem(
+        formats._TORCHAO, "torchao.quantization.Int8Tensor", lambda _, weight: weight.gone_field
+    )
+    _compare_quantised(make, "cpu", rounds_input=False, callouts=True)
+
+
 @pytest.mark.parametrize("by", ["PerTensor", pytest.param("PerRow", marks=on_request)])
 def test_torchao_with_products_in_fp8(device, by, monkeypatch):
     api = pytest.importorskip("torchao.quantization.quant_api")
