@@ -67,7 +67,8 @@ class Bench:
         """The tiny model, with the format, the nodes and the sampler of its template."""
         usual = {name: job.settings[name] for name in ("stored", "cfg", "sampler", "guider")}
         workflow = sampling(job.tiny, **usual | {"frames": 22} | settings)
-        tolerance = ROUNDING * (job.stored == "convrot")
+        # int8 itself moves the tiny klein by 2.1%.
+        tolerance = ROUNDING * (job.stored == "convrot") * (1.5 if job.family == "klein" else 1)
         unstable = self.on_gpu and job.stored == "scaled" and job.family in UNSTABLE_IN_FP8
         return self.compare(workflow, [*nodes, *job.nodes], tolerance, unstable=unstable)
 
