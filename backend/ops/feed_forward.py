@@ -43,7 +43,7 @@ def _in_pieces(*arguments: Any) -> list[Tensor]:
     hidden = rows.x.nbytes // rows.x.shape[-1] * sum(map(len, layers.first.weights))
     if hidden <= _MOST_HIDDEN:
         return layers.of(rows)
-    results, tokens = _results_like(*arguments), rows.x.shape[-2]
+    results, tokens = int8.empty_products(rows, layers.last), rows.x.shape[-2]
     length = ceil(tokens / ceil(hidden / _MOST_HIDDEN))
     for start in range(0, tokens, length):
         span = ..., slice(start, start + length), slice(None)
@@ -55,7 +55,7 @@ def _in_pieces(*arguments: Any) -> list[Tensor]:
 
 def _results_like(*arguments: Any) -> list[Tensor]:
     rows, layers = arguments_of(*arguments)
-    return [rows.x.new_empty(*rows.x.shape[:-1], len(weight)) for weight in layers.last.weights]
+    return int8.empty_products(rows, layers.last)
 
 
 #: It takes the arguments of `int8.FUSED` for the first layers, which have no `factor` or `before`.

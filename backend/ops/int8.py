@@ -152,8 +152,7 @@ def products_of(rows: Rows, layers: Layers) -> list[Tensor]:
     return multiply(now, rows, layers)
 
 
-def _results_like(*arguments: Any) -> list[Tensor]:
-    rows, layers = arguments_of(*arguments)
+def empty_products(rows: Rows, layers: Layers) -> list[Tensor]:
     return [rows.x.new_empty(*rows.x.shape[:-1], len(weight)) for weight in layers.weights]
 
 
@@ -172,5 +171,5 @@ FUSED_ARGUMENTS = (
 FUSED = define(
     f"int8_fused({FUSED_ARGUMENTS}) -> Tensor[]",
     lambda *arguments: products_of(*arguments_of(*arguments)),
-    _results_like,
+    lambda *arguments: empty_products(*arguments_of(*arguments)),
 )
