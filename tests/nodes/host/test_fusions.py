@@ -154,7 +154,11 @@ def test_patterns_are_found_and_keep_the_result(name):
     ("name", "stored", "expected"),
     [
         ("minimax_h3", None, {"rotated_in_place": 2, "copy_": 0, "clone": 0, "_rms_norm": 2}),
-        ("minimax_h3", "convrot", {"int8_fused": 2, "int8_feed_forward": 1, "rotated_in_place": 2}),
+        (
+            "minimax_h3",
+            "convrot",
+            dict(int8_fused=2, int8_feed_forward=1, SwiGLU=1, rotated_in_place=2, copy_=0),
+        ),
         ("ltx_2", "scaled", {"rope": 8, "quantised_gelu": 2, "rms_adaln": 0}),
         ("z_image", None, {"rotated_in_place": 2, "repeat": 0}),
         ("krea_2", None, {"rope": 2, "_rms_norm": 2, "clone": 0}),
