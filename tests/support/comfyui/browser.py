@@ -114,6 +114,7 @@ class Frontend:
         return json.loads(self.page.evaluate("() => JSON.stringify(app.rootGraph.serialize())"))
 
     def fit_view(self):
+        self.page.evaluate("() => app.canvas.draw(true, true)")  # nodes have no bounds until then
         self.page.evaluate("() => app.extensionManager.command.execute('Comfy.Canvas.FitView')")
 
     def missing_nodes(self):
