@@ -63,7 +63,7 @@ class Network:
     leave: Callable[[Tensor], Tensor] = _same
     edges: Edges = field(default_factory=Edges)
     divisible: bool = True  # into strips
-    chunk_factor: int = 1  # of the first of the `CHUNKS`
+    chunk_factor: int = 1  # for a chunk that is tried before the `CHUNKS`
     _known_sizes: dict[tuple[int, ...], _Sizes] = field(default_factory=dict)
 
     @cached_property
@@ -83,6 +83,10 @@ class Network:
         return total_time_scale(self.stages).denominator
 
     @property
+    def _chunk_sizes(self) -> tuple[int, ...]:
+        return CHUNKS[0] * self.chunk_factor, *CHUNKS
+
+    @property
     def operations(self) -> type[ImageOps]:
         return VideoOps if self.video else ImageOps
 
@@ -92,7 +96,7 @@ class Network:
 
     def peak_elements(self, shape: Sequence[int]) -> int:
         """The most that one sample of such an input has in memory at once, without strips."""
-        return self._sizes(shape, CHUNKS[0] * self.chunk_factor).peak
+        return self._sizes(shape, self._chunk_sizes[0]).peak
 
     def work(self, shape: Sequence[int]) -> int:
         """The elements of all the maps that one sample of such an input makes."""
@@ -117,7 +121,7 @@ class Network:
 
     def run(self, ops: ImageOps, x: Tensor, room: int, port: Port | None = None) -> Outcome:
         """`room` is in elements. `x` is left as it is."""
-        for ops.chunk in (CHUNKS[0] * self.chunk_factor, *CHUNKS[1:]):
+        for ops.chunk in self._chunk_sizes:
             one, ends, largest = self._sizes(x.shape, ops.chunk)
             if (one := one - ends * (port is not None)) <= room:
                 break
