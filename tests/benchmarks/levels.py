@@ -97,8 +97,8 @@ class Case:
             walls.setdefault("stock", {})[depth] = step * job.steps
             for level in self._kinds:  # the first call of a block is checked
                 self._sample(depth, level, steps=WARM_STEPS)
-            if self.family not in JOBS:  # its steps are short, and get a graph after a while
-                self._sample(depth, self._args.levels[0], steps=GRAPH_STEPS)
+                if self.family not in JOBS:  # its steps are short, and get a graph after a while
+                    self._sample(depth, level, steps=GRAPH_STEPS)
             for level in self._args.levels:
                 counts[level], timed = self._sample(depth, level)
                 walls.setdefault(level, {})[depth] = timed["all_steps"]
