@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..base.errors import Unsupported
+from ..base.errors import NoCode, Unsupported
 from ..base.options import SAME_BITS
 from ..guards.recorder import Recorder
 from ..store.store import Store
@@ -31,10 +31,16 @@ _SEEDS = 6  # for a second look, since magnified rounding varies much from probe
 _TIMED_SIDES = {"cuda": (16, 32, 64, 96, 128), "cpu": (8,)}
 _MOST_ROUNDS = 3  # of a race. The first is for cuDNN's plans, and a win ends it
 _SLOWER = 1.1  # a tie goes to the path that needs less memory
+# A loss counts on a probe that has this share of the input, or takes this many times its launches.
+_FAIR_SHARE, _MOSTLY_WORK = 1 / 4, 2
 _ALLOWANCE = 2.0  # times eager's own error
 # What mixes weights with features and wants them of one type. None writes to an argument, so
 # the host's moving and patching of weights is left alone.
 _WIDENED = {torch.conv2d, torch.conv3d, torch.cudnn_convolution, F.linear, F.group_norm}
+
+
+class Undecided(NoCode):
+    """Eager won on a small probe whose time was all launches, which says nothing of the input."""
 
 
 @dataclass(frozen=True)
@@ -84,14 +90,15 @@ class Checks:
         # The workers of a batch do not race: one that lost would give other bits than the rest.
         return SAME_BITS not in os.environ and not store.choice(self._question(structure_key))
 
-    def require_faster(self, store: Store, structure_key: str, most: float = math.inf) -> None:
-        """Only our wins are stored. A loss may be due to a busy machine, and must not last.
-
-        The probe has at most `most` elements, unless it is the smallest.
-        """
+    def side_within(self, most: float) -> int:
+        """Of the largest timed probe with at most so many elements, or else of the smallest."""
         sides = _TIMED_SIDES[self.like.device.type]
         fitting = (s for s in sides if s <= self.side and math.prod(self._shape(s)) <= most)
-        probe, ours, eager = self._noise(max(fitting, default=sides[0])), math.inf, math.inf
+        return max(fitting, default=sides[0])
+
+    def require_faster(self, store: Store, structure_key: str, side: int) -> None:
+        """Only our wins are stored. A loss may be due to a busy machine, and must not last."""
+        probe, ours, eager = self._noise(side), math.inf, math.inf
         for rounds in range(_MOST_ROUNDS):
             ours = min(ours, _seconds(self.fast, probe))
             eager = min(eager, _seconds(self.eager, probe))
@@ -100,6 +107,9 @@ class Checks:
                     times = {"kernels": ours * 1e6, "eager": eager * 1e6}
                     store.save_choice(self._question(structure_key), "kernels", times)
                 return
+        is_small = probe.numel() < _FAIR_SHARE * self.like[0].numel()
+        if is_small and ours < _MOSTLY_WORK * _seconds(self.fast, self.probe):
+            raise Undecided("its probe was too small")
         raise Unsupported(f"it is faster as it is ({eager * 1e3:.0f} ms against {ours * 1e3:.0f})")
 
     def _question(self, structure_key: str) -> dict[str, str]:

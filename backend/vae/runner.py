@@ -33,7 +33,7 @@ from ..ops.own_kernels import NotBuilt, RunKernels
 from ..runtime.engine import Engine
 from ..runtime.fallback import rules_everything_out
 from ..torchutil import devices
-from .checks import Checks, Forward
+from .checks import Checks, Forward, Undecided
 from .network import Network, Outcome, Port
 from .reports import BEING_CHECKED
 from .weights import borrowed
@@ -103,6 +103,7 @@ class VaeRunner:
         self._verdicts = ChainMap(self._failed, self._passed)
         self._ordered: Sequence[Hashable] = ()  # forms of kernels that a job had to go without
         self._paces: dict[Hashable, float] = {}  # our least seconds for an element of the input
+        self._undecided: dict[Hashable, int] = {}  # the side of the probe that was too small
 
     def begin(self, host: Host, options: Options, *, measure: bool = True, size: int = 0) -> VaeJob:
         """While kernels are on order it raises, before the host has done work that is then lost."""
@@ -245,7 +246,14 @@ class VaeRunner:
             if job.has_checked or kind not in self._paces:
                 return False
             most = _PROBE_TIME / self._paces[kind]
-        self._require(job, half, question, lambda _: checks.require_faster(store, key, most))
+        side = checks.side_within(most)
+        if question not in self._verdicts and side <= self._undecided.get(question, 0):
+            return False
+        try:
+            self._require(job, half, question, lambda _: checks.require_faster(store, key, side))
+        except Undecided:  # a first call's pace includes cuDNN's plans, so a larger one may follow
+            self._undecided[question] = side
+            return False
         return True
 
     def _require(

@@ -163,6 +163,29 @@ def test_job_that_does_not_wait_makes_one_check_and_races_on_a_small_probe(
     assert counters(engine)["vae_calls"] == 3
 
 
+@pytest.mark.parametrize(("work", "stays"), [({4: 1.3, 12: 1.5}, True), ({4: 3.0}, False)])
+def test_loss_on_a_small_probe_counts_only_if_launches_did_not_cause_it(
+    vae, engine, monkeypatch, work, stays
+):
+    raced = []
+
+    def clock(path, probe):  # our launches take 1.3 s
+        if path.__name__ != "forward":
+            return work.get(probe.shape[-1], 1.3)
+        raced.append(probe.shape[-1])
+        return {4: 0.9, 12: 6.0}[raced[-1]]
+
+    monkeypatch.setitem(checks._TIMED_SIDES, "cpu", (4, 12))
+    monkeypatch.setattr(runner, "_PATIENCE", math.inf)
+    monkeypatch.setattr(checks, "_seconds", clock)
+    ours = adapter.attach(vae, Options(background=True), None, measure=True)
+    for probe_time in (0, 0, 0, math.inf, math.inf):  # as when the first calls were slow
+        monkeypatch.setattr(runner, "_PROBE_TIME", probe_time)
+        ours.decode(noise(1, 4, 12, 12))
+    assert raced == [4] * 3 + [12] * 2 * stays
+    assert counters(engine)["vae_calls"] == (5 if stays else 1)
+
+
 @pytest.mark.parametrize(("worth_a_wait", "put_off"), [(math.inf, 2), (10**5, 0)])
 def test_small_jobs_that_do_not_wait_share_the_checks_and_a_large_one_makes_all(
     vae, engine, monkeypatch, worth_a_wait, put_off
