@@ -32,7 +32,7 @@ CASES = {
 }
 DEPTHS = (2, 4)
 _COUNTERS = ("skipped_steps", "compiles", "captures", "replays", "block_replays")
-EXACT, STOCK_STEPS, WARM_STEPS, GRAPH_STEPS = "exact", 4, 2, 40
+EXACT, STOCK_STEPS, WARM_STEPS, JOBS_UNTIL_A_GRAPH = "exact", 4, 2, 5
 
 
 class Case:
@@ -97,8 +97,10 @@ class Case:
             walls.setdefault("stock", {})[depth] = step * job.steps
             for level in self._kinds:  # the first call of a block is checked
                 self._sample(depth, level, steps=WARM_STEPS)
-                if self.family not in JOBS:  # its steps are short, and get a graph after a while
-                    self._sample(depth, level, steps=GRAPH_STEPS)
+                # Flux's steps are short, and get a graph after a while.
+                for _ in range(JOBS_UNTIL_A_GRAPH * (self.family not in JOBS)):
+                    if self._sample(depth, level)[0]["replays"]:
+                        break
             for level in self._args.levels:
                 counts[level], timed = self._sample(depth, level)
                 walls.setdefault(level, {})[depth] = timed["all_steps"]
