@@ -23,8 +23,9 @@ from support import card
 from support.card import MIB
 
 SIDES = ("eager", "warmstart", "compile_repeated_blocks")
-MODELS = ("flux_dev", "qwen", "wan21", "z_image")
-FIRST_STEPS, TIMED_STEPS = 4, 6
+#: The steps of a first image: each pipeline's default, and for Z-Image those of its Turbo model.
+MODELS = {"flux_dev": 28, "qwen": 50, "wan21": 50, "z_image": 8}
+FEW_STEPS, TIMED_STEPS = 4, 6
 
 
 def _pipeline(model, side, size):
@@ -38,26 +39,37 @@ def _pipeline(model, side, size):
     return warmstart.compile(pipe) if side == "warmstart" else pipe
 
 
-def _timed(pipe):
+def _generate(pipe, steps, **settings):
+    """With the milliseconds that each step after the first took."""
     from support.seeded.newer_pipelines import generate
-
-    torch.cuda.synchronize()
-    started = time.perf_counter()
-    assert generate(pipe, FIRST_STEPS).isfinite().all()
-    figures, ends = {"first_seconds": time.perf_counter() - started}, []
 
     def note(pipe, step, time, values):
         ends.append(torch.cuda.Event(enable_timing=True))
         ends[-1].record()
         return values
 
-    latent = generate(pipe, TIMED_STEPS, output_type="latent", callback_on_step_end=note).cpu()
-    figures["step_ms"] = statistics.median(a.elapsed_time(b) for a, b in pairwise(ends))
+    ends = []
+    result = generate(pipe, steps, callback_on_step_end=note, **settings)
+    assert result.isfinite().all()
+    return result, [a.elapsed_time(b) for a, b in pairwise(ends)]
+
+
+def _timed(pipe, steps):
+    from support.seeded.newer_pipelines import generate
+
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    times = _generate(pipe, steps)[1]
+    first = time.perf_counter() - started
+    figures = {"first_steps": steps, "first_seconds": first}
+    figures["few_steps_seconds"] = first - sum(times[FEW_STEPS - 1 :]) / 1000
+    latent, times = _generate(pipe, TIMED_STEPS, output_type="latent")
+    figures["step_ms"] = statistics.median(times)
     figures["peak_mib"] = torch.cuda.max_memory_reserved() // MIB
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         generate(pipe, 1, output_type="latent").cpu()
     figures["gpu_ms"] = sum(event.device_time_total for event in profile.key_averages()) / 1000
-    return figures, latent.float().numpy()
+    return figures, latent.float().cpu().numpy()
 
 
 def _contend(model, side, size, work, pipe_end):
@@ -80,7 +92,7 @@ def _contend(model, side, size, work, pipe_end):
         output = "pt" if side == "warmstart" else "latent"
         newer_pipelines.generate(pipe, output_type=output)
     else:
-        figures, latent = _timed(pipe)
+        figures, latent = _timed(pipe, MODELS[model])
     if side == "warmstart":
         counted = (status := warmstart.snapshot())["counters"]
         figures |= {name: counted[name] for name in ("compiles", "eager_calls", "vae_calls")}
@@ -139,7 +151,7 @@ def measure(work, models, sides, size):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--size", choices=("full", "short"), default="full")
     parser.add_argument("--out", type=Path, default=Path(".dev/newer_pipelines.json"))

@@ -395,10 +395,11 @@ def newer_pipelines(run):
         for side, title in PIPELINE_SIDES.items():
             figures = rows[side]
             yield {
-                "model": MODELS[model] if side == "eager" else None,
+                "model, steps": f"{MODELS[model]}, {figures['first_steps']}" * (side == "eager"),
                 "way": title,
                 "ms a step (GPU time)": step_time(figures),
                 "first image, s": number(figures.get("first_seconds")),
+                "with only 4 steps": number(figures.get("few_steps_seconds")),
                 "peak MiB": number(figures.get("peak_mib"), "d"),
                 "difference": number(figures.get("difference"), ".1%"),
             }
