@@ -239,16 +239,16 @@ class VaeRunner:
         A job that does not wait makes one check at most. An earlier one shows what probe is small.
         """
         store, key, question = self._engine.store, half.structure.key, (kind, checks.side)
-        if question not in self._verdicts and not checks.needs_race(store, key):
-            return True
-        most = math.inf
-        if not job.waits and question not in self._verdicts:
-            if job.has_checked or kind not in self._paces:
+        side = checks.side
+        if question not in self._verdicts:
+            if not checks.needs_race(store, key):
+                return True
+            if not job.waits:
+                if job.has_checked or kind not in self._paces:
+                    return False
+                side = checks.side_within(_PROBE_TIME / self._paces[kind])
+            if side <= self._undecided.get(question, 0):
                 return False
-            most = _PROBE_TIME / self._paces[kind]
-        side = checks.side_within(most)
-        if question not in self._verdicts and side <= self._undecided.get(question, 0):
-            return False
         try:
             self._require(job, half, question, lambda _: checks.require_faster(store, key, side))
         except Undecided:  # a first call's pace includes cuDNN's plans, so a larger one may follow
